@@ -1,0 +1,98 @@
+"""What anyq asks of a batch system. Retries, pacing and reconciliation live above this interface."""
+
+from collections.abc import Collection, Mapping
+from enum import StrEnum
+from typing import Protocol
+
+from msgspec import Struct
+
+from anyq.nodes import Amounts, NodeClass
+from anyq.spec import Request
+
+
+class PoolUnreachable(Exception):
+    """A command failed or timed out. Nothing is known: a submission may have gone through."""
+
+
+class PoolFull(Exception):
+    """The pool turned a submission down because of a limit on queued jobs. Later it may take it."""
+
+
+class JobRefused(Exception):
+    """The pool turned this job down, and would do so again."""
+
+
+class Description(Struct, frozen=True):
+    classes: list[NodeClass]
+    max_jobs: int | None = None  # The pool's limit on this account's queued and running jobs.
+
+
+class NativeRequest(Struct, frozen=True, kw_only=True):
+    """One native job. It runs `argv` once, on its first node, and is never rerun by the pool."""
+
+    tag: str  # Letters, digits and dashes. It starts with the adapter's tag prefix.
+    name: str  # The user's text.
+    argv: list[str]
+    folder: str  # Exists, and is shared with the nodes. The native job starts here.
+    log: str  # For the output of `argv` itself, which is empty unless something is wrong.
+    request: Request
+    nodes: dict[str, list[str]]  # By class name, the nodes that it may land on. It must land on no other.
+    requirements: str | None = None  # Already reflected in `nodes`, for systems that take ClassAds as they are.
+    rank: str | None = None
+    attributes: dict[str, str] = {}
+    account: str | None = None
+    extra: list[str] = []  # JobSpec.native for this kind of pool, then the pool's own `options`.
+
+
+class NativeState(StrEnum):
+    PENDING = "pending"
+    HELD = "held"
+    RUNNING = "running"  # Also while suspended or cleaning up: its processes may exist.
+    EXITED = "exited"
+    TIMED_OUT = "timed out"
+    OUT_OF_MEMORY = "out of memory"
+    CANCELLED = "cancelled"
+    LOST = "lost"  # Preempted, or its node failed.
+
+
+class NativeJob(Struct, frozen=True, kw_only=True):
+    id: str
+    tag: str
+    state: NativeState
+    reason: str = ""  # In the pool's own words.
+    exit_code: int | None = None
+    signal: int | None = None
+    start_at: float | None = None  # The pool's own estimate for a pending job.
+
+
+class Adapter(Protocol):
+    """Every coroutine raises PoolUnreachable if the pool does not answer properly: silence is not absence."""
+
+    spans_nodes: bool
+    passed_variables: tuple[str, ...]  # Prefixes of the variables that the system sets for a job and a task must see.
+    id_variable: str | None  # The one that holds a native job's id.
+    node_variable: str | None  # The one that holds its node's name, where that may differ from the host's.
+
+    async def describe(self) -> Description:
+        """The nodes that this account may use, including those that are down just now."""
+
+    async def free(self) -> Mapping[str, Amounts]:
+        """What each node that takes jobs has free, by node name, in one query."""
+
+    def script(self, job: NativeRequest) -> str:
+        """The text that `submit` hands over, given the last description. Raises JobRefused if there can be none."""
+
+    async def submit(self, job: NativeRequest) -> str:
+        """Return the native id. May raise JobRefused or PoolFull."""
+
+    async def survey(self) -> list[NativeJob]:
+        """All jobs with our tag prefix that the pool still lists, in one query."""
+
+    async def history(self, ids: Collection[str]) -> list[NativeJob]:
+        """How jobs that have left the listing ended, in one query. Those that the pool has forgotten are left out."""
+
+    async def cancel(self, ids: Collection[str]) -> None:
+        """One that has already gone is not an error."""
+
+    async def update(self, native_id: str, job: NativeRequest) -> None:
+        """Make a pending job ask for what `job` does, keeping its place. Raises JobRefused if it cannot be done."""

@@ -1,0 +1,142 @@
+"""A job as it is submitted: what the readers produce, the wire carries and the store keeps.
+
+These are TypedDicts so that the client builds them without importing anything, while the server validates them
+with msgspec. Client code imports this module under TYPE_CHECKING only. An absent key means "not stated".
+
+A `Template` is expanded with `str.format` when a task starts, so literal braces are doubled. Its fields take an
+optional zero-padded width, as in `{task:04}`:
+
+    job         anyq's id of the job
+    task        the task's index
+    step        the task's place among the `repeat` tasks of its variant
+    alias       the job's imitated native id (Slurm's %A, HTCondor's $(Cluster))
+    task_alias  an imitated native id of this task alone (Slurm's %j); the real one on a Slurm pool
+    node, pool  where the task runs
+    script      the path of a copy of `JobSpec.script`
+    logs        the job's folder for output that names no file
+    workdir     the folder that the task starts in (in `env` and `imitated` only)
+"""
+
+from typing import Literal, Required, TypedDict
+
+Template = str
+Format = Literal["command", "slurm", "htcondor"]
+Condition = Literal["done", "ended", "failed", "started"]
+
+
+class Request(TypedDict, total=False):
+    """What one task needs, in total over all its nodes."""
+
+    cpus: int
+    memory_mib: int
+    disk_mib: int
+    gpus: int
+    gpu_type: str
+    resources: dict[str, int]  # Named counted resources, in lower case.
+    nodes: int  # Absent with several ranks: a pool that can span nodes chooses how many.
+    ranks: int  # Slurm's --ntasks. Each has cpus / ranks cores.
+    ranks_per_node: int
+    time_s: int
+    cpu_time_s: int
+    whole_node: bool
+    whole_memory: bool
+
+
+class Staging(TypedDict, total=False):
+    """Run in an empty scratch folder, and copy files between it and `Command.cwd`."""
+
+    inputs: list[Template]  # A folder with a trailing slash gives its contents.
+    executable: bool  # Also copy argv[0] in, and run the copy.
+    outputs: list[Template]  # Absent: every new or changed file at the top of the scratch folder.
+    remaps: dict[Template, Template]
+    keep_paths: bool  # Relative paths keep their folders, instead of landing at the top.
+
+
+class Command(TypedDict, total=False):
+    argv: list[Template]  # argv[0] without a slash is looked up in the task's PATH.
+    cwd: Template  # Absolute. Every other relative path starts here.
+    stdin: Template  # The three streams default to /dev/null. Equal names share one open file.
+    stdout: Template
+    stderr: Template
+    append: bool
+    env: dict[str, Template]
+    imitated: dict[str, Template]  # The format's variables that the real system sets itself, when the task is there.
+    staging: Staging
+
+
+class Part(TypedDict, total=False):
+    """Consecutive tasks of a job that ask for the same thing."""
+
+    count: Required[int]
+    command: Required[Command]
+    variants: list[Command]  # The part's task n takes the keys of variants[n // repeat] over those of `command`.
+    repeat: int  # Default 1.
+    request: Request
+    requirements: str  # ClassAd expressions, as text.
+    rank: str
+    attributes: dict[str, str]  # RequestCpus, RequestMemory, RequestDisk or RequestGpus here is evaluated once.
+
+
+class Dependency(TypedDict):
+    job: int  # anyq's id, or an alias.
+    until: Condition
+
+
+class Notice(TypedDict):
+    """A signal for the task's first process, shortly before the time limit."""
+
+    signal: int
+    before_s: int
+
+
+class JobSpec(TypedDict, total=False):
+    format: Required[Format]
+    name: Required[str]
+    parts: Required[list[Part]]
+    indices: list[tuple[int, int, int]]  # First, last, step: ascending and apart. Absent: from 0, one for each task.
+    throttle: int
+    environment: dict[str, str]  # Captured, after the format's export rule. Not templates.
+    script: str
+    executables: dict[str, str]  # Scripts by absolute path. If argv[0] has changed since, this text runs instead.
+    priority: int  # Higher goes first.
+    nice: bool
+    retries: int
+    rerunnable: bool  # Default true.
+    hold: bool
+    begin_at: float  # Seconds since the epoch.
+    after: list[Dependency]
+    singleton: bool  # Wait for earlier jobs of the same name.
+    notice: Notice
+    key: str
+    pools: list[str]
+    queues: list[str]  # Slurm partitions.
+    account: str
+    system: str  # The kind of pool that the body needs...
+    system_reason: str  # ...and what needs it, as in "it calls srun".
+    software: list[str]  # Commands that the body takes from its site: "module", "conda".
+    software_here: list[str]  # Those of them that the task would find on the submitting host.
+    native: dict[str, list[str]]  # By kind of pool, lines to pass on: "--qos=high", "concurrency_limits = db".
+
+
+class Overrides(TypedDict, total=False):
+    """Command-line options, which win over a job file."""
+
+    request: Request
+    array: str  # As Slurm writes it: "1-1000:2,2000%50".
+    name: str
+    output: str  # Patterns with %j, %A, %a, %x and %N.
+    error: str
+    requirements: str
+    rank: str
+    attributes: dict[str, str]
+    inputs: list[str]
+    fetch: list[str]
+    priority: int
+    nice: bool
+    retries: int
+    hold: bool
+    after: list[Dependency]
+    key: str
+    pools: list[str]
+    queues: list[str]
+    account: str

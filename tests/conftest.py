@@ -1,0 +1,19 @@
+import pytest
+from hypothesis import settings
+
+from tests import testbed
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def slurm():
+    with testbed.started("slurm") as bed:
+        yield bed
+
+
+@pytest.fixture(scope="session")
+def htcondor():
+    with testbed.started("htcondor") as bed:
+        yield bed

@@ -1,0 +1,90 @@
+"""Real batch systems for tests, started with the scripts in testbed/."""
+
+import contextlib
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+USER = "tbuser1"  # HTCondor lets no job belong to root.
+
+
+def wait_until(condition, timeout_s=90):
+    """Return the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout_s} s"
+        time.sleep(0.05)
+    return value
+
+
+def as_user(user=USER):
+    """Keyword arguments that make `subprocess` run a command as `user`."""
+    return {"user": user, "group": pwd.getpwnam(user).pw_gid, "extra_groups": []}
+
+
+@dataclass
+class Bed:
+    """A running batch system. `env` is all that its client commands need."""
+
+    folder: Path
+    env: dict
+
+    def run(self, *argv, root=False, check=True, env=None, cwd="/", **options):
+        who = {} if root else as_user()
+        env = {"HOME": pwd.getpwnam(USER).pw_dir, "USER": USER, "LANG": "C.UTF-8", **self.env, **(env or {})}
+        done = subprocess.run(argv, env=env, cwd=cwd, capture_output=True, text=True, timeout=120, **who, **options)
+        assert not check or done.returncode == 0, f"{argv}: {done.stdout}{done.stderr}"
+        return done
+
+
+def _obstacle(system, accounting):
+    prefix = Path(os.environ.get("TESTBED_PREFIX", "/opt/testbed"))
+    installed = shutil.which("slurmctld") if system == "slurm" else any(prefix.glob("htcondor-*/version"))
+    if os.geteuid() != 0 or not installed or (accounting and not shutil.which("slurmdbd")):
+        return f"needs a real {system}: on Debian 12, as root, run `TESTBED_SACCT=1 testbed/{system} install`"
+    try:
+        subprocess.run([sys.executable, "-c", "import anyq.spec"], cwd="/", check=True, **as_user())
+    except (OSError, KeyError, subprocess.CalledProcessError):
+        return f"needs a Python and a checkout that {USER} can read: `.ci/run` arranges that"
+    return None
+
+
+@contextlib.contextmanager
+def started(system, local_conf="", accounting=False):
+    """Start a private `system`. Without one the test is skipped, or fails if ANYQ_REQUIRE_TESTBED is set."""
+    if obstacle := _obstacle(system, accounting):
+        (pytest.fail if os.environ.get("ANYQ_REQUIRE_TESTBED") else pytest.skip)(obstacle)
+    script = ROOT / "testbed" / system
+    with shared_folder(owner="root") as folder:
+        (folder / "local.conf").write_text(local_conf)
+        env = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
+        options = {"env": {**os.environ, **env, "TESTBED_SACCT": "1" if accounting else ""}, "check": True}
+        try:
+            subprocess.run([script, "start", folder], **options)
+            exports = ["bash", "-c", 'eval "$("$0" env "$1")" && env -0', script, folder]
+            listing = subprocess.run(exports, env=env, check=True, capture_output=True, text=True).stdout
+            variables = dict(entry.split("=", 1) for entry in listing.split("\0") if entry)
+            yield Bed(folder, {name: value for name, value in variables.items() if name not in ("PWD", "SHLVL", "_")})
+        finally:
+            subprocess.run([script, "stop", folder], **options)
+
+
+@contextlib.contextmanager
+def shared_folder(owner=USER):
+    """A folder that the test bed's accounts can reach, which pytest's own are not."""
+    folder = Path(tempfile.mkdtemp(prefix="anyq-", dir="/tmp"))
+    try:
+        folder.chmod(0o755)
+        shutil.chown(folder, owner)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
