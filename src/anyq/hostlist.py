@@ -10,7 +10,7 @@ MAX_NAMES = 1_000_000
 _MAX_CHARACTERS = 64 * MAX_NAMES
 
 _PLAIN = r"[^\[\],\s]"
-_ITEM = re.compile(rf"(?:{_PLAIN}|\[[^\[\]]*\])++")
+_ITEM = re.compile(rf"(?:{_PLAIN}|\[[^\[\]]*\])+")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})", re.DOTALL)
 
