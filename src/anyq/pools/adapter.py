@@ -9,6 +9,9 @@ from msgspec import Struct
 from anyq.nodes import Amounts, NodeClass
 from anyq.spec import Request
 
+# Through these a batch system tells a job which GPUs are its own.
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
+
 
 class PoolUnreachable(Exception):
     """A command failed or timed out. Nothing is known: a submission may have gone through."""
@@ -57,7 +60,7 @@ class NativeState(StrEnum):
 
 class NativeJob(Struct, frozen=True, kw_only=True):
     id: str
-    tag: str
+    tag: str  # Empty in `history` where the pool's records do not keep it.
     state: NativeState
     reason: str = ""  # In the pool's own words.
     exit_code: int | None = None
@@ -86,7 +89,10 @@ class Adapter(Protocol):
         """Return the native id. May raise JobRefused or PoolFull."""
 
     async def survey(self) -> list[NativeJob]:
-        """All jobs with our tag prefix that the pool still lists, in one query."""
+        """All jobs with our tag prefix that the pool still lists, in one query.
+
+        One that has ended other than by exiting may stay listed, as HTCondor's held jobs do, until it is cancelled.
+        """
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         """How jobs that have left the listing ended, in one query. Those that the pool has forgotten are left out."""

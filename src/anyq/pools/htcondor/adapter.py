@@ -1,0 +1,158 @@
+"""The commands that drive HTCondor."""
+
+import asyncio
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+from anyq.adtext import quote
+from anyq.nodes import Amounts
+from anyq.pools.adapter import (
+    GPU_VARIABLES,
+    Description,
+    JobRefused,
+    NativeJob,
+    NativeRequest,
+    PoolFull,
+    PoolUnreachable,
+)
+from anyq.pools.commands import Verdicts, batches, failure, output, reading
+from anyq.pools.htcondor.ads import JsonAd, lowered, parse_ads
+from anyq.pools.htcondor.jobs import JOB_ATTRIBUTES, TAG_ATTRIBUTE, Status, parse_job
+from anyq.pools.htcondor.slots import free_amounts, slot_classes
+from anyq.pools.htcondor.submit_file import ID_VARIABLE, write_submit_file
+from anyq.pools.runner import Runner
+
+_HISTORY_SCAN_LIMIT = 100_000
+_SLOTS = ("condor_status", "-json", "-constraint", "DynamicSlot =!= true")
+_FREE_ATTRIBUTES = "Name,State,Start,Draining,Offline,Absent,PartitionableSlot,MachineResources,Cpus,Memory,Disk,GPUs"
+_EDITABLE = re.compile(
+    r"(?i)Requirements|Rank|Request\w+|RequireGPUs|AllowedExecuteDuration|PeriodicHold\w*|JobBatchName"
+    r"|AcctGroup\w*|AccountingGroup"
+)
+
+_TROUBLE = r"(?i)failed to connect|can't find address|CEDAR:|SECMAN:|AUTHENTICATE:|timed out"
+_SUBMIT_VERDICTS: Verdicts = (
+    (r"^ERROR: (Parse error|Invalid |on Line|No such directory)|^Submit:.*(Error|ERROR)", JobRefused),
+    (_TROUBLE, PoolUnreachable),
+    (r"MAX_JOBS_(PER_OWNER|SUBMITTED)", PoolFull),
+    (r"Failed to commit job submission.*\s+ERROR: \S", JobRefused),  # The schedd answered, with a site's own reason.
+    (r"^ERROR: .*(is invalid|must eval|must be|not a valid)", JobRefused),
+)
+_UPDATE_VERDICTS: Verdicts = (
+    (_TROUBLE, PoolUnreachable),
+    (r"No attributes were set|is not allowed|No jobs match", JobRefused),
+)
+
+
+async def is_set_up(runner: Runner, timeout_s: float) -> bool:
+    """Whether the configuration names a pool, and a schedd here or elsewhere."""
+
+    async def setting(name: str) -> str:
+        done = await runner.run(["condor_config_val", name], timeout_s=timeout_s)
+        return done.stdout.strip() if done.status == 0 else ""
+
+    if not await setting("COLLECTOR_HOST"):
+        return False
+    has_schedd = "SCHEDD" in (await setting("DAEMON_LIST")).upper()
+    return has_schedd or bool(await setting("SCHEDD_HOST") or await setting("SCHEDD_NAME"))
+
+
+class HTCondorAdapter:
+    spans_nodes = False
+    passed_variables: tuple[str, ...] = ("_CONDOR_", "BATCH_SYSTEM", *GPU_VARIABLES)
+    id_variable: str | None = ID_VARIABLE
+    node_variable: str | None = None
+
+    def __init__(self, runner: Runner, tag_prefix: str) -> None:
+        self._runner = runner
+        has_tag = f"substr({TAG_ATTRIBUTE}, 0, {len(tag_prefix)}) =?= {quote(tag_prefix)}"
+        self._ours = f"Owner =?= {quote(runner.user)} && {has_tag}"
+        self._description: Description | None = None
+        self._slots: frozenset[str] = frozenset()
+
+    async def describe(self) -> Description:
+        if self._runner.user == "root":
+            raise PoolUnreachable("root cannot own jobs in HTCondor; run anyq as an ordinary user")
+        domain = (await output(self._runner, ["condor_config_val", "FILESYSTEM_DOMAIN"])).strip().lower()
+        listing = await output(self._runner, _SLOTS)
+
+        def sharing_our_files() -> Iterator[JsonAd]:
+            return (s for s in parse_ads(listing) if str(lowered(s).get("filesystemdomain", domain)).lower() == domain)
+
+        with reading("condor_status"):
+            classes = await asyncio.to_thread(slot_classes, sharing_our_files())
+            if not classes and next(parse_ads(listing), None):
+                raise PoolUnreachable(f"no slot shares this host's files: none has the FileSystemDomain {domain}")
+        limit = (await self._runner.run(["condor_config_val", "-schedd", "MAX_JOBS_PER_OWNER"])).stdout.strip()
+        self._slots = frozenset(name for each in classes for name in each.nodes)
+        self._description = Description(classes, int(limit) if limit.isdigit() else None)
+        return self._description
+
+    async def free(self) -> Mapping[str, Amounts]:
+        attributes = ",".join([_FREE_ATTRIBUTES, *await self._named_resources()])
+        listing = await output(self._runner, [*_SLOTS, "-attributes", attributes])
+        with reading("condor_status"):
+            free = await asyncio.to_thread(free_amounts, parse_ads(listing))
+        return {name: amounts for name, amounts in free.items() if name in self._slots}
+
+    def script(self, job: NativeRequest) -> str:
+        return write_submit_file(job, self._slots)
+
+    async def submit(self, job: NativeRequest) -> str:
+        answer = await self._condor_submit(job, "-terse")
+        with reading("condor_submit"):
+            return str(re.findall(r"(?m)^(\d+\.\d+) - ", answer)[-1])
+
+    async def survey(self) -> list[NativeJob]:
+        return await self._jobs(["condor_q", "-constraint", self._ours], is_in_queue=True)
+
+    async def history(self, ids: Collection[str]) -> list[NativeJob]:
+        jobs = []
+        for batch in batches(ids):
+            bounds = ["-match", str(len(batch)), "-scanlimit", str(_HISTORY_SCAN_LIMIT)]
+            jobs += await self._jobs(["condor_history", "-constraint", self._among(batch), *bounds], is_in_queue=False)
+        return jobs
+
+    async def cancel(self, ids: Collection[str]) -> None:
+        for batch in batches(ids):
+            unended = f"{self._among(batch)} && JobStatus != {Status.REMOVED} && JobStatus != {Status.COMPLETED}"
+            argv = ["condor_rm", "-constraint", unended]
+            done = await self._runner.run(argv)
+            # It fails in the same words when nothing matched as when it was not allowed to remove something.
+            if done.status != 0 and await self._jobs(["condor_q", "-constraint", unended], is_in_queue=True):
+                raise failure(argv, done)
+
+    async def update(self, native_id: str, job: NativeRequest) -> None:
+        # condor_submit adds clauses and defaults of its own, so let it say what the attributes should be.
+        wanted = dict(re.findall(r"(?m)^(\w+) ?= ?(.*)$", await self._condor_submit(job, "-dry-run", "-")))
+        own = {name.lower() for name in job.attributes}
+        optional = ["AllowedExecuteDuration", "RequireGPUs", "RequestGPUs"]
+        optional += [f"Request{name}" for name in await self._named_resources()]
+        edits = {name.lower(): f"{name}=undefined" for name in optional} | {"periodichold": "PeriodicHold=false"}
+        for name, value in wanted.items():
+            if _EDITABLE.fullmatch(name) or name.lower() in own:
+                edits[name.lower()] = f"{name}={value}"
+        is_waiting = f"(JobStatus == {Status.IDLE} || JobStatus == {Status.HELD}) && NumJobStarts == 0"
+        argv = ["condor_qedit", "-constraint", f"{self._among([native_id])} && {is_waiting}", *edits.values()]
+        answer = await output(self._runner, argv, verdicts=_UPDATE_VERDICTS)
+        if "for 0 matching" in answer:
+            raise JobRefused(f"HTCondor's job {native_id} is no longer waiting")
+
+    def _among(self, ids: Collection[str]) -> str:
+        clusters = ",".join(str(int(native_id.partition(".")[0])) for native_id in ids)
+        return f"member(ClusterId, {{{clusters}}}) && {self._ours}"
+
+    async def _named_resources(self) -> list[str]:
+        classes = (self._description or await self.describe()).classes
+        return sorted({name for each in classes for name in each.capacity} - {"cpus", "memory_mib", "disk_mib", "gpus"})
+
+    async def _condor_submit(self, job: NativeRequest, *options: str) -> str:
+        if self._description is None:
+            await self.describe()
+        argv = ["condor_submit", *options, "-"]
+        return await output(self._runner, argv, stdin=self.script(job), verdicts=_SUBMIT_VERDICTS)
+
+    async def _jobs(self, query: list[str], is_in_queue: bool) -> list[NativeJob]:
+        listing = await output(self._runner, [*query, "-json", "-attributes", JOB_ATTRIBUTES])
+        with reading(query[0]):
+            return [parse_job(ad, is_in_queue) for ad in parse_ads(listing)]

@@ -1,0 +1,43 @@
+"""The kinds of batch system that anyq can drive."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from anyq.pools.adapter import Adapter, PoolUnreachable
+from anyq.pools.htcondor import adapter as htcondor
+from anyq.pools.runner import CommandMissing, Runner
+from anyq.pools.slurm import adapter as slurm
+
+_DETECTION_TIMEOUT_S = 10
+
+
+class _Kind(NamedTuple):
+    make: Callable[[Runner, str], Adapter]
+    is_set_up: Callable[[Runner, float], Awaitable[bool]]
+
+
+_KINDS = {
+    "slurm": _Kind(slurm.SlurmAdapter, slurm.is_set_up),
+    "htcondor": _Kind(htcondor.HTCondorAdapter, htcondor.is_set_up),
+}
+KINDS = tuple(_KINDS)
+
+
+def make_adapter(kind: str, runner: Runner, tag_prefix: str) -> Adapter:
+    return _KINDS[kind].make(runner, tag_prefix)
+
+
+async def detect(runner: Runner) -> list[str]:
+    """The kinds that are set up where `runner` runs commands, whether or not they answer just now."""
+    verdicts = await asyncio.gather(*(_is_set_up(kind, runner) for kind in _KINDS.values()))
+    return [name for name, is_set_up in zip(KINDS, verdicts, strict=True) if is_set_up]
+
+
+async def _is_set_up(kind: _Kind, runner: Runner) -> bool:
+    try:
+        return await kind.is_set_up(runner, _DETECTION_TIMEOUT_S)
+    except CommandMissing:
+        return False
+    except PoolUnreachable:
+        return True  # A client hangs when it knows of a server to wait for.

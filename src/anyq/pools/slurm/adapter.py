@@ -1,0 +1,144 @@
+"""The commands that drive Slurm."""
+
+import asyncio
+import re
+from collections.abc import Collection, Mapping
+
+from anyq.nodes import Amounts
+from anyq.pools.adapter import (
+    GPU_VARIABLES,
+    Description,
+    JobRefused,
+    NativeJob,
+    NativeRequest,
+    NativeState,
+    PoolFull,
+    PoolUnreachable,
+)
+from anyq.pools.commands import Verdicts, batches, failure, output, reading
+from anyq.pools.runner import Runner
+from anyq.pools.slurm.accounting import query_rights
+from anyq.pools.slurm.cluster import Cluster, build_cluster
+from anyq.pools.slurm.jobs import SACCT_FIELDS, SQUEUE_FIELDS, UNENDED, new_terminator, parse_jobs
+from anyq.pools.slurm.nodes import Node, parse_nodes
+from anyq.pools.slurm.script import update_fields, write_script
+
+_TROUBLE = (
+    r"(?i)unable to contact|socket timed out|zero bytes|connect(ion)? (failure|refused)|authentication|credential"
+)
+_BAD_REQUEST = (
+    r"(?i)invalid (partition|feature|generic|account|qos|license|wckey|node name|directive|numeric|trackable|--)"
+    r"|unrecognized option|is ambiguous|requires an argument|mutually exclusive|can ?not be satisfied"
+    r"|configuration is not available|time limit is invalid|more processors requested|count specification invalid"
+    r"|permission denied|not permitted to use|reservation is invalid|(QOS|Assoc)\w*(Max|Min)\w+"
+)
+_SUBMIT_VERDICTS: Verdicts = (
+    (_TROUBLE, PoolUnreachable),
+    (r"(Max|Grp)SubmitJob|failed: Resource temporarily unavailable|Unable to create job record", PoolFull),
+    (_BAD_REQUEST, JobRefused),
+    (r"violates accounting/QOS policy", PoolFull),  # Slurm names the limit when it is one on the job's size.
+)
+_UPDATE_VERDICTS: Verdicts = (
+    (_TROUBLE, PoolUnreachable),
+    (_BAD_REQUEST, JobRefused),
+    (r"(?i) for job \d+$|not supported|invalid job id", JobRefused),
+)
+
+
+async def is_set_up(runner: Runner, timeout_s: float) -> bool:
+    """This command loads the configuration, and needs the controller only where that is what serves it."""
+    done = await runner.run(["scontrol", "show", "hostnames", "anyq"], timeout_s=timeout_s)
+    return done.status == 0 or ("failed to fetch config" in done.stderr and "DNS SRV lookup failed" not in done.stderr)
+
+
+class SlurmAdapter:
+    spans_nodes = True
+    passed_variables: tuple[str, ...] = ("SLURM_", "SLURMD_", *GPU_VARIABLES)
+    id_variable: str | None = "SLURM_JOB_ID"
+    node_variable: str | None = "SLURMD_NODENAME"
+
+    def __init__(self, runner: Runner, tag_prefix: str) -> None:
+        self._runner = runner
+        self._tag_prefix = tag_prefix
+        self._cluster: Cluster | None = None
+
+    async def describe(self) -> Description:
+        nodes = await self._nodes()
+        partitions = await output(self._runner, ["scontrol", "--all", "--oneliner", "show", "partitions"])
+        groups = (await self._runner.run(["id", "-Gn"])).stdout.split()  # It fails if any one group has no name.
+        rights = await query_rights(self._runner, await output(self._runner, ["scontrol", "show", "config"]))
+        with reading("scontrol"):
+            self._cluster = build_cluster(partitions, nodes, self._runner.user, groups, rights)
+        return Description(list(self._cluster.classes.values()), rights.max_jobs)
+
+    async def free(self) -> Mapping[str, Amounts]:
+        partitions = (await self._described()).partitions
+        running = {name for name, partition in partitions.items() if partition["State"] == "UP"}
+        return {n.name: n.free for n in await self._nodes() if n.free and not running.isdisjoint(n.partitions)}
+
+    def script(self, job: NativeRequest) -> str:
+        if self._cluster is None:
+            raise JobRefused("the cluster has not been described yet")
+        return write_script(job, self._cluster)
+
+    async def submit(self, job: NativeRequest) -> str:
+        script = write_script(job, await self._described())
+        answer = await output(self._runner, ["sbatch", "--parsable"], stdin=script, verdicts=_SUBMIT_VERDICTS)
+        with reading("sbatch"):
+            return str(re.findall(r"(?m)^(\d+)(?:;\S+)?$", answer)[-1])
+
+    async def survey(self) -> list[NativeJob]:
+        end = new_terminator()
+        columns = ",".join(f"{field}:{end}" for field in SQUEUE_FIELDS)
+        squeue = ["squeue", "--noheader", "--all", "--states=all", f"--user={self._runner.user}", f"--Format={columns}"]
+        listing = await output(self._runner, ["env", "SLURM_TIME_FORMAT=%s", *squeue])
+        with reading("squeue"):
+            return [job for job in parse_jobs(listing, end, len(SQUEUE_FIELDS)) if self._is_ours(job)]
+
+    async def history(self, ids: Collection[str]) -> list[NativeJob]:
+        jobs: list[NativeJob] = []
+        for batch in batches(ids):
+            end = new_terminator()
+            argv = ["sacct", "--noheader", "--allocations", "--parsable", f"--delimiter={end}"]
+            argv += [f"--user={self._runner.user}", f"--jobs={','.join(batch)}", f"--format={','.join(SACCT_FIELDS)}"]
+            done = await self._runner.run(argv)
+            if "accounting storage is disabled" in done.stderr:
+                return []
+            if done.status != 0 or "error:" in done.stderr:  # It can exit with 0 when the database is away.
+                raise failure(argv, done)
+            with reading("sacct"):
+                jobs += parse_jobs(done.stdout, end, len(SACCT_FIELDS))
+        return [job for job in jobs if job.state not in UNENDED and (self._is_ours(job) or not job.tag)]
+
+    async def cancel(self, ids: Collection[str]) -> None:
+        # scancel cannot select by comment, and ids are reused after a controller loses its state.
+        ours = {job.id for job in await self.survey() if job.state in UNENDED} if ids else set()
+        for batch in batches(ours.intersection(ids)):
+            argv = ["scancel", *batch]
+            done = await self._runner.run(argv)
+            errors = [line for line in done.stderr.splitlines() if "error" in line]
+            gone = [line for line in errors if re.search(r"already (complet|finished)|Invalid job id spec", line)]
+            if errors != gone or (done.status != 0 and not gone):
+                raise failure(argv, done)
+
+    async def update(self, native_id: str, job: NativeRequest) -> None:
+        waiting = (NativeState.PENDING, NativeState.HELD)
+        if not any(each.id == native_id and each.state in waiting for each in await self.survey()):
+            raise JobRefused(f"Slurm's job {native_id} is no longer waiting")
+        argv = ["scontrol", "write", "batch_script", native_id, "-"]
+        submitted = await output(self._runner, argv, verdicts=_UPDATE_VERDICTS)
+        fields = update_fields(submitted, job, await self._described())
+        await output(self._runner, ["scontrol", "update", f"JobId={native_id}", *fields], verdicts=_UPDATE_VERDICTS)
+
+    def _is_ours(self, job: NativeJob) -> bool:
+        return job.tag.startswith(self._tag_prefix) and re.fullmatch(r"[A-Za-z0-9-]+", job.tag) is not None
+
+    async def _described(self) -> Cluster:
+        while self._cluster is None:
+            await self.describe()
+        return self._cluster
+
+    async def _nodes(self) -> list[Node]:
+        listing = await output(self._runner, ["scontrol", "--all", "--details", "--oneliner", "show", "nodes"])
+        with reading("scontrol"):
+            return await asyncio.to_thread(parse_nodes, listing)

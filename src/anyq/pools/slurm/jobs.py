@@ -1,0 +1,66 @@
+"""Jobs, as squeue and sacct list them."""
+
+import os
+import secrets
+from collections.abc import Iterator
+
+from anyq.pools.adapter import NativeJob, NativeState
+
+SQUEUE_FIELDS = ("JobID", "State", "exit_code", "Comment", "Reason", "StartTime")
+SACCT_FIELDS = ("JobIDRaw", "State", "ExitCode", "Comment")
+
+_STATES = {
+    **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_FED"), NativeState.PENDING),
+    **dict.fromkeys(("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"), NativeState.HELD),
+    **dict.fromkeys(("COMPLETED", "FAILED"), NativeState.EXITED),
+    **dict.fromkeys(("TIMEOUT", "DEADLINE"), NativeState.TIMED_OUT),
+    **dict.fromkeys(("NODE_FAIL", "BOOT_FAIL", "PREEMPTED"), NativeState.LOST),
+    "OUT_OF_MEMORY": NativeState.OUT_OF_MEMORY,
+    "CANCELLED": NativeState.CANCELLED,
+}
+UNENDED = (NativeState.PENDING, NativeState.HELD, NativeState.RUNNING)
+
+
+def new_terminator() -> str:
+    """What ends each field. Slurm escapes nothing, so it must be something that no job's comment can hold."""
+    return f"|{secrets.token_hex(8)}|"
+
+
+def parse_jobs(listing: str, terminator: str, width: int) -> Iterator[NativeJob]:
+    """Read rows of the first `width` of SQUEUE_FIELDS, which SACCT_FIELDS correspond to."""
+    *fields, rest = listing.split(terminator)
+    if rest.strip() or len(fields) % width:
+        raise ValueError(f"an incomplete row: {listing[-100:]}")
+    for first in range(0, len(fields), width):
+        yield _job(*(field.strip() for field in fields[first : first + width]))
+
+
+def _job(native_id: str, words: str, status: str, comment: str, reason: str = "", start: str = "") -> NativeJob:
+    # sacct writes "CANCELLED by 1000". In a state that we do not know, processes may exist.
+    state = _STATES.get(words.partition(" ")[0], NativeState.RUNNING)
+    if state is NativeState.PENDING and "held" in reason.lower():
+        state = NativeState.HELD
+    if reason in ("", "None"):
+        reason = "" if state in (*UNENDED, NativeState.EXITED) else words
+    exit_code, signal = _ending(status) if state is NativeState.EXITED else (None, None)
+    if words == "FAILED" and exit_code == 0:
+        exit_code = None  # It failed outside its script, and must not look successful.
+    return NativeJob(
+        id=native_id,
+        tag=comment,
+        state=state,
+        reason=reason,
+        exit_code=exit_code,
+        signal=signal,
+        start_at=float(start) if state is NativeState.PENDING and start.isdigit() else None,
+    )
+
+
+def _ending(status: str) -> tuple[int | None, int | None]:
+    """Read `code:signal`, or the wait status that older squeues print."""
+    if ":" in status:
+        code, signal = map(int, status.split(":"))
+    else:
+        raw = int(status) & 0xFFFF
+        code, signal = os.WEXITSTATUS(raw), os.WTERMSIG(raw)
+    return (None, signal) if signal else (code, None)
