@@ -1,0 +1,47 @@
+"""The submitter's environment, as a task may inherit it."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+_JOB_PREFIXES = ("SLURM_", "SLURMD_", "PBS_", "LSB_", "SGE_O_", "SGE_TASK_", "SGE_STD", "_CONDOR_ANCESTOR_")
+_JOB_VARIABLES = frozenset(
+    (
+        *("ANYQ_JOB_ID", "ANYQ_TASK_ID", "ANYQ_POOL", "ANYQ_ATTEMPT"),
+        *("_CONDOR_SCRATCH_DIR", "_CONDOR_SLOT", "_CONDOR_SLOT_NAME", "_CONDOR_JOB_AD", "_CONDOR_MACHINE_AD"),
+        *("_CONDOR_JOB_IWD", "_CONDOR_JOB_PIDS", "_CONDOR_WRAPPER_ERROR_FILE", "_CONDOR_CHIRP_CONFIG", "_CONDOR_BIN"),
+        *("_CONDOR_CREDS", "_CONDOR_PROCNO", "_CONDOR_NPROCS", "_CONDOR_REMOTE_SPOOL_DIR", "_CONDOR_AssignedGPUs"),
+        *("_CHIRP_DELAYED_UPDATE_PREFIX", "SGE_JOB_SPOOL_DIR", "SGE_CWD_PATH", "SGE_ACCOUNT", "SGE_BINDING"),
+    )
+)
+# These tell the client commands where their system is, and belong to no job.
+_CLIENT_SETTINGS = frozenset(
+    (
+        *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_TIME_FORMAT", "SLURM_MPI_TYPE"),
+        *("SLURM_HOME", "SLURM_ROOT", "PBS_CONF_FILE", "PBS_DEFAULT", "PBS_SERVER", "PBS_EXEC", "PBS_HOME"),
+        *("LSB_DEFAULTQUEUE", "LSB_DEFAULTPROJECT"),
+    )
+)
+_JOB_MARKERS = ("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "_CONDOR_SCRATCH_DIR", "ANYQ_JOB_ID")
+# Outside a job, these are the user's own choice.
+_GRANTED = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "BATCH_SYSTEM")
+_GRID_ENGINE = ("JOB_ID", "JOB_NAME", "JOB_SCRIPT", "NSLOTS", "NHOSTS", "NQUEUES", "PE", "PE_HOSTFILE", "QUEUE")
+
+
+def captured(environ: Mapping[str, str]) -> dict[str, str]:
+    """All of `environ`, but for what describes the batch job or task that the submitter is itself running in."""
+    dropped = set(_JOB_VARIABLES)
+    in_grid_engine = "SGE_TASK_ID" in environ or "SGE_JOB_SPOOL_DIR" in environ
+    if in_grid_engine:
+        dropped.update(_GRID_ENGINE)
+    if in_grid_engine or any(marker in environ for marker in _JOB_MARKERS):
+        dropped.update(_GRANTED)
+    if scratch := environ.get("_CONDOR_SCRATCH_DIR"):  # It is gone when that job ends.
+        dropped.update(name for name in ("TMPDIR", "TMP", "TEMP") if environ.get(name, "").startswith(scratch))
+    return {
+        name: value
+        for name, value in environ.items()
+        if name in _CLIENT_SETTINGS or not (name in dropped or name.startswith(_JOB_PREFIXES))
+    }

@@ -1,0 +1,196 @@
+"""How a submit file's tasks start: the program, its folder, streams and variables, and the files that travel."""
+
+from __future__ import annotations
+
+import os
+
+from anyq.errors import InputError
+from anyq.formats.body import add_software, is_capturable, restrict
+from anyq.formats.htcondor import values
+from anyq.formats.htcondor.macros import template
+from anyq.formats.submission import read_text, shown
+from anyq.formats.templates import literal
+from anyq.limits import MAX_SCRIPT_BYTES
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from anyq.formats.htcondor.macros import Macros
+    from anyq.spec import Command, JobSpec, Staging
+
+_FOLDER = ("initialdir", "iwd", "initial_dir", "job_iwd")
+_MAX_CHECKS = 2000  # Of the files that names with $(Process) or $(Step) stand for, beyond each item's first task.
+
+
+class Launch:
+    """Each of `readers` gives some keys of a Command. They are apart so that what no item changes is read once."""
+
+    def __init__(self, macros: Macros, job: JobSpec) -> None:
+        self._macros = macros
+        self._job = job
+        self._cwd = macros.submission.cwd
+        self._programs: set[str] = set()
+        self._existing: set[str] = set()
+        self._checks_left = _MAX_CHECKS
+        self.readers: list[Callable[[], Command]] = [
+            self._argv,
+            self._place,
+            self._stdout,
+            self._stderr,
+            self._variables,
+        ]
+
+    def _argv(self) -> Command:
+        macros = self._macros
+        if line := macros.get(values.filled, "shell"):
+            return {"argv": ["/bin/sh", "-c", template(line)]}
+        program = macros.get(self._program, "executable")
+        if not program:
+            where = macros.table["executable"][1] if "executable" in macros.table else macros.row["#where"]
+            raise InputError(f"{where}: no executable is given")
+        return {"argv": [literal(program), *map(template, macros.get(self._arguments, "arguments", "args") or ())]}
+
+    def _arguments(self, text: str) -> list[str]:
+        if " #" in text and not text.startswith('"'):
+            self._macros.note("what follows the # is passed as arguments, as it is by condor_submit")
+        return values.arguments(text)
+
+    def _program(self, text: str) -> str:
+        macros = self._macros
+        path = macros.submission.absolute(values.local_path(macros.concrete(text)))
+        if path in self._programs:
+            return path
+        self._programs.add(path)
+        if not os.path.isfile(path):
+            if self._transfers_program():
+                raise ValueError(f"there is no file {shown(path)}")
+            return path
+        try:
+            script = read_text(path, MAX_SCRIPT_BYTES)
+        except OSError as error:
+            if os.access(path, os.X_OK):
+                return path
+            raise ValueError(f"cannot read {shown(path)}: {error.strerror}") from None
+        if "\0" not in script and not script.startswith("#!"):
+            macros.note("the executable has no #! line, so /bin/sh runs it")
+            script = "#!/bin/sh\n" + script
+        if is_capturable(script):
+            self._job.setdefault("executables", {})[path] = script
+        return path
+
+    def _transfers_program(self) -> bool:
+        return self._flag("transfer_executable", "transferexecutable") is not False
+
+    def _flag(self, *keys: str) -> bool | None:
+        return self._macros.get(lambda text: values.boolean(self._macros.concrete(text)), *keys)
+
+    def _stdout(self) -> Command:
+        path = self._macros.get(values.local_path, "output", "stdout")
+        return {"stdout": template(path)} if path else {}
+
+    def _stderr(self) -> Command:
+        path = self._macros.get(values.local_path, "error", "stderr")
+        return {"stderr": template(path)} if path else {}
+
+    def _variables(self) -> Command:
+        macros = self._macros
+
+        def parse(text: str) -> dict[str, str]:
+            return {macros.concrete(name): template(value) for name, value in values.variables(text).items()}
+
+        variables = macros.get(parse, "environment", "env")
+        return {"env": variables} if variables else {}
+
+    def _place(self) -> Command:
+        macros = self._macros
+
+        def existing_folder(text: str) -> str:
+            return self._must_exist(os.path.join(self._cwd, values.filled(text)).rstrip("/") or "/")
+
+        folder = macros.get(existing_folder, *_FOLDER) or self._cwd
+        command: Command = {"cwd": template(folder)}
+        if stdin := macros.get(lambda text: self._input(folder, values.local_path(text)), "input", "stdin"):
+            command["stdin"] = stdin
+        if (staging := self._staging(folder)) is not None:
+            command["staging"] = staging
+        return command
+
+    def _staging(self, folder: str) -> Staging | None:
+        macros = self._macros
+        mode = macros.get(_transfer_mode, "should_transfer_files", "shouldtransferfiles")
+        macros.get(self._note_eviction, "when_to_transfer_output", "whentotransferoutput")
+        keeps_paths = self._flag("preserve_relative_paths", "preserverelativepaths")
+        transfers_program = self._transfers_program() and not macros.get(str, "shell")
+
+        def existing_inputs(text: str) -> list[str]:
+            return [] if mode == "no" else [self._input(folder, path) for path in values.paths(text)]
+
+        inputs = macros.get(existing_inputs, "transfer_input_files", "transferinputfiles")
+        outputs = macros.get(values.paths, "transfer_output_files", "transferoutputfiles")
+        remaps = macros.get(values.remaps, "transfer_output_remaps", "transferoutputremaps")
+        is_declared = inputs is not None or outputs is not None or remaps is not None
+        if mode == "no" and is_declared:
+            macros.note("no files are transferred, since should_transfer_files is NO")
+        if mode == "no" or not (is_declared or mode == "yes"):
+            return None
+        staging: Staging = {"executable": transfers_program}
+        if inputs:
+            staging["inputs"] = inputs
+        if outputs is not None:
+            staging["outputs"] = [template(path) for path in outputs]
+        if remaps:
+            staging["remaps"] = {template(name): template(path) for name, path in remaps.items()}
+        if keeps_paths:
+            staging["keep_paths"] = True
+        return staging
+
+    def _note_eviction(self, text: str) -> None:
+        if text.upper() not in ("ON_EXIT", "ON_EXIT_OR_EVICT", "ON_SUCCESS", "NEVER"):
+            raise ValueError(f"{shown(text)} is none of ON_EXIT, ON_EXIT_OR_EVICT and ON_SUCCESS")
+        if text.upper() != "ON_EXIT":
+            self._macros.note(f"when_to_transfer_output = {text} is not honoured: output comes back when a task exits")
+
+    def _input(self, folder: str, path: str) -> str:
+        self._must_exist(os.path.join(folder, path))
+        return template(path)
+
+    def _must_exist(self, path: str) -> str:
+        macros = self._macros
+        if path in self._existing or "\0alias" in path:
+            return path
+        paths = [path]
+        if "\0" in path:
+            first = int(macros.row["#process"])
+            macros.read["#process"] = macros.row["#process"]  # So that the next item's files are checked too.
+            more = min(int(macros.row["#following"]), self._checks_left)
+            self._checks_left -= more
+            paths = [template(path).format(task=first + step, step=step) for step in range(more + 1)]
+        else:
+            self._existing.add(path)
+        missing = next((each for each in paths if not os.path.exists(each)), None)
+        if missing and not self._flag("skip_filechecks"):
+            raise ValueError(f"{shown(missing)} does not exist")
+        return path
+
+
+def _transfer_mode(text: str) -> str:
+    mode = {"true": "yes", "false": "no"}.get(text.lower(), text.lower())
+    if mode not in ("yes", "no", "if_needed"):
+        raise ValueError(f"{shown(text)} is none of YES, NO and IF_NEEDED")
+    return mode
+
+
+def analyse_scripts(job: JobSpec, cwd: str) -> None:
+    """Record what the job's scripts and `shell` lines need."""
+    commands = [part["command"] for part in job["parts"]]
+    lines = {" ".join(command["argv"][2:3]) for command in commands if command["argv"][:2] == ["/bin/sh", "-c"]}
+    for script in (*job.get("executables", {}).values(), *(f"#!/bin/sh\n{line}" for line in sorted(lines))):
+        add_software(job, script, cwd, commands[0].get("env"))
+        code = "\n".join(line for line in script.split("\n") if "CONDOR" in line.upper() and line.lstrip()[:1] != "#")
+        for word in ("_CONDOR_JOB_AD", "_CONDOR_MACHINE_AD", "condor_chirp"):
+            if word in code:
+                restrict(job, "htcondor", f"it uses {word}")
+        # Without staging there is only the user's own folder to offer, and scripts empty their scratch folder.
+        if "_CONDOR_SCRATCH_DIR" in code and not all("staging" in command for command in commands):
+            restrict(job, "htcondor", "it uses _CONDOR_SCRATCH_DIR and declares no file transfer")
