@@ -89,10 +89,7 @@ class Adapter(Protocol):
         """Return the native id. May raise JobRefused or PoolFull."""
 
     async def survey(self) -> list[NativeJob]:
-        """All jobs with our tag prefix that the pool still lists, in one query.
-
-        One that has ended other than by exiting may stay listed, as HTCondor's held jobs do, until it is cancelled.
-        """
+        """All jobs with our tag prefix that the pool still lists, in one query."""
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         """How jobs that have left the listing ended, in one query. Those that the pool has forgotten are left out."""

@@ -53,8 +53,8 @@ def _state(ad: JsonAd, is_in_queue: bool) -> tuple[NativeState, str]:
             return limit or NativeState.HELD, reason
         case Status.REMOVED:
             limit, reason = _limit_reached(ad)
-            if limit and ad.get("lastjobstatus") == Status.HELD:
-                return limit, reason
+            if (limit or has_started) and ad.get("lastjobstatus") == Status.HELD:
+                return limit or NativeState.LOST, reason
             if has_started and ad.get("lastjobstatus") == Status.IDLE:
                 return NativeState.LOST, "evicted"
             # A removed job stays in the queue until its processes are gone.

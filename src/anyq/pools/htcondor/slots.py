@@ -29,13 +29,13 @@ _DROPPED = re.compile(
     r"cpus|memory|disk|gpus|remote(user|owner|group|negotiatinggroup|autoregroup|scheddname)|preempting.*|job(id|start)"
     r"|globaljobid|jobuniverse|accountinggroup|acctgroup.*|clientmachine|publicclaimid|concurrencylimits|niceuser"
     r"|imagesize|executablesize|residentsetsize|proportionalsetsizekb|.*usage|total(job|claim)(run|suspend)time"
-    r"|lastperiodiccheckpoint|catalogs|draining.*|drainreason|offline|absent|workingcm|claimendtime|slot\d+_.*",
+    r"|starterpid|lastperiodiccheckpoint|catalogs|draining.*|drainreason|offline|absent|workingcm|claimendtime|slot\d+_.*",
 )
 # Counters, clocks and addresses. One is kept only if an expression reads it.
 _VOLATILE = re.compile(
     r"(recent|monitorself|daemon|updates|child|last|expectedmachine|totaltime|stats|dc[a-z]+|authenticat).*"
     r"|job(starts|.*preemptions|busytime.*|duration.*)|(activation|claim)(requests|.*(fail|refus|count).*)|.*dslot.*"
-    r"|updatesequencenumber|numdynamicslotstime|numpids|retirementtimeremaining|timetolive|nextfetchworkdelay"
+    r"|updatesequencenumber|numdynamicslotstime|numpids|totalslots|retirementtimeremaining|timetolive|nextfetchworkdelay"
     r"|myaddress|addressv1|startdipaddr|(total)?virtualmemory|detecteddisk|mips|kflops|acceptedwhiledraining"
     r"|machinelastmatchtime|unhibernate|uptime.*|startofjob.*|.*_last(update|heard).*",
 )

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from anyq.adtext import quote
 from anyq.pools.adapter import JobRefused, NativeRequest
 from anyq.pools.htcondor.expressions import IDENTIFIER, MACRO, submit_expression, submit_string
-from anyq.pools.htcondor.jobs import CPU_TIME_SUBCODE, TAG_ATTRIBUTE
+from anyq.pools.htcondor.jobs import CPU_TIME_SUBCODE, TAG_ATTRIBUTE, Status
 from anyq.pools.htcondor.slots import DEVICE_NAME_SEPARATORS
 from anyq.pools.text import is_plain_path, label, launcher, one_line
 from anyq.spec import Request
@@ -50,7 +50,8 @@ def write_submit_file(job: NativeRequest, slots: Collection[str]) -> str:
         **_resources(job.request),
         **_limits(job.request),
         "requirements": " && ".join(f"({clause})" for clause in _requirements(job, slots)),
-        "periodic_remove": "JobStatus == 1 && NumJobStarts > 0",  # Evicted, and barred from starting again.
+        # Once it is evicted or held it may not start again, so it need not stay.
+        "periodic_remove": f"(JobStatus == {Status.IDLE} || JobStatus == {Status.HELD}) && NumJobStarts > 0",
     }
     if job.rank:
         commands["rank"] = submit_expression(job.rank)
@@ -127,7 +128,7 @@ def _attribute(name: str) -> str:
 
 
 def _add_extra(commands: Commands, lines: list[str]) -> None:
-    """Each line is `name = value`, with its macros already expanded."""
+    """Each line is `name = value`, with its macros already expanded, except for $(Cluster)."""
     own = {name.lower() for name in commands}
     for line in lines:
         found = re.fullmatch(r"\s*(\+|(?i:my)\.)?([A-Za-z_]\w*)\s*=\s*(.*?)\s*", one_line(line, "a submit command"))
@@ -137,7 +138,7 @@ def _add_extra(commands: Commands, lines: list[str]) -> None:
         if MACRO.search(value):
             if "$$(" in value:
                 raise JobRefused(f"{line!r:.100} cannot be passed on to HTCondor, which would expand its $$(")
-            value = value.replace("$", "$(DOLLAR)")
+            value = re.sub(r"\$(?!\(Cluster\))", "$(DOLLAR)", value)
         if name in _COMBINED and name in commands:
             commands[name] = f"({commands[name]}) {_COMBINED[name]} ({submit_expression(found[3])})"
         elif name in _FORBIDDEN_COMMANDS or (name.lower() in own and commands.get(name) != value):

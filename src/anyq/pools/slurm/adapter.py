@@ -41,7 +41,7 @@ _SUBMIT_VERDICTS: Verdicts = (
 _UPDATE_VERDICTS: Verdicts = (
     (_TROUBLE, PoolUnreachable),
     (_BAD_REQUEST, JobRefused),
-    (r"(?i) for job \d+$|not supported|invalid job id", JobRefused),
+    (r"(?i) for job \d+$|not supported|invalid job id|invalid \w+ value", JobRefused),
 )
 
 
@@ -131,7 +131,7 @@ class SlurmAdapter:
         await output(self._runner, ["scontrol", "update", f"JobId={native_id}", *fields], verdicts=_UPDATE_VERDICTS)
 
     def _is_ours(self, job: NativeJob) -> bool:
-        return job.tag.startswith(self._tag_prefix) and re.fullmatch(r"[A-Za-z0-9-]+", job.tag) is not None
+        return job.tag.startswith(self._tag_prefix) and re.fullmatch(r"[\w-]+", job.tag) is not None
 
     async def _described(self) -> Cluster:
         while self._cluster is None:

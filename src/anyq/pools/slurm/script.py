@@ -21,7 +21,7 @@ _LISTS = {"exclude", "gres"}
 _UPDATE_FIELDS = {
     "job-name": "JobName", "partition": "Partition", "constraint": "Features", "exclude": "ExcNodeList",
     "time": "TimeLimit", "mem": "MinMemoryNode", "mem-per-cpu": "MinMemoryCPU", "tmp": "MinTmpDiskNode",
-    "cpus-per-task": "CPUsPerTask", "gres": "Gres", "account": "Account",
+    "gres": "Gres", "account": "Account",
 }  # fmt: skip
 
 
@@ -34,18 +34,16 @@ def update_fields(submitted_script: str, job: NativeRequest, cluster: Cluster) -
     """The arguments of `scontrol update` that make a job submitted with that script ask for what `job` does."""
     submitted = {found[1]: found[0] for found in re.finditer(r"(?m)^#SBATCH --([\w-]+).*", submitted_script)}
     options = {"constraint": "", "exclude": "", **_options(job, cluster)}
-    for name in sorted(submitted.keys() | options.keys()):
+    is_one_rank = _rank_count(job.request) == 1
+    for name in sorted((submitted.keys() | options.keys()) - ({"cpus-per-task"} if is_one_rank else set())):
         is_unchanged = name in options and submitted.get(name) == _directive(name, options[name])
         if not is_unchanged and not (name in options and name in _UPDATE_FIELDS):
             raise JobRefused(f"Slurm cannot change --{name} of a queued job")
     fields = {field: options[name] for name, field in _UPDATE_FIELDS.items() if name in options}
-    if "ntasks" not in options and "ntasks-per-node" not in options and "nodes" not in options:
-        # Slurm derived these at submission, and does not derive them again.
-        fields["NumCPUs"] = fields["MinCPUsNode"] = fields.setdefault("CPUsPerTask", "1")
-    elif submitted.get("cpus-per-task") or "cpus-per-task" in options:
-        if submitted.get("cpus-per-task") != _directive("cpus-per-task", options.get("cpus-per-task")):
-            raise JobRefused("Slurm cannot change the cores of a queued job that has several ranks or nodes")
-        del fields["CPUsPerTask"]
+    for field in fields.keys() & ("MinMemoryNode", "MinMemoryCPU", "MinTmpDiskNode"):
+        fields[field] = str(fields[field]).removesuffix("M")  # scontrol takes no unit.
+    if is_one_rank:  # Slurm derived the first two at submission, and does not derive them again.
+        fields |= dict.fromkeys(("NumCPUs", "MinCPUsNode", "CPUsPerTask"), str(job.request.get("cpus") or 1))
     return [f"{field}={value}" for field, value in fields.items()]
 
 
@@ -98,7 +96,7 @@ def _shape(request: Request) -> Options:
     }
     options: Options = {name: str(count) for name, count in stated.items() if count}
     cpus, ranks = request.get("cpus", 0), _rank_count(request)
-    if cpus > ranks or (cpus and not options):  # One core for each rank goes without saying.
+    if cpus > ranks:  # One core for each rank goes without saying.
         options["cpus-per-task"] = str(_share(cpus, ranks))
     if request.get("whole_node"):
         options["exclusive"] = None
