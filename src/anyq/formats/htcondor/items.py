@@ -8,7 +8,7 @@ import re
 from anyq.errors import InputError
 from anyq.formats.htcondor.arithmetic import number
 from anyq.formats.submission import malformed, read_text, require_text, shown
-from anyq.limits import MAX_TASKS
+from anyq.limits import MAX_REQUEST_BYTES, MAX_TASKS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -126,7 +126,8 @@ def output_of(command: str, where: str, submission: Submission) -> str:
         raise InputError(f"{where}: cannot run {shown(command.strip())}: {error.strerror}") from None
     with child:  # Leaving closes the pipe, which ends a command that would print for ever.
         text = read_text(os.dup(child.stdout.fileno())) if child.stdout else ""
-        require_text(f"{where}: the output of {shown(command.strip())}", text)
+        if "\0" in text or len(text) > MAX_REQUEST_BYTES:
+            raise InputError(f"{where}: what {shown(command.strip())} prints is too long, or is not text")
     if child.returncode:
         raise InputError(f"{where}: {shown(command.strip())} failed with status {child.returncode}")
     return text

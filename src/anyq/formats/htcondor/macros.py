@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 TASK_MARK, STEP_MARK, CLUSTER_MARK = "\0task\0", "\0step\0", "\0alias\0"
 MAX_VALUE_CHARS = 2**20
 _MAX_DEPTH = 64
+_MAX_REFERENCES = 5000
 _MAX_WORK = 2 * MAX_REQUEST_BYTES  # In characters, over all tasks.
 _WORK_PER_PIECE = 32
 _NAME = re.compile(r"[A-Za-z0-9_.+/]+")
@@ -199,6 +200,8 @@ def _pieces(text: str) -> list[Piece]:
             function = "$" if opening[1] is None else opening[1]
             pieces += [text[done : opening.start()], (function, text[opening.end() : found.start()])]
             done, opening = found.end(), None
+            if len(pieces) > 2 * _MAX_REFERENCES:
+                raise ValueError(f"a value refers to macros more than {_MAX_REFERENCES:,} times")
     if opening and opening[0] != "$(":
         raise ValueError(f"{shown(text[opening.start() :])} has no closing bracket")
     return [piece for piece in (*pieces, text[done:]) if piece]

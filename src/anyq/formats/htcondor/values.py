@@ -54,7 +54,7 @@ def amount(text: str, unit_bytes: int = 0) -> int | str:
     elif value is not None and unit_bytes:
         value = value * unit_bytes / MIB
     elif value is None:
-        if re.fullmatch(r'"[^"]*"|[0-9.,]+\s*[A-Za-z]*', text):
+        if re.fullmatch(r'"[^"]*"|\{.*\}|[0-9.,]+\s*[A-Za-z]*', text):
             example = "a size; write it like 512MB or 1.5GB" if unit_bytes else "a number"
             raise ValueError(f"{shown(text)} is not {example}")
         return expression(text)

@@ -23,7 +23,7 @@ _PASSED_ON = """
 # Slurm pools get these, and the job goes nowhere else.
 _NEEDING_SLURM = "batch= bb= bbf= container= container-id= container-type= licenses= resources="
 
-NOT_HONOURED = {
+_NOT_HONOURED = {
     "cluster-constraint=": "choose a cluster with --pool",
     "clusters=": "choose a cluster with --pool",
     "comment=": "anyq keeps no comment",
@@ -32,7 +32,7 @@ NOT_HONOURED = {
     "overcommit": "each rank gets cores of its own",
     "wait": "`anyq run` waits for a job",
 }
-REFUSED = {
+_REFUSED = {
     "external": "it runs no script",
     "gid=": "a job runs as the user who submits it",
     "help": "it submits nothing",
@@ -48,12 +48,12 @@ def _name(option: str) -> str:
     return option.rstrip("=?")
 
 
-_ALL = [*f"{_READ} {_WITHOUT_EFFECT} {_PASSED_ON} {_NEEDING_SLURM}".split(), *NOT_HONOURED, *REFUSED]
+_ALL = [*f"{_READ} {_WITHOUT_EFFECT} {_PASSED_ON} {_NEEDING_SLURM}".split(), *_NOT_HONOURED, *_REFUSED]
 VALUE_RULE = {_name(option): option[len(_name(option)) :] for option in _ALL}
 PASSED_ON = frozenset(map(_name, _PASSED_ON.split()))
 NEEDING_SLURM = frozenset(map(_name, _NEEDING_SLURM.split()))
-NOT_HONOURED = {_name(option): remark for option, remark in NOT_HONOURED.items()}
-REFUSED = {_name(option): remark for option, remark in REFUSED.items()}
+NOT_HONOURED = {_name(option): remark for option, remark in _NOT_HONOURED.items()}
+REFUSED = {_name(option): remark for option, remark in _REFUSED.items()}
 SYNONYMS = {"tasks-per-node": "ntasks-per-node"}
 MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 

@@ -56,6 +56,8 @@ class _Reader:
         job["environment"] = exported(directives, submission)
         hosts = directives.get("nodelist", self._hosts) or directives.get("nodefile", self._hosts_in_file) or []
         layout = Layout(directives, submission.overrides.get("request", {}), len(hosts))
+        if layout.ranks > 1 and "nodes" not in layout.request:
+            self._settle_amounts_per_node(layout, can_spread=program is not None)
         if layout.nodes > 1:
             restrict(job, "slurm", f"it spans {layout.nodes} nodes")
         if time_s := directives.get("time", values.seconds):
@@ -76,6 +78,14 @@ class _Reader:
             self._array.describe_in(job)
         add_software(job, self._text, folder, {"SLURM_SUBMIT_DIR": submission.cwd})
         return job
+
+    def _settle_amounts_per_node(self, layout: Layout, can_spread: bool) -> None:
+        """A request holds totals, and an amount per node has none while the number of nodes is open."""
+        for option in ("mem", "gres", "gpus-per-node", "tmp"):
+            if option in self._directives and can_spread:
+                self._directives.note(option, "is taken as the total over all nodes; give --nodes to have it on each")
+            elif option in self._directives:
+                layout.request["nodes"] = 1
 
     def _sort_unread_options(self) -> None:
         directives = self._directives
