@@ -17,9 +17,3 @@ class NodeClass(Struct, frozen=True, kw_only=True):
     is_default: bool = True  # Whether a job that names no queue would go here natively.
     max_time_s: int | None = None
     max_nodes: int | None = None
-
-
-def quote(text: str) -> str:
-    """A ClassAd string literal."""
-    escaped = (c if c >= " " else f"\\{ord(c):03o}" for c in text.replace("\\", "\\\\").replace('"', '\\"'))
-    return f'"{"".join(escaped)}"'

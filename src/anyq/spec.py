@@ -29,6 +29,7 @@ class Request(TypedDict, total=False):
 
     cpus: int
     memory_mib: int
+    memory_per: Literal["cpu", "node"]  # How it was stated. Per node, with `nodes` absent, each node needs it all.
     disk_mib: int
     gpus: int
     gpu_type: str
@@ -96,6 +97,7 @@ class JobSpec(TypedDict, total=False):
     indices: list[tuple[int, int, int]]  # First, last, step: ascending and apart. Absent: from 0, one for each task.
     throttle: int
     environment: dict[str, str]  # Captured, after the format's export rule. Not templates.
+    umask: int
     script: str
     executables: dict[str, str]  # Scripts by absolute path. If argv[0] has changed since, this text runs instead.
     priority: int  # Higher goes first.
@@ -134,6 +136,7 @@ class Overrides(TypedDict, total=False):
     priority: int
     nice: bool
     retries: int
+    throttle: int  # For edits: a new job has it in `array`.
     hold: bool
     after: list[Dependency]
     key: str

@@ -32,7 +32,7 @@ def apply_overrides(job: JobSpec, submission: Submission) -> None:
         if key in overrides:
             job[key] = overrides[key]  # type: ignore[literal-required]
     for part in job["parts"]:
-        _override_needs(part, overrides)
+        override_needs(part, overrides)
         _override_streams(job, part, submission)
         if overrides.get("inputs") or overrides.get("fetch"):
             _override_staging(job, part, submission)
@@ -58,12 +58,14 @@ def _check(submission: Submission) -> None:
                 raise InputError(f"{option}: {cause}")
 
 
-def _override_needs(part: Part, overrides: Overrides) -> None:
+def override_needs(part: Part, overrides: Overrides) -> None:
     request = overrides.get("request", {})
     if request:
         merged = part["request"] = part.get("request", {}) | request
         if "memory_mib" in request and "whole_memory" not in request:
             merged.pop("whole_memory", None)
+        if merged.get("memory_per") == "cpu" and merged.get("memory_mib", 0) % merged.get("cpus", 1):
+            del merged["memory_per"]
         if not merged.get("gpus"):
             merged.pop("gpu_type", None)
     if overrides.get("requirements"):

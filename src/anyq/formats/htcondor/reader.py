@@ -12,6 +12,7 @@ from anyq.formats.htcondor.macros import STEP_MARK, TASK_MARK, Macros, NeedsTask
 from anyq.formats.htcondor.needs import read_needs
 from anyq.formats.htcondor.policy import Policy
 from anyq.formats.htcondor.statements import DEFINITION, Statements
+from anyq.formats.sizes import THREAD_VARIABLES
 from anyq.formats.submission import place, shown
 from anyq.limits import MAX_PARTS, MAX_SHAPES_PER_JOB, MAX_TASKS
 
@@ -26,10 +27,6 @@ if TYPE_CHECKING:
     from anyq.spec import Command, JobSpec, Part
 
 MAX_SEPARATE_TASKS = 200_000  # From counts that must be expanded task by task.
-_THREAD_VARIABLES = (
-    *("CUBACORES", "GOMAXPROCS", "JULIA_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS", "OMP_NUM_THREADS"),
-    *("OMP_THREAD_LIMIT", "OPENBLAS_NUM_THREADS", "PYTHON_CPU_COUNT", "ROOT_MAX_THREADS", "TF_NUM_THREADS"),
-)
 
 
 def read_submit_file(name: str, text: str, args: list[str], submission: Submission) -> JobSpec:
@@ -208,7 +205,7 @@ class _Builder:
             variables |= dict.fromkeys(("_CONDOR_SCRATCH_DIR", "TMPDIR", "TMP", "TEMP"), "{workdir}")
         cpus = overrides.get("request", {}).get("cpus") or part["request"].get("cpus")
         if cpus or "RequestCpus" not in part.get("attributes", ()):
-            unset = (name for name in _THREAD_VARIABLES if name not in self.job["environment"])
+            unset = (name for name in THREAD_VARIABLES if name not in self.job["environment"])
             variables |= dict.fromkeys(unset, str(cpus or 1))
         return variables
 

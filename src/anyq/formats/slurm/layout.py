@@ -153,6 +153,8 @@ class Layout:
             elif size:
                 total = self.request["memory_mib"] = self._wanted.get("memory_mib", self._bounded(option, size * times))
                 self.variables[variable] = str(total // times)
+                if option == "mem-per-cpu" and total % times == 0:
+                    self.request["memory_per"] = "cpu"
         if "memory_mib" in self._wanted and "memory_mib" not in self.request:
             self.variables["SLURM_MEM_PER_NODE"] = str(self._wanted["memory_mib"] // self.nodes)
 

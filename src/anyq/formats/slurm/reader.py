@@ -69,6 +69,8 @@ class _Reader:
             "env": submission_variables(job["name"], self._array, submission.cwd),
             "imitated": allocation_variables(job, submission) | layout.variables,
         }
+        if "SLURM_CPUS_PER_TASK" in command["imitated"]:  # Slurm is not told of a single core, so it would not set it.
+            command["env"]["SLURM_CPUS_PER_TASK"] = command["imitated"].pop("SLURM_CPUS_PER_TASK")
         self._read_streams(command)
         part: Part = {"count": self._array.count if self._array else 1, "command": command, "request": layout.request}
         if requirements := all_of(self._feature_clause(), *self._host_clauses(hosts, layout.nodes)):
@@ -82,7 +84,9 @@ class _Reader:
     def _settle_amounts_per_node(self, layout: Layout, can_spread: bool) -> None:
         """A request holds totals, and an amount per node has none while the number of nodes is open."""
         for option in ("mem", "gres", "gpus-per-node", "tmp"):
-            if option in self._directives and can_spread:
+            if option == "mem" and option in self._directives and can_spread:
+                layout.request["memory_per"] = "node"
+            elif option in self._directives and can_spread:
                 self._directives.note(option, "is taken as the total over all nodes; give --nodes to have it on each")
             elif option in self._directives:
                 layout.request["nodes"] = 1

@@ -109,8 +109,8 @@ def _per_node(request: Request, cluster: Cluster) -> Options:
     options: Options = {}
     if request.get("whole_memory"):
         options["mem"] = "0"
-    elif (memory_mib := request.get("memory_mib")) and nodes:
-        options["mem"] = f"{_share(memory_mib, nodes)}M"
+    elif (memory_mib := request.get("memory_mib")) and request.get("memory_per", "node" if nodes else "cpu") == "node":
+        options["mem"] = f"{_share(memory_mib, nodes or 1)}M"
     elif memory_mib:
         ranks = _rank_count(request)
         options["mem-per-cpu"] = f"{_share(memory_mib, ranks * _share(request.get('cpus') or ranks, ranks))}M"

@@ -1,0 +1,3 @@
+from anyq.cli.main import main
+
+main()

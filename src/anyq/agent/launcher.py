@@ -1,0 +1,168 @@
+"""Starts the first process of a task."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+import shutil
+
+from anyq.agent.recipe import Json, Site, Task, command_of, fields, marker, stream_path
+from anyq.agent.staging import Scratch
+
+
+class CannotStart(Exception):
+    def __init__(self, message: str, exit_code: int | None = None) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class Launcher:
+    """Does once what a recipe's tasks have in common. It changes the folder and umask of this process."""
+
+    def __init__(self, recipe: Json, site: Site, native: dict[str, str] | None = None) -> None:
+        """`native` has the variables of the batch job that we run in, if the task is that job."""
+        self.recipe, self.site = recipe, site
+        self.imitates = not recipe.get("is_native")
+        variables = {
+            **recipe["environment"],
+            **(native or {}),
+            "ANYQ_JOB_ID": str(recipe["job"]),
+            "ANYQ_POOL": site.pool,
+        }
+        self.environment = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+        self.programs: dict[tuple[str, bytes], str] = {}
+        self.script = ""
+        self.scratch: Scratch | None = None
+        self.stderr = os.devnull
+
+    def start(self, task: Task, gpus: str | None) -> int:
+        """Return the process id. `gpus` is None on a node that has none."""
+        self.scratch, self.stderr = None, os.devnull
+        opened: list[int] = []
+        try:
+            return self._start(task, gpus, opened)
+        except (OSError, ValueError) as error:
+            if self.scratch:
+                self.scratch.remove()
+            raise CannotStart(f"cannot start: {explain(error)}") from error
+        except CannotStart:
+            if self.scratch:
+                self.scratch.remove()
+            raise
+        finally:
+            for descriptor in opened:
+                os.close(descriptor)
+
+    def _start(self, task: Task, gpus: str | None, opened: list[int]) -> int:
+        recipe, site = self.recipe, self.site
+        os.umask(recipe.get("umask", 0o077))
+        if "script" in recipe and not os.path.exists(self.script):
+            self.script = self._keep(recipe["script"], "script")
+        command, values = command_of(recipe, task), fields(recipe, task, site.pool, site.node, self.script)
+        workdir = command["cwd"].format_map(values)
+        os.chdir(workdir)
+        actions = self._streams(command, values, opened)
+        argv = [argument.format_map(values) for argument in command["argv"]]
+        if argv[0] in recipe.get("executables", ()):
+            argv[0] = self._as_submitted(argv[0])
+        if "staging" in command:
+            self.scratch = Scratch(command["staging"], values, workdir)
+            argv[0] = self.scratch.fill(argv[0] if command["staging"].get("executable") else None) or argv[0]
+            workdir = self.scratch.folder
+            os.chdir(workdir)
+        values["workdir"] = workdir
+        environment = self.environment.copy()
+        if b"PWD" in environment:
+            environment[b"PWD"] = os.fsencode(workdir)
+        for group in ("imitated", "env") if self.imitates else ("env",):
+            for name, value in command.get(group, {}).items():
+                environment[os.fsencode(name)] = os.fsencode(value.format_map(values))
+        environment[b"ANYQ_TASK_ID"] = b"%d" % task.number
+        environment[b"ANYQ_ATTEMPT"] = marker(site.instance, task.attempt)
+        if gpus is not None:
+            environment[b"CUDA_VISIBLE_DEVICES"] = environment[b"ANYQ_GPUS"] = gpus.encode()
+        return self._spawn(argv, environment, actions)
+
+    def _streams(self, command: Json, values: Json, opened: list[int]) -> list[tuple[int, ...]]:
+        """Ours are all /dev/null, so only the others need an action."""
+        actions: list[tuple[int, ...]] = []
+        outputs: dict[str, int] = {}
+        for number, stream in ((2, "stderr"), (1, "stdout"), (0, "stdin")):
+            path = stream_path(command, stream, values) if stream in command else os.devnull
+            if path == os.devnull:
+                continue
+            if number == 0 or path not in outputs:
+                writing = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if command.get("append") else os.O_TRUNC)
+                outputs[path] = _open(path, writing if number else os.O_RDONLY)
+                opened.append(outputs[path])
+            if number == 2:
+                self.stderr = path
+            actions.append((os.POSIX_SPAWN_DUP2, outputs[path], number))
+        return actions
+
+    def _spawn(self, argv: list[str], environment: dict[bytes, bytes], actions: list[tuple[int, ...]]) -> int:
+        program = argv[0] if "/" in argv[0] else self._find(argv[0], environment.get(b"PATH", os.defpath.encode()))
+        try:
+            return os.posix_spawn(program, argv, environment, file_actions=actions, setsid=True, setsigmask=())
+        except OSError as error:
+            if error.errno == errno.ENOEXEC:  # A script without a #! line, which a shell would run too.
+                return self._spawn(["/bin/sh", program, *argv[1:]], environment, actions)
+            missing = error.errno == errno.ENOENT
+            cause = (
+                "the interpreter in its #! line is missing" if missing and os.path.exists(program) else error.strerror
+            )
+            raise CannotStart(f"cannot run {argv[0]}: {cause}", 127 if missing else 126) from error
+
+    def _find(self, name: str, path: bytes) -> str:
+        found = self.programs.get((name, path)) or shutil.which(name, path=os.fsdecode(path))
+        if found is None:
+            raise CannotStart(f"{name}: command not found", 127)
+        if os.path.isabs(found):
+            self.programs[name, path] = found
+        return found
+
+    def _as_submitted(self, path: str) -> str:
+        """The script in its own place, where it finds its neighbours, unless it is no longer what was submitted."""
+        text = self.recipe["executables"][path]
+        try:
+            with open(path, "rb") as file:
+                if file.read() == _encoded(text) and os.access(path, os.X_OK):
+                    return path
+        except OSError:
+            pass
+        return self._keep(text, os.path.basename(path))
+
+    def _keep(self, text: str, name: str) -> str:
+        content = _encoded(text)
+        path = os.path.join(self.site.folder, hashlib.sha256(content).hexdigest()[:24], name)
+        if not os.path.exists(path):
+            partial = f"{path}.{os.getpid()}"
+            with open(_open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
+                file.write(content)
+            os.chmod(partial, 0o700)
+            os.replace(partial, path)
+        return path
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{os.fsdecode(error.filename)}: {error.strerror}"
+    return str(error)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _open(path: str, flags: int) -> int:
+    """Open without waiting for the other end of a named pipe, and make the folders of a new file."""
+    try:
+        descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
+    except FileNotFoundError:
+        if not flags & os.O_CREAT:
+            raise
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
+    os.set_blocking(descriptor, True)
+    return descriptor

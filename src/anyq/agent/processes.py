@@ -1,0 +1,87 @@
+"""Linux processes: who they are, whose they are, and what they have used."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+    born_s: float  # Since the machine started.
+    cpu_s: float  # With that of the children that it has waited for.
+    is_zombie: bool
+    wait_status: int
+
+
+def uptime_s() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant that loses its own, so that none can leave our tree."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def look_up(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    if not fields:
+        return None
+    cpu_s = sum(map(int, fields[11:15])) / _TICKS_PER_S
+    born_s = int(fields[19]) / _TICKS_PER_S
+    return Process(pid, int(fields[1]), int(fields[3]), born_s, cpu_s, fields[0] == b"Z", int(fields[-1]))
+
+
+def is_alive(pid: int, born_by_s: float) -> bool:
+    """A process that was born later has merely been given the same id."""
+    process = look_up(pid)
+    return process is not None and not process.is_zombie and process.born_s <= born_by_s
+
+
+def everyone() -> list[Process]:
+    found = (look_up(int(name)) for name in os.listdir("/proc") if name.isdigit())
+    return [process for process in found if process]
+
+
+def descendants(processes: list[Process], roots: Iterable[int]) -> list[Process]:
+    children: dict[int, list[Process]] = {}
+    for process in processes:
+        children.setdefault(process.parent, []).append(process)
+    found = [child for root in roots for child in children.pop(root, ())]
+    for process in found:
+        found.extend(children.pop(process.pid, ()))
+    return found
+
+
+def has_variable(pid: int, entry: bytes) -> bool:
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            return entry in file.read().split(b"\0")
+    except OSError:
+        return False
+
+
+def send(processes: Iterable[Process], *signals: int) -> None:
+    for process in processes:
+        for number in signals:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(process.pid, number)

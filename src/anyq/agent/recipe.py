@@ -1,0 +1,59 @@
+"""From a recipe, which serves many tasks, to the exact command of one.
+
+A recipe has `job`, `alias`, `logs`, `command` and `environment`, and may have `script`, `executables`, `umask`,
+`time_s`, `cpu_time_s` and `notice`; all mean what they do in anyq.spec.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+
+class Task(NamedTuple):
+    attempt: int
+    number: int  # The index that users know it by.
+    alias: int
+    step: int
+    variant: Json | None
+
+
+class Site(NamedTuple):
+    """Where tasks run."""
+
+    instance: str
+    pool: str
+    node: str
+    folder: str  # For copies of scripts.
+
+
+def fields(recipe: Json, task: Task, pool: str, node: str, script: str) -> Json:
+    """The values of a template's fields."""
+    return {
+        "job": recipe["job"],
+        "task": task.number,
+        "step": task.step,
+        "alias": recipe["alias"],
+        "task_alias": task.alias,
+        "node": node,
+        "pool": pool,
+        "script": script,
+        "logs": recipe["logs"],
+    }
+
+
+def command_of(recipe: Json, task: Task) -> Json:
+    command: Json = recipe["command"]
+    return {**command, **task.variant} if task.variant else command
+
+
+def stream_path(command: Json, stream: str, values: Json) -> str:
+    name: str = command.get(stream, os.devnull).format_map(values)
+    return name if name.startswith("/") else os.path.join(command["cwd"].format_map(values), name)
+
+
+def marker(instance: str, attempt: int) -> bytes:
+    """The value of ANYQ_ATTEMPT, by which a task's processes are known even when their parent is gone."""
+    return f"{instance}-{attempt}".encode()

@@ -1,0 +1,166 @@
+"""Sees one task to its end, and leaves none of its processes behind.
+
+A supervising process runs one task at a time and adopts its orphans, so all its descendants are that task's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+import time
+from typing import Any, Callable
+
+from anyq.agent import processes
+from anyq.agent.launcher import CannotStart, Launcher, explain
+from anyq.agent.recipe import Json, Task
+
+End = list[Any]  # The fields of anyq.core.model.End.
+
+GRACE_S = 10.0  # Between SIGTERM and SIGKILL.
+LINGER_S = 1.0  # For helpers such as `tee` to finish after the first process has.
+CANCEL = signal.SIGRTMIN + 1
+_PASSED_ON = {signal.SIGUSR1, signal.SIGUSR2}
+_WATCHED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, CANCEL, *_PASSED_ON}
+_FOREVER_S = 86400.0
+
+
+def prepare() -> None:
+    """Call once in a process that will supervise. Tasks inherit neither ignored signals nor our streams."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*_WATCHED, signal.SIGPIPE, signal.SIGXFSZ})
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    processes.adopt_orphans()
+    null = os.open(os.devnull, os.O_RDWR)
+    for stream in (0, 1, 2):
+        os.dup2(null, stream)
+    os.close(null)
+
+
+class Child:
+    """A task's processes, beneath this one."""
+
+    poll_s = _FOREVER_S
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.has_exited = False
+        self.wait_status: int | None = None
+
+    def any_left(self) -> bool:
+        try:
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if pid == 0:
+                    return True
+                if pid == self.pid:
+                    self.has_exited, self.wait_status = True, status
+        except ChildProcessError:
+            return False
+
+    def members(self) -> list[processes.Process]:
+        return processes.descendants(processes.everyone(), [os.getpid()])
+
+
+def run(launcher: Launcher, task: Task, gpus: str | None, spawned: Callable[[int], None]) -> End:
+    started_at, recipe = time.time(), launcher.recipe
+    cpu_before_s = _reaped_cpu_s() if "cpu_time_s" in recipe else 0
+    try:
+        pid = launcher.start(task, gpus)
+    except CannotStart as error:
+        end: End = [task.attempt, "broken", started_at, time.time(), error.exit_code, None, str(error)]
+    else:
+        spawned(pid)
+        end = watch(Child(pid), task.attempt, started_at, recipe, cpu_before_s)
+        if launcher.scratch:
+            _bring_back(launcher, end)
+    if end[6]:
+        end[6] = end[6].encode(errors="backslashreplace").decode()
+        with contextlib.suppress(OSError), open(launcher.stderr, "a", encoding="utf-8") as file:
+            file.write(f"anyq: {end[6]}\n")
+    return end
+
+
+def watch(child: Child, attempt: int, started_at: float, limits: Json, cpu_before_s: float = 0) -> End:
+    outcome, detail = _until_exit(child, started_at, limits, cpu_before_s)
+    if child.any_left():
+        _end_tree(child, LINGER_S if child.has_exited else 0)
+    ended_at, status = time.time(), child.wait_status
+    if status is None:
+        if outcome == "exited":
+            outcome, detail = "broken", "it ran to its end, but its exit status was lost with the agent"
+        return [attempt, outcome, started_at, ended_at, None, None, detail]
+    if os.WIFSIGNALED(status):
+        return [attempt, outcome, started_at, ended_at, 128 + os.WTERMSIG(status), os.WTERMSIG(status), detail]
+    return [attempt, outcome, started_at, ended_at, os.WEXITSTATUS(status), None, detail]
+
+
+def _until_exit(child: Child, started_at: float, limits: Json, cpu_before_s: float) -> tuple[str, str | None]:
+    time_s, cpu_time_s, notice = limits.get("time_s"), limits.get("cpu_time_s"), limits.get("notice")
+    deadline = time.monotonic() - (time.time() - started_at) + time_s if time_s else float("inf")
+    cpus = (os.cpu_count() or 1) if cpu_time_s else 1
+    cpu_check_s = cpu_time_s / cpus if cpu_time_s else _FOREVER_S
+    while True:
+        left_s = deadline - time.monotonic()
+        if left_s <= 0:
+            return "timed out", f"it reached its time limit of {time_s} s"
+        if notice and left_s <= notice["before_s"]:
+            os.kill(child.pid, notice["signal"])
+            notice = None
+        wait_s = min(left_s - (notice["before_s"] if notice else 0), cpu_check_s, child.poll_s)
+        received = signal.sigtimedwait(_WATCHED, wait_s)
+        child.any_left()
+        number = received.si_signo if received else signal.SIGCHLD
+        if number in _PASSED_ON and not child.has_exited:
+            os.kill(child.pid, number)
+        elif number == CANCEL and not child.has_exited:
+            return "cancelled", "it was cancelled"
+        elif number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) and child.wait_status != 0:
+            return "lost", f"it was interrupted from outside by {signal.Signals(number).name}"
+        if child.has_exited:
+            return "exited", None
+        if cpu_time_s:
+            used_s = _reaped_cpu_s() - cpu_before_s + sum(each.cpu_s for each in child.members())
+            if used_s >= cpu_time_s:
+                return "timed out", f"it reached its CPU time limit of {cpu_time_s} s"
+            cpu_check_s = max(0.5, (cpu_time_s - used_s) / cpus)
+
+
+def _end_tree(child: Child, linger_s: float) -> None:
+    if _outlasts(child, linger_s):
+        processes.send(child.members(), signal.SIGTERM, signal.SIGCONT)
+        wait_s = GRACE_S
+        while _outlasts(child, wait_s):
+            processes.send(child.members(), signal.SIGKILL)
+            wait_s = 0.1
+
+
+def _outlasts(child: Child, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while child.any_left():
+        left_s = deadline - time.monotonic()
+        if left_s <= 0:
+            return True
+        signal.sigtimedwait([signal.SIGCHLD], min(left_s, child.poll_s))
+    return False
+
+
+def _reaped_cpu_s() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _bring_back(launcher: Launcher, end: End) -> None:
+    scratch = launcher.scratch
+    if scratch is None:
+        return
+    try:
+        missing = scratch.bring_back() if end[1] in ("exited", "timed out") else []
+    except OSError as error:
+        end[1], end[6] = "broken", f"cannot copy its output back ({explain(error)}); it is kept in {scratch.folder}"
+        return
+    if missing and end[1] == "exited" and end[4] == 0:
+        end[1], end[6] = "broken", f"it did not write {', '.join(missing)}; what it did write is in {scratch.folder}"
+    else:
+        scratch.remove()

@@ -1,0 +1,162 @@
+"""`anyq jobs`, `show`, `why`, `pools` and `nodes`."""
+
+from argparse import ArgumentParser, Namespace
+
+from anyq.cli import options, text
+from anyq.cli.submitting import say
+from anyq.cli.text import Json
+from anyq.client.api import FINAL_STATES, Client
+from anyq.units import show_mib, show_seconds
+
+SHOWN_JOBS = 20
+SHOWN_ATTEMPTS = 20
+UNFINISHED_STATES = ("queued", "held", "running")
+
+
+def jobs_options(parser: ArgumentParser) -> None:
+    parser.add_argument("-a", "--all", action="store_true", help=f"every finished job, not just the last {SHOWN_JOBS}")
+    parser.add_argument("--state", action="append", choices=(*UNFINISHED_STATES, *FINAL_STATES), help="only these")
+    options.add_json(parser)
+
+
+def jobs(arguments: Namespace) -> int:
+    client = Client()
+    is_cut = not (arguments.all or arguments.state or arguments.json)
+    found = client.call("GET", "/jobs", states=arguments.state, finished_limit=SHOWN_JOBS if is_cut else None)
+    if arguments.json:
+        text.print_json(found)
+        return 0
+    rows = [
+        (
+            job["id"],
+            job["name"][:40],
+            job["state"],
+            text.tally(job["counts"]),
+            text.moment(job["submitted_at"]),
+            text.duration(job),
+        )
+        for job in found
+    ]
+    text.print_table(("ID", "NAME", "STATE", "TASKS", "SUBMITTED", "TIME"), rows)
+    if found and is_cut and found[-1]["id"] > len(found):
+        say("--all lists older jobs too")
+    return 0
+
+
+def show_options(parser: ArgumentParser) -> None:
+    parser.add_argument("id", type=options.target, metavar="ID")
+    parser.add_argument("-a", "--all", action="store_true", help=f"every attempt, not just the first {SHOWN_ATTEMPTS}")
+    parser.add_argument("--failed", action="store_true", help="only the attempts with which tasks failed")
+    options.add_json(parser)
+
+
+def show(arguments: Namespace) -> int:
+    job, task = arguments.id
+    limit = None if arguments.all or arguments.json else SHOWN_ATTEMPTS + 1
+    view = Client().call("GET", f"/jobs/{job}", task=task, limit=limit, result="failed" if arguments.failed else None)
+    if arguments.json:
+        text.print_json(view)
+        return 0
+    attempts = view["attempts"]
+    last = attempts[-1] if attempts and (task is not None or view["tasks"] == 1) else {}
+    text.print_fields(
+        {
+            "job" if task is None else "task": options.label(job, task),
+            "name": view["name"],
+            "state": view["state"] + (f": {view['note']}" if view["note"] else ""),
+            "tasks": text.tally(view["counts"]) if task is None and view["is_array"] else None,
+            **text.job_fields(view),
+            "after": ", ".join(f"{each['job']} ({each['until']})" for each in view["after"]),
+            **{name: view[name] for name in ("priority", "retries", "throttle")},
+            **{name: text.moment(view[f"{name}_at"]) for name in ("submitted", "started", "ended")},
+            "output": last.get("stdout"),
+            "errors": last.get("stderr") if last.get("stderr") != last.get("stdout") else None,
+        }
+    )
+    if attempts:
+        print()
+        columns = ("task", "state", "pool", "node", "native_id", "exit_code")
+        rows = [
+            (*map(each.get, columns), text.duration(each), each["reason"]) for each in attempts[: limit and limit - 1]
+        ]
+        text.print_table(("TASK", "ATTEMPT", "POOL", "NODE", "NATIVE ID", "STATUS", "TIME", "REASON"), rows)
+    if len(attempts) == limit:
+        say("there are more attempts; --all lists them, and --failed the failures")
+    return 0
+
+
+def why_options(parser: ArgumentParser) -> None:
+    parser.add_argument("id", type=options.target, metavar="ID")
+    options.add_json(parser)
+
+
+def why(arguments: Namespace) -> int:
+    job, task = arguments.id
+    view = Client().call("GET", f"/jobs/{job}/why", task=task)
+    if arguments.json:
+        text.print_json(view)
+    else:
+        print("\n".join(explanation(view, task)))
+    return 0
+
+
+def explanation(view: Json, task: int | None = None) -> list[str]:
+    counts = f" ({text.tally(view['counts'])})" if sum(view["counts"].values()) > 1 else ""
+    state = "has failed" if view["state"] == "failed" else f"is {view['state']}"
+    lines = [
+        f"{'Job' if task is None else 'Task'} {options.label(view['id'], task)} {state}{counts}.",
+        *view["reasons"],
+    ]
+    lines += [f"  {pool['name']}: {'fits; ' if pool['fits'] else ''}{pool['reason']}" for pool in view["pools"]]
+    return [text.clean(line) for line in lines]
+
+
+pools_options = options.add_json
+
+
+def pools(arguments: Namespace) -> int:
+    found = Client().call("GET", "/pools")
+    if arguments.json:
+        text.print_json(found)
+    else:
+        print_pools(found)
+    return 0
+
+
+def print_pools(found: list[Json]) -> None:
+    columns = ("name", "kind", "state", "nodes", "cpus", "free_cpus", "gpus", "running", "pending", "reason")
+    heads = ("POOL", "KIND", "STATE", "NODES", "CORES", "FREE", "GPUS", "RUNNING", "PENDING", "NOTE")
+    text.print_table(heads, [[pool[column] for column in columns] for pool in found])
+
+
+def nodes_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--pool", metavar="NAME", help="only this pool's")
+    parser.add_argument("-l", "--long", action="store_true", help="print each class's ClassAd")
+    options.add_json(parser)
+
+
+def nodes(arguments: Namespace) -> int:
+    found = [each for each in Client().call("GET", "/nodes") if arguments.pool in (None, each["pool"])]
+    if arguments.json:
+        text.print_json(found)
+    elif arguments.long:
+        for kind in found:
+            ad = sorted(kind["attributes"].items(), key=lambda pair: pair[0].lower())
+            print(*(text.clean(f"{name} = {value}") for name, value in ad), "", sep="\n")
+    else:
+        heads = ("POOL", "CLASS", "NODES", "UP", "CORES", "MEMORY", "GPUS", "MAX TIME", "FREE CORES", "ALSO")
+        text.print_table(heads, [_node_row(kind) for kind in found])
+    return 0
+
+
+def _node_row(kind: Json) -> list[object]:
+    extras = [f"{name}={count}" for name, count in kind["resources"].items()]
+    extras += [kind["attributes"].get(name, "").strip('"') for name in ("Features", "GPUTypes")]
+    return [
+        *(kind[column] for column in ("pool", "class", "count", "up", "cpus")),
+        kind["memory_mib"] and show_mib(kind["memory_mib"]),
+        kind["gpus"],
+        kind["max_time_s"] and show_seconds(kind["max_time_s"]),
+        kind["free_cpus"],
+        " ".join(filter(None, extras)),
+    ]

@@ -1,0 +1,87 @@
+"""Picks the command, and loads only its module."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from importlib import import_module
+
+from anyq import __version__
+from anyq.errors import AnyqError
+
+# Each module has `NAME(arguments) -> exit status` and `NAME_options(parser)`.
+COMMANDS = {
+    "run": ("running", "submit a job, show its output or progress, and exit with its status"),
+    "submit": ("submitting", "queue a job and print its id"),
+    "plan": ("planning", "say what was understood and where it fits, and submit nothing"),
+    "jobs": ("listing", "list jobs"),
+    "show": ("listing", "show a job or task, with its attempts"),
+    "logs": ("running", "print what a job or task has written"),
+    "why": ("listing", "say why a job is waiting, or why it ended as it did"),
+    "wait": ("running", "wait until jobs end; exit 0 only if every task is done"),
+    "cancel": ("changing", "end jobs or tasks"),
+    "hold": ("changing", "keep tasks from starting"),
+    "release": ("changing", "let held tasks start"),
+    "edit": ("changing", "change what a job asks for"),
+    "retry": ("changing", "queue failed and cancelled tasks again"),
+    "pools": ("listing", "list the pools and what they are doing"),
+    "nodes": ("listing", "list the node classes of every pool"),
+    "init": ("setup", "write a configuration for the batch systems on this host"),
+    "check": ("setup", "validate the configuration, put it in force, and run a small job in each pool"),
+    "server": ("serving", "start, stop or reload the personal server, or show its status"),
+}
+_TAKE_A_COMMAND = ("run", "submit", "plan")
+
+
+def _formatter(prog: str) -> argparse.HelpFormatter:
+    """Asking for the terminal's width would import shutil in every run."""
+    return argparse.RawDescriptionHelpFormatter(prog, max_help_position=30, width=100)
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words or words[0] not in COMMANDS:
+        listing = "\n".join(f"  {name:9}{summary}" for name, (_, summary) in COMMANDS.items())
+        description = f"One queue in front of all your computing.\n\ncommands:\n{listing}"
+        top = argparse.ArgumentParser("anyq", "anyq COMMAND [-h] ...", description, formatter_class=_formatter)
+        top.add_argument("--version", action="version", version=f"anyq {__version__}")
+        top.add_argument("command", nargs="?", help=argparse.SUPPRESS)
+        if unknown := top.parse_args(words[:1]).command:
+            top.error(f"there is no command {unknown!r}; the commands are {', '.join(COMMANDS)}")
+        top.print_help(sys.stderr)
+        return 2
+    name, *words = words
+    module = import_module(f"anyq.cli.{COMMANDS[name][0]}")
+    summary = COMMANDS[name][1]
+    parser = argparse.ArgumentParser(
+        f"anyq {name}",
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        formatter_class=_formatter,
+        allow_abbrev=False,
+    )
+    getattr(module, f"{name}_options")(parser)
+    cut = words.index("--") if "--" in words and name in _TAKE_A_COMMAND else len(words)
+    arguments = parser.parse_args(words[:cut])
+    arguments.after_dashes = words[cut:]
+    return int(getattr(module, name)(arguments))
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None:
+            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        status = _dispatch(sys.argv[1:])
+        sys.stdout.flush()
+    except AnyqError as error:
+        print(f"anyq: {error}", file=sys.stderr)
+        status = error.exit_status
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        status = 141
+    except OSError as error:
+        print(f"anyq: {error.filename or 'error'}: {error.strerror}", file=sys.stderr)
+        status = 1
+    sys.exit(status)

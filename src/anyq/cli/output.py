@@ -1,0 +1,43 @@
+"""Copies a task's output files to our own streams."""
+
+import os
+import shutil
+import sys
+
+from anyq.cli.submitting import say
+from anyq.cli.text import Json
+from anyq.client.api import FINAL_STATES, Client
+
+FOLLOW_EVERY_S = 0.2
+
+
+class Output:
+    def __init__(self) -> None:
+        self._offsets: dict[str, int] = {}
+
+    def copy(self, attempt: Json) -> None:
+        """Print what the attempt's files have gained. A file that several streams or tasks share is printed once."""
+        for stream, sink in (("stdout", sys.stdout), ("stderr", sys.stderr)):
+            path = attempt[stream]
+            if path is not None and os.path.isfile(path):
+                with open(path, "rb") as file:
+                    file.seek(min(self._offsets.get(path, 0), os.path.getsize(path)))
+                    sink.flush()
+                    shutil.copyfileobj(file, sink.buffer)
+                    sink.flush()
+                    self._offsets[path] = file.tell()
+
+    def follow(self, client: Client, job: int, task: int | None, until_held: bool = False) -> Json:
+        """Until the task ends. Return its last status."""
+        status, current = client.status(job, task), None
+        while True:
+            attempt = status["attempt"]
+            if attempt and attempt["started_at"]:
+                if current not in (None, attempt["attempt"]):
+                    say("the task is being tried again")
+                    self._offsets.clear()
+                current = attempt["attempt"]
+                self.copy(attempt)
+            if status["state"] in FINAL_STATES or (until_held and status["state"] == "held" and status["note"]):
+                return status
+            status = client.status(job, task, FOLLOW_EVERY_S if status["state"] == "running" else 1, until_change=True)

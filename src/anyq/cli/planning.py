@@ -1,0 +1,43 @@
+"""`anyq plan`."""
+
+from argparse import ArgumentParser, Namespace
+
+from anyq.cli import options, text
+from anyq.cli.submitting import job_from, say
+from anyq.client.api import Client
+from anyq.units import show_seconds
+
+
+def plan_options(parser: ArgumentParser) -> None:
+    options.add_json(parser)
+    parser.add_argument("--native", action="store_true", help="also print what each batch pool would be given")
+    options.add_job(parser)
+
+
+def plan(arguments: Namespace) -> int:
+    spec, notes = job_from(arguments)
+    answer = Client().plan(spec)
+    say(*notes)
+    if arguments.json:
+        text.print_json(answer | {"notes": notes})
+        return 0
+    tasks = f"{answer['tasks']:,}" + (f", at most {answer['throttle']:,} at once" if answer["throttle"] else "")
+    tasks += (
+        f"; they ask for {answer['shapes']} different things, and this is the first" if answer["shapes"] > 1 else ""
+    )
+    fields = {"format": answer["format"], "name": answer["name"], "tasks": tasks, **text.job_fields(answer)}
+    text.print_fields(fields | {"output": answer["first_task"]["stdout"]})
+    print()
+    rows = [
+        (pool["name"], "yes" if pool["fits"] else "no", _start(pool["start_in_s"]), pool["reason"])
+        for pool in answer["pools"]
+    ]
+    text.print_table(("POOL", "FITS", "STARTS", "BECAUSE"), rows)
+    for pool in answer["pools"]:
+        if arguments.native and pool["native_script"]:
+            print(f"\nfor {pool['name']}:\n{pool['native_script']}", end="")
+    return 0
+
+
+def _start(in_s: float | None) -> str | None:
+    return None if in_s is None else "now" if in_s < 1 else f"in about {show_seconds(in_s)}"

@@ -1,0 +1,100 @@
+"""`anyq init` and `check`."""
+
+import asyncio
+import contextlib
+import os
+import time
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from anyq import config
+from anyq.cli import options, text
+from anyq.cli.text import Json
+from anyq.client.api import FINAL_STATES, Client, NotRunning
+from anyq.errors import AnyqError
+from anyq.formats import command_job
+from anyq.pools import registry
+from anyq.pools.runner import LocalRunner
+
+_HEAD = "# anyq's pools. After a change, `anyq check` puts it in force and tries each pool.\n"
+_LOCAL = '[pools.local]\nkind = "local"\n# cpus = 4  # default: all that this machine has\n'
+_BATCH = '[pools.{kind}]\nkind = "{kind}"\n# account = "physics"\n'
+_NOT_HERE = "# A login node is not for computing. If this host is, take the comment marks off:\n"
+
+
+def init_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace the configuration; the old one is kept beside it")
+
+
+def init(arguments: Namespace) -> int:
+    client = Client(may_start=False)
+    path = Path(client.paths.config)
+    if path.exists() and not arguments.force:
+        raise AnyqError(f"{path} exists already; edit it, or replace it with `anyq init --force`")
+    kinds = asyncio.run(registry.detect(LocalRunner()))
+    local = _NOT_HERE + "".join(f"# {line}\n" for line in _LOCAL.splitlines()[:2]) if kinds else _LOCAL
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists():
+        print(f"kept the old one as {path.replace(path.with_name(f'{path.name}.{time.time():.0f}'))}")
+    path.write_text("\n".join([_HEAD, *(_BATCH.format(kind=kind) for kind in kinds), local]))
+    print(f"wrote {path}, with {' and '.join(kinds) or 'this machine'}; `anyq check` tries it")
+    with contextlib.suppress(NotRunning):
+        client.call("POST", "/server/reload")
+    return 0
+
+
+def check_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout", type=options.seconds, default=120, metavar="SECONDS", help="for the jobs (default 120)"
+    )
+    options.add_json(parser)
+
+
+def check(arguments: Namespace) -> int:
+    client = Client()
+    config.read(client.paths.config)
+    pools = client.call("POST", "/server/reload")
+    deadline = time.monotonic() + arguments.timeout
+    probes = {pool["name"]: None if pool["state"] == "down" else _probe(client, pool["name"]) for pool in pools}
+    results = [_verdict(client, pool, probes[pool["name"]], deadline) for pool in pools]
+    is_good = all(result["ok"] for result in results)
+    if arguments.json:
+        text.print_json({"config": client.paths.config, "ok": is_good, "pools": results})
+    else:
+        print(
+            f"{client.paths.config} is valid"
+            if os.path.exists(client.paths.config)
+            else "there is no configuration file"
+        )
+        text.print_table(
+            ("POOL", "RESULT", "DETAIL"),
+            [(each["name"], "ok" if each["ok"] else "FAILED", each["detail"]) for each in results],
+        )
+    return 0 if is_good else 1
+
+
+def _probe(client: Client, pool: str) -> Json:
+    wishes = {"name": "anyq-check", "pools": [pool], "priority": 2**30, "request": {"time_s": 60}}
+    spec, _ = command_job(["/bin/sh", "-c", 'echo "$ANYQ_POOL"'], wishes, client.paths.state, os.environ)  # type: ignore[arg-type]
+    return client.submit(spec)
+
+
+def _verdict(client: Client, pool: Json, receipt: Json | None, deadline: float) -> Json:
+    result = {"name": pool["name"], "ok": False, "detail": pool["reason"]}
+    if receipt is None:
+        return result
+    job = receipt["id"]
+    status = client.status(job)
+    while receipt["can_run"] and status["state"] not in (*FINAL_STATES, "held") and time.monotonic() < deadline:
+        status = client.status(job, wait_s=0.5)
+    if status["state"] == "done":
+        attempt = status["attempt"]
+        if os.path.isfile(attempt["stdout"]) and Path(attempt["stdout"]).read_text() == f"{pool['name']}\n":
+            took = f"ran on {attempt['node']} after {max(0, attempt['started_at'] - status['submitted_at']):.1f} s"
+            return result | {"ok": True, "detail": took}
+        return result | {"detail": f"it ran, but its output did not reach {attempt['stdout']}"}
+    why = client.call("GET", f"/jobs/{job}/why")
+    client.act("cancel", job)
+    ours = [each["reason"] for each in why["pools"] if each["name"] == pool["name"]]
+    reasons = why["reasons"] + ours if receipt["can_run"] else [f"it does not take a job of one core: {ours[0]}"]
+    return result | {"detail": " ".join(reasons)}

@@ -1,0 +1,65 @@
+"""`anyq submit`."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from anyq.cli import options
+from anyq.client.api import Client
+from anyq.errors import InputError
+from anyq.formats import command_job, read_job
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import ArgumentParser, Namespace
+    from collections.abc import Iterable
+
+    from anyq.spec import JobSpec
+
+_OUR_OPTIONS = ("--json", "--pool", "--array", "--cpus", "--requires", "--after", "--key", "--retries")
+
+
+def say(*lines: str) -> None:
+    """Standard output is kept for results."""
+    for line in lines:
+        print(f"anyq: {line}", file=sys.stderr)
+
+
+def job_from(arguments: Namespace) -> tuple[JobSpec, Iterable[str]]:
+    """The job that the command line describes, and notes on it for the user."""
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:
+        raise InputError("the current folder no longer exists") from None
+    overrides = options.overrides(arguments)
+    if arguments.file:
+        path, *args = arguments.file + arguments.after_dashes
+        if (
+            not os.path.lexists(path)
+            and "/" not in path
+            and any(os.path.isfile(os.path.join(folder, path)) for folder in os.get_exec_path())
+        ):
+            raise InputError(f"there is no file {path} here; to run a command, put -- before it")
+        spec, notes = read_job(path, args, overrides, cwd, os.environ)
+        if stray := [word for word in args if word.partition("=")[0] in _OUR_OPTIONS]:
+            notes.append(f"{stray[0]} is passed to the job, since it comes after {path}; anyq's options go before")
+    elif arguments.after_dashes[1:]:
+        spec, notes = command_job(arguments.after_dashes[1:], overrides, cwd, os.environ)
+    else:
+        raise InputError("name a job file, or give a command after --")
+    spec["umask"] = os.umask(0o077)
+    os.umask(spec["umask"])
+    return spec, notes
+
+
+def submit_options(parser: ArgumentParser) -> None:
+    options.add_job(parser)
+
+
+def submit(arguments: Namespace) -> int:
+    spec, notes = job_from(arguments)
+    receipt = Client().submit(spec)
+    print(receipt["id"], flush=True)
+    say(*notes, *receipt["warnings"])
+    return 0

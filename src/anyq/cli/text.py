@@ -1,0 +1,71 @@
+"""Reports as text. A job's name may hold anything, and must not move the cursor or start a line."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from anyq.units import counted, show_mib, show_seconds
+
+Json = dict[str, Any]
+
+
+def clean(value: object) -> str:
+    text = "-" if value is None or value == "" else str(value)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=None if isinstance(content, list) and len(content) > 1000 else 2))
+
+
+def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [list(heads), *([clean(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def print_fields(fields: Json) -> None:
+    width = max(map(len, fields))
+    print("\n".join(f"{name:{width}}  {clean(value)}" for name, value in fields.items() if value))
+
+
+def moment(at: float | None) -> str | None:
+    return None if at is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+
+
+def duration(view: Json) -> str | None:
+    return view["started_at"] and show_seconds(max(0, (view["ended_at"] or time.time()) - view["started_at"]))
+
+
+def tally(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items())
+
+
+def needs(request: Json) -> str:
+    words = [counted(request["cpus"], "core")]
+    words += [f"{show_mib(request[f'{name}_mib'])} of {name}" for name in ("memory", "disk") if request[f"{name}_mib"]]
+    words += [counted(request["gpus"], f"{request.get('gpu_type', '')} GPU".strip())] if request["gpus"] else []
+    words += [f"{count} {name}" for name, count in request.get("resources", {}).items()]
+    words += [counted(request[name], name[:-1]) for name in ("ranks", "nodes") if request.get(name, 1) > 1]
+    words += [f"the whole {name}" for name in ("node", "memory") if request.get(f"whole_{name}")]
+    words += [f"at most {show_seconds(request['time_s'])}"] if request["time_s"] else []
+    words += [f"at most {show_seconds(request['cpu_time_s'])} of CPU time"] if "cpu_time_s" in request else []
+    return ", ".join(words)
+
+
+def job_fields(view: Json) -> Json:
+    """What `plan` and `show` have in common."""
+    import shlex
+
+    task = view["first_task"]
+    return {
+        "needs": needs(view["request"]),
+        "requires": view["requirements"],
+        "rank": view["rank"],
+        "attributes": "; ".join(f"{name} = {text}" for name, text in view["attributes"].items()),
+        "command": shlex.join(task["argv"]),
+        "folder": task["cwd"],
+    }

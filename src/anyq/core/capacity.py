@@ -1,0 +1,96 @@
+"""Every node of every pool as a row, with a column for each resource."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from anyq.nodes import Amounts, NodeClass
+
+Mask = NDArray[np.bool_]
+Numbers = NDArray[np.int64]
+Scores = NDArray[np.float64]
+
+UNSTATED = 2**60  # The disk of a node whose pool does not say.
+
+
+class Node(Struct, gc=False):
+    row: int
+    pool: str
+    name: str
+    kind: NodeClass
+    twins: list[int]  # The rows of this same machine, one for each queue that it is in.
+
+
+class NodeTable:
+    def __init__(self) -> None:
+        self.nodes: list[Node | None] = []
+        self.total: dict[str, Numbers] = {"cpus": np.zeros(0, np.int64)}
+        self.free: dict[str, Numbers] = {"cpus": np.zeros(0, np.int64)}
+        self.up: Mask = np.zeros(0, np.bool_)
+        self.version = 0
+        self.changed_in: Numbers = np.zeros(0, np.int64)  # The version in which each row got its present node.
+        self._vacant: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __getitem__(self, row: int) -> Node:
+        node = self.nodes[row]
+        if node is None:
+            raise LookupError(f"row {row} holds no node")
+        return node
+
+    def add(self, pool: str, name: str, kind: NodeClass, twins: list[int]) -> Node:
+        if not self._vacant:
+            self._grow()
+        row = self._vacant.pop()
+        twins.append(row)
+        node = self.nodes[row] = Node(row, pool, name, kind, twins)
+        for resource, amount in {"disk_mib": UNSTATED, **kind.capacity}.items():
+            if resource not in self.total:
+                self.total[resource], self.free[resource] = np.zeros((2, len(self)), np.int64)
+            self.total[resource][row] = self.free[resource][row] = amount
+        self.version += 1
+        self.changed_in[row] = self.version
+        return node
+
+    def remove(self, row: int) -> None:
+        self.nodes[row] = None
+        self.up[row] = False
+        for resource in self.total:
+            self.total[resource][row] = self.free[resource][row] = 0
+        self.version += 1
+        self.changed_in[row] = self.version
+        self._vacant.append(row)
+
+    def _grow(self) -> None:
+        old, extra = len(self), max(4, len(self) // 4)
+        self.nodes += [None] * extra
+        self._vacant += reversed(range(old, old + extra))
+        self.up, self.changed_in = np.pad(self.up, (0, extra)), np.pad(self.changed_in, (0, extra))
+        for columns in (self.total, self.free):
+            for resource in columns:
+                columns[resource] = np.pad(columns[resource], (0, extra))
+
+    def room(self, rows: Numbers, need: Amounts, whole_node: bool = False) -> Numbers:
+        """How many times `need` fits in what each row has free."""
+        if whole_node:
+            return (self.free["cpus"][rows] >= self.total["cpus"][rows]).astype(np.int64)
+        room = self.free["cpus"][rows] // need["cpus"]
+        for resource, amount in need.items():
+            if resource != "cpus":
+                np.minimum(room, self.free[resource][rows] // amount, out=room)
+        return np.maximum(room, 0, out=room)
+
+    def charge(self, rows: Iterable[int], need: Amounts, times: int) -> None:
+        """Take `need` from each row `times` times; a negative number gives it back."""
+        for row in rows:
+            for resource, amount in need.items():
+                if resource in self.free:
+                    self.free[resource][row] -= amount * times
+
+    def fitted(self, mask: Mask, version: int) -> Mask:
+        """A verdict that was reached at `version`, for the rows as they are now."""
+        return np.pad(mask, (0, len(self) - len(mask))) & (self.changed_in <= version)

@@ -1,0 +1,161 @@
+"""What users, and recovery, do to jobs. A span is the positions from its first number up to its second."""
+
+from collections.abc import Iterable, Mapping
+from heapq import heappush
+
+from anyq.core import forwarding, inventory, lanes, ranges, tasks
+from anyq.core.model import Attempt, End, Job, Outcome, Stop, TaskState
+from anyq.core.ranges import Ranges
+from anyq.core.state import UNKNOWN_RUN_S, State
+
+Span = tuple[int, int]
+
+
+def restore(state: State, jobs: Iterable[Job], attempts: Iterable[Attempt]) -> None:
+    """Take up unfinished work. The shapes and pools must be there already."""
+    for job in jobs:
+        state.jobs[job.id] = job
+        for parent, _ in job.after:
+            state.dependents.setdefault(parent, set()).add(job.id)
+        if job.begin_at is not None:
+            heappush(state.sleepers, (job.begin_at, job.id))
+        tasks.offer(state, job)
+    for attempt in attempts:
+        state.attempts[attempt.id] = state.attempts_of.setdefault(attempt.job, {})[attempt.id] = attempt
+        if _is_forwarded(state, attempt):
+            forwarding.adopt(state.pools[attempt.pool], attempt)
+
+
+def submit(state: State, job: Job, parents: Mapping[int, Job], now: float) -> None:
+    """Number a new job and queue its tasks. `parents` has every job that it depends on."""
+    counters = state.counters
+    counters.job += 1
+    job.id, job.serial = counters.job, counters.serial
+    counters.serial += job.size
+    for _, key in job.parts:
+        if key not in state.waiting:
+            state.shapes[key].run_s = UNKNOWN_RUN_S
+    _enter(state, job, [0, job.size], parents, now)
+
+
+def retry(state: State, job: Job, span: Span, failed: Ranges, parents: Mapping[int, Job], now: float) -> int:
+    """Queue failed and cancelled tasks again, with their retries renewed."""
+    again = failed + ranges.remove(job.cancelled, *span)
+    if again:
+        job.failed -= ranges.size(failed)
+        job.note, job.on_hold = "", False
+        _enter(state, job, again, parents, now)
+    return ranges.size(again)
+
+
+def _enter(state: State, job: Job, positions: Ranges, parents: Mapping[int, Job], now: float) -> None:
+    state.jobs[job.id] = job
+    tasks.put(job, TaskState.HELD if job.on_hold else TaskState.QUEUED, positions)
+    for key in job.queued:
+        inventory.forget_refusals(state.shapes[key])
+    if job.begin_at is not None:
+        heappush(state.sleepers, (job.begin_at, job.id))
+    for parent in dict(job.after):
+        tasks.follow(state, job, parents[parent])
+    tasks.changed(state, job, now)
+
+
+def cancel(state: State, job: Job, span: Span, now: float) -> int:
+    idle = tasks.unqueue(job, *span) + ranges.remove(job.held, *span)
+    tasks.put(job, TaskState.CANCELLED, idle)
+    attempts = _attempts_in(state, job, span)
+    for attempt in attempts:
+        _stop(state, attempt, Stop.CANCEL)
+    if idle or attempts:
+        job.note = ""
+        tasks.changed(state, job, now)
+    return ranges.size(idle) + len(attempts)
+
+
+def hold(state: State, job: Job, span: Span, now: float, note: str = "") -> int:
+    """Keep tasks from starting. Those that are running go on."""
+    if job.is_finished:
+        return 0
+    idle = tasks.unqueue(job, *span)
+    tasks.put(job, TaskState.HELD, idle)
+    attempts = [each for each in _attempts_in(state, job, span) if _has_not_begun(each)]
+    for attempt in attempts:
+        _stop(state, attempt, Stop.HOLD)
+    job.on_hold |= span == (0, job.size)
+    job.note = note or job.note
+    tasks.changed(state, job, now)
+    return ranges.size(idle) + len(attempts)
+
+
+def release(state: State, job: Job, span: Span, now: float) -> int:
+    if job.is_finished:
+        return 0
+    held = ranges.remove(job.held, *span)
+    attempts = [each for each in _attempts_in(state, job, span) if each.stop is Stop.HOLD]
+    for attempt in attempts:
+        _stop(state, attempt, Stop.RECALL)
+    job.on_hold = False
+    if not job.held:
+        job.note = ""
+    _enter(state, job, held, {parent: state.jobs[parent] for parent, _ in job.after}, now)
+    return ranges.size(held) + len(attempts)
+
+
+def edit(state: State, job: Job, parts: list[tuple[int, str]], now: float) -> None:
+    """Give tasks that have not started their new shapes, which must have verdicts. Other fields are already set."""
+    state.jobs[job.id] = job
+    job.revision += 1
+    queued = tasks.unqueue(job, 0, job.size)
+    job.parts = parts
+    tasks.put(job, TaskState.QUEUED, queued)
+    for attempt in _attempts_in(state, job, (0, job.size)):
+        if attempt.started_at is None and attempt.stop is None:
+            shape = state.shapes[parts[job.part_at(attempt.position)][1]]
+            if not _is_forwarded(state, attempt):
+                lanes.stop(state, attempt, Stop.RECALL)
+            elif shape.key != attempt.shape:
+                forwarding.reshape(state, attempt, shape)
+    tasks.changed(state, job, now)
+
+
+def is_in_contact(state: State, attempt: Attempt) -> bool:
+    if _is_forwarded(state, attempt):
+        return state.pools[attempt.pool].problem is None
+    return lanes.is_in_contact(state, attempt)
+
+
+def give_up(state: State, job: Job, span: Span, now: float) -> int:
+    """On a person's word, count attempts that are out of contact as lost. What they report later is ignored."""
+    attempts = [each for each in _attempts_in(state, job, span) if not is_in_contact(state, each)]
+    for attempt in attempts:
+        if _is_forwarded(state, attempt):
+            forwarding.abandon(state, state.pools[attempt.pool], attempt.id)
+        else:
+            lanes.abandon(state, attempt)
+        tasks.finish(state, attempt, End(attempt.id, Outcome.LOST, detail="given up by its owner"), now)
+    if attempts:
+        tasks.changed(state, job, now)
+    return len(attempts)
+
+
+def committed(state: State, jobs: Iterable[Job]) -> None:
+    """Let go of finished jobs, now that the store has them."""
+    for job in jobs:
+        if job.is_finished and job.id not in state.outbox.jobs:
+            state.jobs.pop(job.id, None)
+
+
+def _attempts_in(state: State, job: Job, span: Span) -> list[Attempt]:
+    return [each for each in state.attempts_of.get(job.id, {}).values() if span[0] <= each.position < span[1]]
+
+
+def _has_not_begun(attempt: Attempt) -> bool:
+    return attempt.started_at is None and attempt.stop in (None, Stop.RECALL)
+
+
+def _is_forwarded(state: State, attempt: Attempt) -> bool:
+    return attempt.pool in state.pools and state.pools[attempt.pool].terms.forwards
+
+
+def _stop(state: State, attempt: Attempt, why: Stop) -> None:
+    (forwarding.stop if _is_forwarded(state, attempt) else lanes.stop)(state, attempt, why)

@@ -1,0 +1,228 @@
+"""Work on batch pools: how much each is given, and what is learnt from how it goes.
+
+A pool's free capacity is an estimate. Each survey resets it, and in between our own starts and ends adjust it.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from anyq.core import fit, inventory, placement, tasks
+from anyq.core.model import Attempt, End, Job, Stop
+from anyq.core.placement import Holding
+from anyq.core.state import Forward, Pool, Shape, State
+from anyq.nodes import Amounts, NodeClass
+
+MAX_UNSENT = 32  # What a pool has not been sent yet is better kept where any pool can have it.
+MIN_BACKLOG = 4
+STARTS_HALF_LIFE_S = 600
+MIN_PATIENCE_S, MAX_PATIENCE_S = 15, 180
+MAX_PAUSE_S = 600
+
+
+def max_jobs(pool: Pool) -> int:
+    return min(pool.terms.max_jobs, pool.native_max_jobs or pool.terms.max_jobs)
+
+
+def vacancies(pool: Pool, now: float) -> int:
+    """How many more jobs the pool may be given now."""
+    if pool.problem is not None or now < pool.paused_until:
+        return 0
+    return max(0, min(max_jobs(pool) - len(pool.forwards), MAX_UNSENT - len(pool.unsent)))
+
+
+def backlog_vacancies(pool: Pool, shape: Shape, now: float) -> int:
+    """A pool earns a longer backlog by starting jobs."""
+    earned = MIN_BACKLOG + int(_recent_starts(pool, now))
+    waiting = {key: sum(not each.holding for each in pending.values()) for key, pending in pool.pending.items()}
+    left = min(earned - waiting.get(shape.key, 0), pool.terms.backlog - sum(waiting.values()))
+    return max(0, min(left, vacancies(pool, now)))
+
+
+def patience_s(pool: Pool) -> float:
+    """How long a job may stay pending, although there seems to be room, before we stop believing in that room."""
+    return min(MAX_PATIENCE_S, max(MIN_PATIENCE_S, 3 * pool.prompt_wait_s))
+
+
+def _recent_starts(pool: Pool, now: float) -> float:
+    half_life_s = max(STARTS_HALF_LIFE_S, pool.backlog_wait_s or 0)
+    return float(pool.recent_starts * 0.5 ** (max(0.0, now - pool.last_start_at) / half_life_s))
+
+
+def landing_rows(state: State, shape: Shape, pool: Pool, holding: Holding) -> list[int]:
+    """Where the pool may put a job: if it has room now, only in that queue and on nodes that rank as high."""
+    rows = pool.rows[fit.fitting(state, shape)[pool.rows]]
+    if not holding:
+        return rows.tolist()  # type: ignore[no-any-return]
+    worst = placement.rank_of(shape, np.array([row for row, _ in holding])).min()
+    queue = state.nodes[holding[0][0]].kind.queue
+    return [
+        row for row in rows[placement.rank_of(shape, rows) >= worst].tolist() if state.nodes[row].kind.queue == queue
+    ]
+
+
+def send(state: State, pool: Pool, job: Job, shape: Shape, holding: Holding, now: float) -> None:
+    (attempt,) = tasks.assign(state, job, shape, 1, pool.name, None, now)
+    _expect(state, adopt(pool, attempt), holding, now)
+    state.outbox.for_pool(pool.name).submit.append((attempt, landing_rows(state, shape, pool, holding)))
+
+
+def adopt(pool: Pool, attempt: Attempt) -> Forward:
+    forward = pool.forwards[attempt.id] = Forward(attempt)
+    if attempt.started_at is None:
+        pool.pending.setdefault(attempt.shape, {})[attempt.id] = forward
+        if attempt.native_id is None:
+            pool.unsent.add(attempt.id)
+    return forward
+
+
+def stop(state: State, attempt: Attempt, why: Stop) -> None:
+    attempt.stop = why
+    state.outbox.attempts[attempt.id] = attempt
+    state.outbox.for_pool(attempt.pool).stop.append(attempt)
+
+
+def reshape(state: State, attempt: Attempt, shape: Shape) -> None:
+    """Let a pending job follow an edit: in place if the pool still fits it."""
+    pool = state.pools[attempt.pool]
+    rows = landing_rows(state, shape, pool, [])
+    if attempt.native_id is None or not rows:
+        stop(state, attempt, Stop.RECALL)
+        return
+    _expect(state, pool.forwards[attempt.id], [], 0)
+    _no_longer_pending(state, pool, pool.forwards[attempt.id])
+    attempt.shape = shape.key
+    adopt(pool, attempt)
+    state.outbox.attempts[attempt.id] = attempt
+    state.outbox.for_pool(pool.name).update.append((attempt, rows))
+
+
+def described(state: State, pool: Pool, classes: list[NodeClass], native_max_jobs: int | None) -> None:
+    pool.native_max_jobs = native_max_jobs
+    if classes != pool.classes:
+        for forward in pool.forwards.values():
+            _expect(state, forward, [], 0)
+        placement.release_moves(state)
+    inventory.set_classes(state, pool, classes)
+
+
+def surveyed(state: State, pool: Pool, free: Mapping[str, Amounts], now: float) -> None:
+    """Start again from what the pool says is free, less what our pending jobs are about to take."""
+    table = state.nodes
+    pool.problem = None
+    table.up[pool.rows] = False
+    for name, amounts in free.items():
+        for row in pool.rows_by_name.get(name, ()):
+            table.up[row] = True
+            for resource, column in table.free.items():
+                column[row] = amounts.get(resource, table.total[resource][row])
+    for other in state.pools.values():
+        for forward in other.forwards.values():
+            placement.hold(state, [each for each in forward.moving_to if table[each[0]].pool == pool.name])
+    for key, pending in pool.pending.items():
+        shape = state.shapes[key]
+        rows = pool.rows[(fit.fitting(state, shape) & table.up)[pool.rows]]
+        places = placement.holdings(state, shape, pool, rows[:0] if key in pool.stalled else rows)
+        for forward in pending.values():
+            forward.holding = []
+            _expect(state, forward, next(places, []), now)
+
+
+def accepted(state: State, pool: Pool, attempt: Attempt, native_id: str) -> None:
+    pool.unsent.discard(attempt.id)
+    if attempt.native_id != native_id:
+        attempt.native_id = native_id
+        state.outbox.attempts[attempt.id] = attempt
+
+
+def started(state: State, pool: Pool, attempt: Attempt, node: str, at: float, now: float) -> None:
+    if attempt.started_at is not None:
+        return
+    forward, shape = pool.forwards[attempt.id], state.shapes[attempt.shape]
+    if forward.expected_since is not None:
+        pool.prompt_wait_s += (now - forward.expected_since - pool.prompt_wait_s) / 4
+    else:
+        wait_s = now - attempt.assigned_at
+        pool.backlog_wait_s = wait_s if pool.backlog_wait_s is None else (3 * pool.backlog_wait_s + wait_s) / 4
+    pool.recent_starts, pool.last_start_at, pool.setbacks = _recent_starts(pool, now) + 1, now, 0
+    pool.stalled.discard(shape.key)
+    _no_longer_pending(state, pool, forward)
+    if node in pool.rows_by_name and fit.layout(shape.demand, pool.terms).pieces == 1:
+        row = pool.rows_by_name[node][0]
+        _expect(state, forward, [(row, shape.need_on(state.nodes[row].kind))], now)
+    attempt.node = node
+    tasks.start(state, attempt, at)
+
+
+def ended(state: State, pool: Pool, end: End, now: float) -> None:
+    tasks.changed(state, tasks.finish(state, abandon(state, pool, end.attempt), end, now), now)
+
+
+def withdrawn(state: State, pool: Pool, attempt: Attempt, now: float) -> None:
+    """The attempt lost its gate to us, so it has not run and never will."""
+    tasks.changed(state, tasks.give_back(state, abandon(state, pool, attempt.id)), now)
+
+
+def refused(state: State, pool: Pool, shape: Shape, reason: str, now: float) -> None:
+    """Keep the shape from this pool for a while. If that leaves it none, its jobs need a person."""
+    shape.refused[pool.name] = (reason, now)
+    fit.reconsider(shape)
+    if fit.fitting(state, shape).any() or not all(each.is_described for each in state.pools.values()):
+        return
+    unsent = [each.attempt for each in pool.pending.get(shape.key, {}).values() if each.attempt.native_id is None]
+    for attempt in unsent:
+        if attempt.stop is not Stop.CANCEL:
+            stop(state, attempt, Stop.HOLD)
+    jobs = [*shape.ready, *(attempt.job for attempt in unsent)]
+    tasks.hold_shape(state, shape, jobs, f"pool {pool.name} refused it: {reason}", now)
+
+
+def set_back(pool: Pool, reason: str, now: float) -> None:
+    """Send nothing for a while, and for twice as long each time until a job starts."""
+    if now >= pool.paused_until:
+        pool.paused_until = now + min(MAX_PAUSE_S, 2 * 2**pool.setbacks)
+        pool.setbacks = min(pool.setbacks + 1, 10)
+    pool.pause_reason = reason
+
+
+def movable(state: State, pool: Pool, key: str, now: float) -> list[Forward]:
+    """The shape's pending jobs that we do not expect the pool to start soon, the most deserving first."""
+    pending = pool.pending[key].values()
+    overdue_before = now - patience_s(pool)
+    if any(each.expected_since is not None and each.expected_since < overdue_before for each in pending):
+        pool.stalled.add(key)
+    if key in pool.stalled or pool.problem is not None:
+        for forward in pending:
+            _expect(state, forward, [], now)
+    found = [each for each in pending if not each.holding and each.attempt.stop is None]
+    return sorted(found, key=lambda each: state.jobs[each.attempt.job].order)
+
+
+def move(state: State, forward: Forward, holding: Holding) -> None:
+    forward.moving_to = holding
+    placement.hold(state, holding)
+    stop(state, forward.attempt, Stop.RECALL)
+
+
+def abandon(state: State, pool: Pool, number: int) -> Attempt:
+    """Stop expecting anything of an attempt from its pool."""
+    forward = pool.forwards.pop(number)
+    _no_longer_pending(state, pool, forward)
+    _expect(state, forward, [], 0)
+    return forward.attempt
+
+
+def _expect(state: State, forward: Forward, holding: Holding, now: float) -> None:
+    placement.hold(state, forward.holding, -1)
+    placement.hold(state, holding)
+    forward.holding = holding
+    forward.expected_since = (forward.expected_since or now) if holding else None
+
+
+def _no_longer_pending(state: State, pool: Pool, forward: Forward) -> None:
+    attempt = forward.attempt
+    placement.release_move(state, forward)
+    pool.unsent.discard(attempt.id)
+    pending = pool.pending.get(attempt.shape, {})
+    if pending.pop(attempt.id, None) and not pending:
+        del pool.pending[attempt.shape]

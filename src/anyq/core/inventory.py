@@ -1,0 +1,83 @@
+"""Which pools and nodes there are, and what the ClassAds say of them."""
+
+import numpy as np
+
+from anyq.core import fit, placement, tasks
+from anyq.core.model import PoolTerms
+from anyq.core.state import Pool, Shape, State, Verdict
+from anyq.nodes import NodeClass
+
+REFUSAL_LASTS_S = 600
+
+
+def configure(state: State, terms: list[PoolTerms]) -> None:
+    """Set the pools. One that has attempts must stay."""
+    placement.release_moves(state)
+    for name in state.pools.keys() - {each.name for each in terms}:
+        set_classes(state, state.pools[name], [])
+        state.agents = {key: agent for key, agent in state.agents.items() if key[0] != name}
+    state.pools = {each.name: state.pools.get(each.name) or Pool(each) for each in terms}
+    for each in terms:
+        state.pools[each.name].terms = each
+    state.nodes.version += 1
+
+
+def set_classes(state: State, pool: Pool, classes: list[NodeClass]) -> None:
+    """Replace a pool's nodes. Those of a class that has not changed keep their rows."""
+    table = state.nodes
+    pool.is_described = True
+    kept = {kind.name: (kind, rows) for kind, rows in zip(pool.classes, pool.class_rows, strict=True)}
+    wanted = {kind.name: kind for kind in classes}
+    for name, (kind, rows) in list(kept.items()):
+        if wanted.get(name) != kind:
+            del kept[name]
+            for row in rows.tolist():
+                table[row].twins.remove(row)
+                table.remove(row)
+    twins = pool.rows_by_name
+    for kind in classes:
+        if kind.name not in kept:
+            added = [table.add(pool.name, name, kind, twins.setdefault(name, [])).row for name in kind.nodes]
+            kept[kind.name] = (kind, np.array(added, np.int64))
+    pool.rows_by_name = {name: rows for name, rows in twins.items() if rows}
+    pool.classes = [kept[kind.name][0] for kind in classes]
+    pool.class_rows = [kept[kind.name][1] for kind in classes]
+    pool.rows = np.concatenate([np.zeros(0, np.int64), *pool.class_rows])
+
+
+def matched(shape: Shape, verdict: Verdict) -> None:
+    shape.verdict = verdict
+    fit.reconsider(shape)
+
+
+def unmatchable(state: State, shape: Shape, reason: str, now: float) -> None:
+    """Its expressions cannot be evaluated, so its jobs need a person."""
+    matched(shape, Verdict(table=state.nodes, version=state.nodes.version, matches=np.zeros(0, np.bool_)))
+    tasks.hold_shape(state, shape, list(shape.ready), reason, now)
+
+
+def is_current(state: State, shape: Shape, now: float) -> bool:
+    verdict = shape.verdict
+    if verdict is None or verdict.version != state.nodes.version:
+        return False
+    return verdict.expires_at is None or now < verdict.expires_at
+
+
+def unmatched(state: State, now: float) -> list[Shape]:
+    """The shapes with tasks to place or move whose verdict is missing or out of date."""
+    pending = {key: state.shapes[key] for pool in state.pools.values() for key in pool.pending}
+    return [shape for shape in (state.waiting | pending).values() if not is_current(state, shape, now)]
+
+
+def forget_refusals(shape: Shape, before: float = float("inf")) -> None:
+    for pool, (_, refused_at) in list(shape.refused.items()):
+        if refused_at < before:
+            del shape.refused[pool]
+            fit.reconsider(shape)
+
+
+def is_settling(state: State, now: float) -> bool:
+    """Just after a start, a pool that has not answered yet may still turn out to be the best."""
+    return now < state.settling_until and any(
+        not pool.is_described and pool.problem is None for pool in state.pools.values()
+    )

@@ -1,0 +1,196 @@
+"""The records that the core decides on. The store keeps Demand, Job and Attempt as they are here."""
+
+from bisect import bisect_right
+from enum import StrEnum
+from operator import itemgetter
+
+from msgspec import Struct
+
+from anyq.core import ranges
+from anyq.core.ranges import Ranges
+from anyq.nodes import Amounts
+from anyq.spec import Condition, Request
+
+Order = tuple[bool, int, int]
+
+
+class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """All that decides where a task may run. Tasks with equal demands are one shape."""
+
+    owner: str = ""
+    request: Request = {}
+    requirements: str | None = None
+    rank: str | None = None
+    attributes: dict[str, str] = {}
+    pools: list[str] = []
+    queues: list[str] = []
+    account: str | None = None
+    system: str | None = None
+    system_reason: str = ""
+    software: list[str] = []
+    software_here: list[str] = []
+    native: dict[str, list[str]] = {}
+
+    def total(self) -> Amounts:
+        request = self.request
+        amounts = {
+            "cpus": request.get("cpus", 1),
+            "memory_mib": request.get("memory_mib", 0),
+            "disk_mib": request.get("disk_mib", 0),
+            "gpus": request.get("gpus", 0),
+            **request.get("resources", {}),
+        }
+        return {name: amount for name, amount in amounts.items() if amount}
+
+
+class TaskState(StrEnum):
+    QUEUED = "queued"
+    HELD = "held"
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+FINAL_STATES = (TaskState.DONE, TaskState.FAILED, TaskState.CANCELLED)
+
+
+class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """A task is a position from 0 up to `size`. It is in one of the range sets, in an attempt, done or failed."""
+
+    id: int
+    name: str
+    serial: int  # How many tasks were submitted before it. Imitated ids follow from this.
+    parts: list[tuple[int, str]]  # Where each run of like tasks stops, and its shape.
+    submitted_at: float
+    started_at: float | None = None
+    ended_at: float | None = None
+    revision: int = 0
+    priority: int = 0
+    nice: bool = False
+    throttle: int | None = None
+    retries: int = 0
+    rerunnable: bool = True
+    begin_at: float | None = None
+    after: list[tuple[int, Condition]] = []  # Those not yet met.
+    on_hold: bool = False
+    note: str = ""  # Why anyq itself held or cancelled tasks.
+
+    queued: dict[str, Ranges] = {}  # By shape.
+    held: Ranges = []
+    cancelled: Ranges = []
+    active: int = 0
+    running: int = 0
+    done: int = 0
+    failed: int = 0
+    failures: dict[int, int] = {}  # By position, for tasks that will be tried again.
+    losses: dict[int, int] = {}
+
+    @property
+    def size(self) -> int:
+        return self.parts[-1][0]
+
+    @property
+    def order(self) -> Order:
+        return (self.nice, -self.priority, self.id)
+
+    @property
+    def is_finished(self) -> bool:
+        return not (self.active or self.queued or self.held)
+
+    def part_at(self, position: int) -> int:
+        return bisect_right(self.parts, position, key=itemgetter(0))
+
+    def counts(self) -> dict[TaskState, int]:
+        others = {
+            TaskState.HELD: ranges.size(self.held),
+            TaskState.RUNNING: self.running,
+            TaskState.DONE: self.done,
+            TaskState.FAILED: self.failed,
+            TaskState.CANCELLED: ranges.size(self.cancelled),
+        }
+        return {TaskState.QUEUED: self.size - sum(others.values()), **others}
+
+    @property
+    def state(self) -> TaskState:
+        if self.running:
+            return TaskState.RUNNING
+        if self.active or self.queued:
+            return TaskState.QUEUED
+        if self.held:
+            return TaskState.HELD
+        if self.cancelled:
+            return TaskState.CANCELLED
+        return TaskState.FAILED if self.failed else TaskState.DONE
+
+
+class Outcome(StrEnum):
+    EXITED = "exited"  # By itself, with a status or of a signal.
+    BROKEN = "broken"  # It could not be started, its files could not be copied, or its status is unknown.
+    TIMED_OUT = "timed out"
+    OUT_OF_MEMORY = "out of memory"
+    CANCELLED = "cancelled"
+    LOST = "lost"  # Not the task's fault.
+
+
+class Stop(StrEnum):
+    """Why an attempt is being taken back. Only CANCEL touches one that has started."""
+
+    RECALL = "recall"
+    HOLD = "hold"
+    CANCEL = "cancel"
+
+
+class End(Struct, array_like=True, gc=False):
+    """The report that an attempt is over."""
+
+    attempt: int
+    outcome: Outcome
+    started_at: float | None = None
+    ended_at: float | None = None
+    exit_code: int | None = None  # 128 plus the signal, if one ended it.
+    signal: int | None = None
+    detail: str | None = None
+
+
+class Attempt(Struct, gc=False):
+    """Assigned until `started_at` is set, then running until `outcome` is. One that never started leaves no record."""
+
+    id: int
+    job: int
+    position: int
+    shape: str
+    pool: str
+    node: str | None
+    assigned_at: float
+    native_id: str | None = None
+    stop: Stop | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    outcome: Outcome | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    detail: str | None = None
+    result: TaskState | None = None  # What became of the task.
+
+
+class Counters(Struct):
+    """The last of each that was handed out. None is ever used twice."""
+
+    job: int = 0
+    attempt: int = 0
+    serial: int = 0
+
+
+class PoolTerms(Struct, frozen=True, kw_only=True):
+    """What the core needs to know of a pool's configuration."""
+
+    name: str
+    kind: str
+    forwards: bool = False
+    spans_nodes: bool = False
+    has_queues: bool = False
+    shares_software: bool = True
+    software: tuple[str, ...] = ()
+    max_jobs: int = 1000
+    backlog: int = 50

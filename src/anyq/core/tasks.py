@@ -1,0 +1,213 @@
+"""The life of a task: queued, assigned, running, and then done, failed, cancelled, held or queued again."""
+
+from collections.abc import Iterable
+from heapq import heappop, heappush
+
+from anyq.core import ranges
+from anyq.core.model import Attempt, End, Job, Outcome, Stop, TaskState
+from anyq.core.ranges import Ranges
+from anyq.core.state import Shape, State
+from anyq.spec import Condition
+
+MAX_LOSSES = 20  # A task that takes its node down with it must not do so for ever.
+
+
+def put(job: Job, where: TaskState, positions: Ranges) -> None:
+    """Give tasks that are in no set, and in no attempt, their place."""
+    for start, stop in ranges.spans(positions):
+        if where is not TaskState.QUEUED:
+            ranges.add(job.held if where is TaskState.HELD else job.cancelled, start, stop)
+            continue
+        part = job.part_at(start)
+        while start < stop:
+            part_stop, shape = job.parts[part]
+            ranges.add(job.queued.setdefault(shape, []), start, min(stop, part_stop))
+            start, part = part_stop, part + 1
+
+
+def unqueue(job: Job, start: int, stop: int) -> Ranges:
+    removed = sorted(span for each in job.queued.values() for span in ranges.spans(ranges.remove(each, start, stop)))
+    job.queued = {shape: left for shape, left in job.queued.items() if left}
+    return [edge for span in removed for edge in span]
+
+
+def startable(job: Job, shape: Shape, at_most: int) -> int:
+    """How many of the job's tasks of this shape may be assigned now."""
+    queued = job.queued.get(shape.key)
+    if not queued or job.after or job.begin_at is not None:
+        return 0
+    if job.throttle is not None:
+        at_most = max(0, min(at_most, job.throttle - job.active))
+    return min(at_most, ranges.size(queued[: 2 * at_most]))
+
+
+def offer(state: State, job: Job) -> None:
+    """Put the job in line for each shape that it has tasks of."""
+    order = job.order
+    for key in job.queued:
+        shape = state.shapes[key]
+        if shape.ready.get(job.id) != order and startable(job, shape, 1):
+            shape.ready[job.id] = order
+            heappush(shape.line, order)
+            state.waiting[key] = shape
+
+
+def first_in_line(state: State, shape: Shape) -> Job | None:
+    while shape.line:
+        order = shape.line[0]
+        job = state.jobs.get(order[-1])
+        if job is not None and job.order == order and startable(job, shape, 1):
+            return job
+        heappop(shape.line)
+        if shape.ready.get(order[-1]) == order:
+            del shape.ready[order[-1]]
+    state.waiting.pop(shape.key, None)
+    return None
+
+
+def assign(state: State, job: Job, shape: Shape, count: int, pool: str, node: str | None, now: float) -> list[Attempt]:
+    queued, key, first = job.queued[shape.key], shape.key, state.counters.attempt + 1
+    attempts = {
+        number: Attempt(number, job.id, position, key, pool, node, now)
+        for number, position in enumerate(ranges.take(queued, count), first)
+    }
+    if not queued:
+        del job.queued[key]
+    state.counters.attempt += len(attempts)
+    job.active += len(attempts)
+    state.attempts.update(attempts)
+    state.attempts_of.setdefault(job.id, {}).update(attempts)
+    state.outbox.attempts.update(attempts)
+    state.outbox.jobs[job.id] = job
+    return list(attempts.values())
+
+
+def start(state: State, attempt: Attempt, at: float) -> None:
+    if attempt.started_at is not None:
+        return
+    job = state.jobs[attempt.job]
+    attempt.started_at = at
+    if attempt.stop is not Stop.CANCEL:
+        attempt.stop = None
+    job.running += 1
+    state.outbox.attempts[attempt.id] = attempt
+    state.outbox.jobs[job.id] = job
+    if job.started_at is None:
+        job.started_at = at
+        if job.id in state.dependents:
+            changed(state, job, at)
+
+
+def finish(state: State, attempt: Attempt, end: End, now: float) -> Job:
+    """Record how an attempt ended, and decide what becomes of its task. The caller tells `changed`."""
+    if attempt.started_at is None:
+        start(state, attempt, end.started_at or now)
+    job = _close(state, attempt)
+    job.running -= 1
+    attempt.ended_at, attempt.outcome = end.ended_at or now, end.outcome
+    attempt.exit_code, attempt.signal, attempt.detail = end.exit_code, end.signal, end.detail
+    state.outbox.attempts[attempt.id] = attempt
+    if end.exit_code == 0 and end.outcome is Outcome.EXITED:
+        result = TaskState.DONE
+        job.done += 1
+    else:
+        result = _after_mishap(job, attempt)
+        if result is TaskState.FAILED:
+            job.failed += 1
+        else:
+            put(job, result, [attempt.position, attempt.position + 1])
+    attempt.result = result
+    if (job.failures or job.losses) and result not in (TaskState.QUEUED, TaskState.HELD):
+        job.failures.pop(attempt.position, None)
+        job.losses.pop(attempt.position, None)
+    return job
+
+
+def _after_mishap(job: Job, attempt: Attempt) -> TaskState:
+    position = attempt.position
+    if attempt.stop is Stop.CANCEL or attempt.outcome is Outcome.CANCELLED:
+        return TaskState.CANCELLED
+    if attempt.outcome is Outcome.LOST:
+        job.losses[position] = job.losses.get(position, 0) + 1
+        if not job.rerunnable:
+            job.note = f"a task was lost ({attempt.detail}), and the job forbids reruns"
+            return TaskState.HELD
+        if job.losses[position] >= MAX_LOSSES:
+            job.note = f"a task was lost {job.losses.pop(position)} times (last: {attempt.detail})"
+            return TaskState.HELD
+    else:
+        job.failures[position] = job.failures.get(position, 0) + 1
+        if job.failures[position] > job.retries:
+            return TaskState.FAILED
+    return TaskState.HELD if job.on_hold else TaskState.QUEUED
+
+
+def give_back(state: State, attempt: Attempt) -> Job:
+    """Undo an attempt that is known never to have started, and never to start. The caller tells `changed`."""
+    job = _close(state, attempt)
+    job.running -= attempt.started_at is not None
+    state.outbox.attempts.pop(attempt.id, None)
+    state.outbox.dropped.append(attempt.id)
+    where = {Stop.CANCEL: TaskState.CANCELLED, Stop.HOLD: TaskState.HELD}.get(attempt.stop or Stop.RECALL)
+    put(job, where or TaskState.QUEUED, [attempt.position, attempt.position + 1])
+    return job
+
+
+def _close(state: State, attempt: Attempt) -> Job:
+    job = state.jobs[attempt.job]
+    job.active -= 1
+    del state.attempts[attempt.id]
+    if job.active:
+        del state.attempts_of[job.id][attempt.id]
+    else:
+        del state.attempts_of[job.id]
+    return job
+
+
+def hold_shape(state: State, shape: Shape, jobs: Iterable[int], note: str, now: float) -> None:
+    """Hold these jobs' queued tasks of one shape."""
+    for job in [state.jobs[number] for number in sorted(set(jobs)) if number in state.jobs]:
+        if not job.is_finished:
+            job.note = note
+            put(job, TaskState.HELD, job.queued.pop(shape.key, []))
+            changed(state, job, now)
+
+
+def changed(state: State, job: Job, now: float) -> None:
+    """Draw the consequences of a change to a job, for it and for all that depend on it."""
+    todo = [job]
+    while todo:
+        job = todo.pop()
+        state.outbox.jobs[job.id] = job
+        job.ended_at = (job.ended_at or now) if job.is_finished else None
+        offer(state, job)
+        if job.id in state.dependents and (job.ended_at is not None or job.started_at is not None):
+            for dependent in [state.jobs.get(each) for each in sorted(state.dependents.pop(job.id))]:
+                if dependent is not None and follow(state, dependent, job):
+                    todo.append(dependent)
+
+
+def follow(state: State, job: Job, parent: Job) -> bool:
+    """Bring the job's dependencies on `parent` up to date, and say whether the job has changed."""
+    if job.is_finished:
+        return False
+    verdicts = {until: _is_met(until, parent) for each, until in job.after if each == parent.id}
+    if False in verdicts.values():
+        job.note = f"it depends on job {parent.id}, which ended as {parent.state}"
+        put(job, TaskState.CANCELLED, unqueue(job, 0, job.size) + ranges.remove(job.held, 0, job.size))
+        return True
+    if None in verdicts.values():
+        state.dependents.setdefault(parent.id, set()).add(job.id)
+    if True not in verdicts.values():
+        return False
+    job.after = [(each, until) for each, until in job.after if each != parent.id or not verdicts[until]]
+    return True
+
+
+def _is_met(until: Condition, parent: Job) -> bool | None:
+    """None while it is too early to say."""
+    if until == "started" and parent.started_at is not None:
+        return True
+    if not parent.is_finished:
+        return None
+    return until in ("ended", "started") or (parent.state is TaskState.DONE) == (until == "done")

@@ -1,0 +1,69 @@
+"""The standard attributes of job and node ads. docs/matching.md lists them."""
+
+from anyq.adtext import quote
+from anyq.core.model import Demand
+from anyq.matching.clauses import reads
+from anyq.nodes import Ad, NodeClass
+
+_CAPACITY_NAMES = {"cpus": ("Cpus", 1), "memory_mib": ("Memory", 1), "disk_mib": ("Disk", 1024), "gpus": ("GPUs", 1)}
+
+
+def overlay(*ads: Ad) -> Ad:
+    """Later ads win. Attribute names have no letter case."""
+    return dict({name.lower(): (name, text) for ad in ads for name, text in ad.items()}.values())
+
+
+def both(*expressions: str | None) -> str:
+    stated = [each for each in expressions if each]
+    return stated[0] if len(stated) == 1 else " && ".join(f"({each})" for each in stated) or "true"
+
+
+def job_ad(demand: Demand) -> Ad:
+    request = demand.request
+    standard = {
+        "Owner": quote(demand.owner),
+        "MyType": '"Job"',
+        "JobUniverse": "5",
+        "RequestNodes": str(request.get("nodes", 1)),
+        "RequestWholeNode": str(request.get("whole_node", False)).lower(),
+    }
+    for resource, amount in ({"memory_mib": 0, "disk_mib": 0, "gpus": 0} | demand.total()).items():
+        name, scale = _CAPACITY_NAMES.get(resource, (resource, 1))
+        standard[f"Request{name}"] = str(amount * scale)
+    defaults = {"MaxRuntime": str(request["time_s"])} if "time_s" in request else {}
+    if demand.account:
+        defaults["AcctGroup"] = quote(demand.account)
+    gpu_type = request.get("gpu_type")
+    standard["Requirements"] = both(
+        demand.requirements, gpu_type and f"stringListIMember({quote(gpu_type)}, TARGET.GPUTypes)"
+    )
+    return overlay(defaults, demand.attributes, standard, {"Rank": demand.rank} if demand.rank else {})
+
+
+def class_ad(kind: NodeClass, pool: str, pool_kind: str, site: Ad, requirements: str | None) -> Ad:
+    """What a class's nodes share: the pool's own attributes, anyq's standard ones, and the site's."""
+    standard = {"AnyqPool": quote(pool), "AnyqPoolKind": quote(pool_kind), "AnyqClass": quote(kind.name)}
+    for resource, amount in ({"gpus": 0} | kind.capacity).items():
+        name, scale = _CAPACITY_NAMES.get(resource, (resource, 1))
+        standard[name] = str(amount * scale)
+    totals = {f"Total{name}": text for name, text in standard.items() if not name.startswith("Anyq")}
+    native = next((text for name, text in kind.ad.items() if name.lower() == "requirements"), None)
+    defaults = {"MyType": '"Machine"', "HasFileTransfer": "true", **totals}
+    return overlay(defaults, kind.ad, standard, site, {"Requirements": both(native, requirements)})
+
+
+def node_differences(kind: NodeClass, name: str, site: Ad, requirements: str | None) -> Ad:
+    overridden, shared = {each.lower() for each in site}, {each.lower() for each in kind.ad}
+    names = {each: quote(name) for each in ("Name", "Machine") if each.lower() not in shared}
+    return {
+        each: both(text, requirements) if each.lower() == "requirements" else text
+        for each, text in overlay(names, kind.nodes[name]).items()
+        if each.lower() not in overridden
+    }
+
+
+def is_native(demand: Demand, site: Ad) -> bool:
+    """Whether a pool that speaks ClassAds would understand the job's expressions as anyq does."""
+    ours = {"anyqpool", "anyqpoolkind", "anyqclass", *(name.lower() for name in site)}
+    found = [reads(text) for text in (demand.requirements or "", demand.rank or "", *demand.attributes.values())]
+    return not any(each.anything or each.names & ours for each in found)

@@ -1,0 +1,131 @@
+"""Matches a job ad against all nodes, evaluating each clause once for each distinct value of what it reads."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import classad2
+import htcondor2  # type: ignore[import-untyped]  # noqa: F401 - It turns on HTCondor's own scoping and functions.
+import numpy as np
+from numpy.typing import NDArray
+
+from anyq.matching.clauses import is_one_expression, reads, split
+from anyq.matching.columns import Columns
+from anyq.matching.messages import Clause, Matched
+from anyq.nodes import Ad
+
+MAX_CACHED_VALUES = 500_000
+
+
+@lru_cache(maxsize=50_000)
+def parse(text: str) -> Any:
+    """The library's tree, or None if the text is not an expression."""
+    try:
+        return classad2.ExprTree(f"({text}\n)") if is_one_expression(text) and "\0" not in text else None
+    except classad2.ClassAdException:
+        return None
+
+
+def _classad(names: tuple[str, ...], texts: tuple[str | None, ...]) -> Any:
+    ad = classad2.ClassAd()
+    for name, text in zip(names, texts, strict=True):
+        if text is not None:
+            ad[name] = _tree(text)
+    return ad
+
+
+def _tree(text: str) -> Any:
+    tree = parse(text)
+    return parse("error") if tree is None else tree
+
+
+def _number(text: str, mine: Any, target: Any) -> float | None:
+    """Booleans count as 0 and 1, as they do in Requirements and Rank."""
+    # Only a number is ever converted: a list could be huge, and a string need not be valid UTF-8.
+    result = _tree(f"real(({text}\n) * 1)").eval(mine, target)
+    return result if isinstance(result, float) else None
+
+
+def number_in(ad: Ad, name: str) -> float | None:
+    value = _number(name, _classad(tuple(ad), tuple(ad.values())), classad2.ClassAd())
+    return value if value is not None and math.isfinite(value) else None
+
+
+class Evaluator:
+    def __init__(self) -> None:
+        self.nodes = Columns()
+        self._values: dict[object, dict[tuple[str | None, ...], float]] = {}
+        self._cached = 0
+        self._is_volatile = False
+
+    def match(self, job: Ad, explain: bool) -> Matched:
+        job = {name.lower(): text for name, text in job.items()}
+        self._is_volatile = False
+        if self._cached > MAX_CACHED_VALUES:
+            self._values, self._cached = {}, 0
+        everywhere = self.nodes.present
+        scopes = [(text, True, everywhere) for text in split(job.get("requirements", "undefined"))]
+        for text, rows in self._node_expressions("requirements", "undefined"):
+            scopes += [(clause, False, rows) for clause in split(text)]
+        matches, clauses = everywhere.copy(), []
+        for text, of_job, rows in scopes:
+            fails = rows & (self._evaluate(text, of_job, job, rows) == 0)
+            matches &= ~fails
+            if explain and fails.any():
+                names = [name for name in sorted(reads(text).names) if name in self.nodes.by_name]
+                values = {name: self._distinct(name, fails) for name in names if of_job and name not in job}
+                clauses.append(Clause(text, of_job, fails.tobytes(), values))
+        rank = self._evaluate(job["rank"], True, job, matches) if "rank" in job else np.zeros(0)
+        node_rank = np.zeros(self.nodes.size)
+        for text, rows in self._node_expressions("rank", "0"):
+            node_rank += np.where(rows, self._evaluate(text, False, job, rows & matches), 0)
+        ranks = [np.nan_to_num(each).tobytes() if each.any() else None for each in (rank, node_rank)]
+        return Matched(matches.tobytes(), ranks[0], ranks[1], self._is_volatile, clauses)
+
+    def _node_expressions(self, name: str, default: str) -> list[tuple[str, NDArray[np.bool_]]]:
+        column = self.nodes.by_name.get(name)
+        if column is None:
+            return [(default, self.nodes.present)]
+        codes = np.unique(column.codes[self.nodes.present]).tolist()
+        return [(column.texts[code] or default, self.nodes.present & (column.codes == code)) for code in codes]
+
+    def _distinct(self, name: str, rows: NDArray[np.bool_]) -> list[str]:
+        column = self.nodes.by_name[name]
+        return [column.texts[code] or "undefined" for code in np.unique(column.codes[rows])[:5].tolist()]
+
+    def _closure(self, text: str, job: Ad) -> tuple[set[str], bool]:
+        """Every name that evaluating `text` may look up, in either ad, and whether the value may change by itself."""
+        names: set[str] = set()
+        volatile, todo = False, [reads(text)]
+        while todo:
+            found = todo.pop()
+            volatile |= found.volatile
+            if found.anything:
+                return {*job, *self.nodes.by_name}, True
+            for name in found.names - names:
+                names.add(name)
+                todo += [reads(job[name])] if name in job else []
+                todo += [self.nodes.by_name[name].reads] if name in self.nodes.by_name else []
+        return names, volatile
+
+    def _evaluate(self, text: str, of_job: bool, job: Ad, rows: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """The value on each of `rows`, as a number: 0 if it is none. Other rows get any value."""
+        names, volatile = self._closure(text, job)
+        self._is_volatile |= volatile
+        job_names = tuple(sorted(names & job.keys()))
+        job_texts = tuple(job[name] for name in job_names)
+        node_names = tuple(sorted(names & self.nodes.by_name.keys()))
+        known = {} if volatile else self._values.setdefault((text, of_job, job_names, job_texts, node_names), {})
+        examples, kind = self.nodes.kinds(node_names)
+        values, job_ad = np.zeros(len(examples)), None
+        wanted = np.zeros(len(examples), np.bool_)
+        wanted[kind[rows]] = True
+        for each in np.flatnonzero(wanted).tolist():
+            node_texts = self.nodes.texts(node_names, examples[each])
+            if node_texts not in known:
+                job_ad = _classad(job_names, job_texts) if job_ad is None else job_ad
+                node_ad = _classad(node_names, node_texts)
+                known[node_texts] = _number(text, *((job_ad, node_ad) if of_job else (node_ad, job_ad))) or 0.0
+                self._cached += 1
+            values[each] = known[node_texts]
+        return values[kind]

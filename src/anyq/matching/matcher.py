@@ -1,0 +1,110 @@
+"""The server's side of the matching helper: it keeps the helper alive, and its nodes up to date."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+from msgspec import msgpack
+
+from anyq.core.capacity import Node, NodeTable
+from anyq.errors import InputError, UnavailableError
+from anyq.limits import MAX_EXPRESSION_CHARS
+from anyq.matching.columns import NodeGroup
+from anyq.matching.messages import Inspect, Inspected, Match, Matched, Question, SetNodes
+from anyq.nodes import Ad
+
+Answer = TypeVar("Answer")
+
+
+class ExpressionTooCostly(InputError):
+    def __init__(self) -> None:
+        super().__init__("an expression takes too much time or memory to evaluate; simplify it")
+
+
+class Matcher:
+    def __init__(self, group_nodes: Callable[[list[Node]], list[NodeGroup]]) -> None:
+        self._group_nodes = group_nodes
+        self._lock = asyncio.Lock()
+        self._helper: asyncio.subprocess.Process | None = None
+        self._table: NodeTable | None = None
+        self._version = -1
+
+    async def start(self) -> asyncio.subprocess.Process:
+        if self._helper is None:
+            self._helper = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "anyq.matching.worker"),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                env={**os.environ, "CONDOR_CONFIG": "ONLY_ENV", "OPENBLAS_NUM_THREADS": "1"},
+            )
+            self._version = -1
+        return self._helper
+
+    async def close(self) -> int | None:
+        helper, self._helper = self._helper, None
+        if helper is None:
+            return None
+        with contextlib.suppress(ProcessLookupError):
+            helper.kill()
+        return await helper.wait()
+
+    async def inspect(self, ad: Ad, numbers: list[str] | None = None) -> dict[str, float | None]:
+        """Raise InputError unless every value is an expression; return the values of those named in `numbers`."""
+        for name, text in ad.items():
+            if len(text) > MAX_EXPRESSION_CHARS:
+                raise InputError(f"{name} has {len(text):,} characters; the limit is {MAX_EXPRESSION_CHARS:,}")
+            if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
+                raise InputError(f"{name} is not valid UTF-8: {text!a}")
+        answer, _ = await asyncio.shield(self._ask(None, Inspect(ad, numbers or []), Inspected))
+        for name in answer.malformed:
+            raise InputError(f"{name} is not a ClassAd expression: {ad[name][:200]}")
+        return answer.numbers
+
+    async def match(self, table: NodeTable, job: Ad, explain: bool = False) -> tuple[Matched, int]:
+        """The answer, and the version of the table that it holds for."""
+        return await asyncio.shield(self._ask(table, Match(job, explain), Matched))
+
+    async def _ask(self, table: NodeTable | None, question: Question, kind: type[Answer]) -> tuple[Answer, int]:
+        async with self._lock:
+            for _ in range(2):  # The helper may have been killed from outside, through no fault of this question.
+                asked = False
+                try:
+                    await self.start()
+                    version = await self._send_nodes(table)
+                    asked = True
+                    return msgpack.decode(await self._exchange(question), type=kind), version
+                except (asyncio.IncompleteReadError, ConnectionError, RuntimeError):
+                    if await self.close() == -signal.SIGPROF:
+                        break
+            if not asked:
+                raise UnavailableError("the ClassAd helper does not start; the server's log has its error")
+            raise ExpressionTooCostly
+
+    async def _send_nodes(self, table: NodeTable | None) -> int:
+        if table is not None and table is not self._table:
+            if self._table is not None:
+                await self.close()
+                await self.start()
+            self._table = table
+        if self._table is None:
+            await self._exchange(SetNodes(0, [], []))
+        elif self._version != self._table.version:
+            table, known, self._version = self._table, self._version, self._table.version
+            version, rows = table.version, np.flatnonzero(table.changed_in > known).tolist()
+            nodes = [node for row in rows if (node := table.nodes[row])]
+            await self._exchange(SetNodes(len(table), rows, self._group_nodes(nodes)))
+            return version
+        return self._version
+
+    async def _exchange(self, question: Question) -> bytes:
+        helper = self._helper
+        if helper is None or helper.stdin is None or helper.stdout is None:
+            raise ConnectionError
+        body = msgpack.encode(question)
+        helper.stdin.write(len(body).to_bytes(4) + body)
+        return await helper.stdout.readexactly(int.from_bytes(await helper.stdout.readexactly(4)))

@@ -1,0 +1,47 @@
+"""What the server and the matching helper say to each other."""
+
+from msgspec import Struct
+
+from anyq.matching.columns import NodeGroup
+from anyq.nodes import Ad
+
+
+class SetNodes(Struct, tag=True):
+    size: int
+    cleared: list[int]
+    groups: list[NodeGroup]
+
+
+class Inspect(Struct, tag=True):
+    """Parse every expression of an ad, and evaluate those named in `numbers`."""
+
+    ad: Ad
+    numbers: list[str] = []
+
+
+class Inspected(Struct):
+    malformed: list[str]
+    numbers: dict[str, float | None]
+
+
+class Match(Struct, tag=True):
+    job: Ad
+    explain: bool = False
+
+
+class Clause(Struct):
+    text: str
+    of_job: bool
+    fails: bytes  # A boolean for each row.
+    values: dict[str, list[str]]  # A few of the values that it found on those rows.
+
+
+class Matched(Struct):
+    matches: bytes  # A boolean for each row.
+    rank: bytes | None  # A double for each row, unless all are 0.
+    node_rank: bytes | None
+    is_volatile: bool
+    clauses: list[Clause]  # Those that rule a row out, if an explanation was asked for.
+
+
+Question = SetNodes | Inspect | Match

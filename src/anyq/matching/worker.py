@@ -1,0 +1,45 @@
+"""The helper process. An expression may hang or crash the ClassAd library, and then only this process ends."""
+
+import resource
+import signal
+import sys
+
+from msgspec import msgpack
+
+from anyq.matching import evaluator
+from anyq.matching.messages import Inspect, Inspected, Question, SetNodes
+
+MEMORY_LIMIT_BYTES = 4 * 2**30
+CPU_LIMIT_S = 2.0
+CPU_LIMIT_PER_NODE_S = 0.001
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT_BYTES if hard < 0 else min(hard, MEMORY_LIMIT_BYTES), hard))
+    matcher, decoder = evaluator.Evaluator(), msgpack.Decoder(Question)
+    source, sink = sys.stdin.buffer, sys.stdout.buffer
+    while header := source.read(4):
+        question = decoder.decode(source.read(int.from_bytes(header)))
+        answer: object = None
+        if isinstance(question, SetNodes):
+            matcher.nodes.update(question.size, question.cleared, question.groups)
+        else:
+            # The kernel ends us when the time is up, even while the library holds the GIL.
+            signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S + CPU_LIMIT_PER_NODE_S * matcher.nodes.size)
+            if isinstance(question, Inspect):
+                malformed = [name for name, text in question.ad.items() if evaluator.parse(text) is None]
+                answer = Inspected(
+                    malformed, {name: evaluator.number_in(question.ad, name) for name in question.numbers}
+                )
+            else:
+                answer = matcher.match(question.job, question.explain)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        body = msgpack.encode(answer)
+        sink.write(len(body).to_bytes(4) + body)
+        sink.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Where the configuration and the state are."""
+
+import os
+
+from anyq.errors import InputError
+
+
+class Paths:
+    def __init__(self) -> None:
+        if home := os.environ.get("ANYQ_HOME"):
+            home = os.path.abspath(os.path.expanduser(home))
+            self.config, self.state = os.path.join(home, "anyq.toml"), os.path.join(home, "state")
+        else:
+            self.config = os.path.join(_xdg("XDG_CONFIG_HOME", "~/.config"), "anyq", "anyq.toml")
+            self.state = os.path.join(_xdg("XDG_STATE_HOME", "~/.local/state"), "anyq")
+        self.log = os.path.join(self.state, "server.log")
+        self.owner = os.path.join(self.state, "owner")
+        self.database = os.path.join(self.state, "anyq.db")
+
+    def create(self) -> None:
+        """Only its owner may enter the state folder: it holds captured environments, and the server's sockets."""
+        try:
+            os.makedirs(self.state, 0o700, exist_ok=True)
+            status = os.stat(self.state)
+            if status.st_uid != os.geteuid():
+                raise InputError(f"the state folder {self.state} belongs to another user; set ANYQ_HOME to your own")
+            if status.st_mode & 0o077:
+                os.chmod(self.state, 0o700)
+        except OSError as error:
+            raise InputError(f"cannot use {self.state} as the state folder: {error.strerror}") from error
+
+    def logs_of(self, job: int) -> str:
+        return os.path.join(self.state, "logs", str(job))
+
+
+def short_path(folder_descriptor: int, name: str) -> str:
+    """A socket's path may have 107 bytes at most, and the state folder's may have more."""
+    return f"/proc/self/fd/{folder_descriptor}/{name}"
+
+
+def _xdg(variable: str, default: str) -> str:
+    value = os.environ.get(variable, "")
+    return value if os.path.isabs(value) else os.path.expanduser(default)

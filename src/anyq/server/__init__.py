@@ -1,0 +1,1 @@
+"""The server: the shell that does the core's I/O."""

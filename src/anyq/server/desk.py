@@ -1,0 +1,243 @@
+"""Requests that change jobs. Each is answered only after its commit."""
+
+import asyncio
+import math
+import time
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from anyq.core import control, fit, inventory
+from anyq.core.model import Demand, Job
+from anyq.core.state import Shape
+from anyq.errors import AnyqError, InputError, NotFoundError
+from anyq.limits import MAX_SHAPES_PER_JOB
+from anyq.matching import ads
+from anyq.server import explain, validation
+from anyq.server.edits import apply_edit
+from anyq.server.engine import Engine
+from anyq.server.recipes import ALIASES, FIRST_ALIAS
+from anyq.server.site import Site
+from anyq.spec import Condition, JobSpec, Overrides
+from anyq.store.database import digest_of
+
+Verb = Literal["cancel", "hold", "release", "retry"]
+
+_REQUEST_ATTRIBUTES = {"requestcpus": ("cpus", 1), "requestmemory": ("memory_mib", 1)}
+_REQUEST_ATTRIBUTES |= {"requestdisk": ("disk_mib", 1024), "requestgpus": ("gpus", 1)}
+_JOB_WIDE = ("pools", "queues", "account", "system", "system_reason", "software", "software_here", "native")
+_SETTINGS = ("priority", "nice", "throttle", "retries", "rerunnable")
+
+
+class Shaped(msgspec.Struct):
+    """A job's parts, as the core wants them."""
+
+    parts: list[tuple[int, str]]
+    shapes: dict[str, Shape]
+
+
+class Desk:
+    def __init__(self, engine: Engine, site: Site) -> None:
+        self.engine, self.site = engine, site
+        self._retrying = asyncio.Lock()
+
+    async def shaped(self, spec: JobSpec) -> Shaped:
+        """Check a job, and give each of its shapes a verdict. Nothing is kept."""
+        validation.check(spec)
+        for name in spec.get("pools", ()):
+            if name not in self.site.config.pools:
+                raise InputError(f"there is no pool {name!r}; the pools are {', '.join(self.site.config.pools)}")
+        job_wide = {name: value for name, value in spec.items() if name in _JOB_WIDE}
+        shaped, by_statement, stop = Shaped([], {}), dict[str, Shape](), 0
+        for part in spec["parts"]:
+            stated = {
+                name: value for name, value in part.items() if name in ("request", "requirements", "rank", "attributes")
+            }
+            demand = Demand(owner=self.site.owner, **job_wide, **stated)  # type: ignore[arg-type]
+            statement = _encoded(demand)
+            if statement not in by_statement:
+                if len(by_statement) == MAX_SHAPES_PER_JOB:
+                    raise InputError(f"its tasks ask for more than {MAX_SHAPES_PER_JOB:,} different things; split it")
+                by_statement[statement] = await self._shape(demand, statement)
+            shape, stop = by_statement[statement], stop + part["count"]
+            shaped.shapes[shape.key] = shape
+            if shaped.parts and shaped.parts[-1][1] == shape.key:
+                shaped.parts.pop()
+            shaped.parts.append((stop, shape.key))
+        return shaped
+
+    async def _shape(self, demand: Demand, statement: str) -> Shape:
+        shape = self.engine.state.shapes.get(digest_of(statement))
+        if shape is None:
+            demand = await self._evaluated(demand)
+            key = digest_of(_encoded(demand))
+            shape = self.engine.state.shapes.get(key) or Shape(key, demand)
+        if not inventory.is_current(self.engine.state, shape, time.time()):
+            await self.site.assess(shape)
+        return shape
+
+    async def _evaluated(self, demand: Demand) -> Demand:
+        """Parse the job's expressions, and turn those that are requests into numbers."""
+        stated = {"the requirement": demand.requirements, "the rank": demand.rank}
+        if written := {name: text for name, text in stated.items() if text is not None} | demand.attributes:
+            await self.site.matcher.inspect(written)
+        for name in demand.attributes:
+            if name.lower() in ("requirements", "rank", "owner"):
+                raise InputError(f"the attribute {name} cannot be set this way" + _INSTEAD.get(name.lower(), ""))
+        asked = [name for name in demand.attributes if name.lower() in _REQUEST_ATTRIBUTES]
+        if not asked:
+            return demand
+        request = dict(demand.request)
+        for name, value in (
+            await self.site.matcher.inspect(ads.overlay(ads.job_ad(demand), demand.attributes), asked)
+        ).items():
+            if value is None:
+                raise InputError(f"{name} = {demand.attributes[name]} does not give a number before the job has run")
+            resource, scale = _REQUEST_ATTRIBUTES[name.lower()]
+            request[resource] = math.ceil(value / scale)
+        attributes = {name: text for name, text in demand.attributes.items() if name not in asked}
+        demand = msgspec.structs.replace(demand, request=request, attributes=attributes)
+        validation.check_request(demand.request)
+        return demand
+
+    def _admit(self, shaped: Shaped) -> None:
+        """Make the shapes the state's own, which may have been loaded afresh since they were made."""
+        shapes = self.engine.state.shapes
+        for key, shape in shaped.shapes.items():
+            if key not in shapes:
+                shapes[key] = (
+                    shape
+                    if shape.verdict and shape.verdict.table is self.engine.state.nodes
+                    else Shape(key, shape.demand)
+                )
+            self.engine.batch.add_blob(_encoded(shape.demand))
+
+    async def submit(self, spec: JobSpec) -> dict[str, object]:
+        engine = self.engine
+        shaped = await self.shaped(spec)
+        key = spec.get("key")
+        if key is not None:
+            key = spec["key"] = _printable(key)
+            if earlier := engine.keys.get(key) or engine.store.job_with_key(key):
+                await engine.durable()
+                return {"id": earlier, "is_new": False, "can_run": True, "warnings": []}
+        name = _printable(spec["name"])
+        after = self._dependencies(spec, name)
+        parents = {number: engine.job(number) for number, _ in after}
+        settings = {each: value for each, value in spec.items() if each in (*_SETTINGS, "begin_at")}
+        job = Job(id=0, serial=0, name=name, parts=shaped.parts, submitted_at=time.time(), after=after, **settings)  # type: ignore[arg-type]
+        job.on_hold = spec.get("hold", False)
+        with engine.changing() as state:
+            self._admit(shaped)
+            control.submit(state, job, parents, job.submitted_at)
+            engine.keep_spec(job, spec)
+            if key is not None:
+                engine.keys[key] = job.id
+        await engine.durable()
+        return {"id": job.id, "is_new": True, **await self._prospects(job, shaped)}
+
+    def _dependencies(self, spec: JobSpec, name: str) -> list[tuple[int, Condition]]:
+        after = [(self._job_number(each["job"]), each["until"]) for each in spec.get("after", ())]
+        if spec.get("singleton"):
+            after += [(job.id, "ended") for job in self.engine.state.jobs.values() if job.name == name]
+        return after
+
+    def _job_number(self, number: int) -> int:
+        """A script may pass on the imitated id that it was given."""
+        last = self.engine.state.counters.serial - 1
+        if FIRST_ALIAS <= number <= FIRST_ALIAS + min(last, ALIASES - 1):
+            return self.engine.store.job_with_serial(last - (last - (number - FIRST_ALIAS)) % ALIASES) or 0
+        try:
+            return self.engine.job(number).id
+        except NotFoundError as error:
+            raise InputError(f"it depends on job {number}, and there is no such job in anyq") from error
+
+    async def _prospects(self, job: Job, shaped: Shaped) -> dict[str, object]:
+        """Whether any pool can ever run the job, and what its owner should hear at once."""
+        warnings, can_run = [], True
+        if self.site.config_has_changed():
+            warnings.append(f"{self.engine.paths.config} has changed; `anyq server reload` puts it in force")
+        if job.cancelled and job.note:
+            warnings.append(f"job {job.id} is cancelled: {job.note}")
+        for key in shaped.shapes:
+            if fit.fitting(self.engine.state, self.engine.shape(key)).any():
+                continue
+            await self.site.settled()
+            shape = self.engine.shape(key)
+            clauses, state = await self.site.assess(shape, explain=True), self.engine.state
+            self.engine.wake()
+            if not np.any(fit.fitting(state, shape)):
+                pools = state.pools.values()
+                can_run = any(not pool.is_described and not fit.pool_obstacle(shape, pool) for pool in pools)
+                what = f"job {job.id}" if len(shaped.shapes) == 1 else f"some tasks of job {job.id}"
+                reasons = "".join(f"\n  {pool.name}: {explain.misfit(state, shape, pool, clauses)}" for pool in pools)
+                warnings.append(f"no pool can run {what}{' at present' if can_run else ''}:{reasons}")
+                break
+        return {"can_run": can_run, "warnings": warnings}
+
+    async def act(self, verb: Verb, number: int, index: int | None, force: bool) -> dict[str, object]:
+        engine = self.engine
+        if verb == "retry":
+            async with self._retrying:  # Failed tasks are looked up in the store, and must be taken only once.
+                await engine.durable()
+                return await self._act(verb, number, index, force)
+        return await self._act(verb, number, index, force)
+
+    async def _act(self, verb: Verb, number: int, index: int | None, force: bool) -> dict[str, object]:
+        engine = self.engine
+        job, now = engine.job(number), time.time()
+        span = engine.cookbook(job).span_of(index)
+        parents = {each: engine.job(each) for each, _ in job.after}
+        failed, retried = engine.store.failures(number, span) if verb == "retry" and job.failed else ([], [])
+        for _, key in job.parts:
+            engine.shape(key)
+        with engine.changing() as state:
+            if verb == "retry":
+                count = control.retry(state, job, span, failed, parents, now)
+                engine.batch.retried += retried
+            else:
+                count = {"cancel": control.cancel, "hold": control.hold, "release": control.release}[verb](
+                    state, job, span, now
+                )
+            if force:
+                given_up = control.give_up(state, job, span, now)
+                count += given_up if verb == "retry" else 0
+        await engine.durable()
+        return {"id": number, "tasks": count, "state": job.state, "running": job.running}
+
+    async def edit(self, number: int, changes: Overrides) -> dict[str, object]:
+        engine = self.engine
+        before = engine.job(number)
+        revision = before.revision
+        if before.state == "done":
+            raise AnyqError(f"job {number} is done, so there is nothing to edit")
+        spec = apply_edit(engine.cookbook(before).spec, changes)
+        shaped = await self.shaped(spec)
+        job = engine.job(number)
+        if job.revision != revision:
+            raise AnyqError(f"job {number} was edited meanwhile; try again")
+        with engine.changing() as state:
+            self._admit(shaped)
+            job.name = _printable(spec["name"])
+            for name, value in spec.items():
+                if name in _SETTINGS:
+                    setattr(job, name, value)
+            control.edit(state, job, shaped.parts, time.time())
+            engine.keep_spec(job, spec)
+        await engine.durable()
+        return {"id": number, "running": job.running, **await self._prospects(job, shaped)}
+
+
+_INSTEAD = {"requirements": "; use --requires", "rank": "; use --rank"}
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode().replace("\0", "")
+
+
+def _encoded(demand: Demand) -> str:
+    try:
+        return msgspec.json.encode(demand, order="deterministic").decode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{error.object!a} is not valid UTF-8") from error

@@ -1,0 +1,34 @@
+"""The server as a client starts it. Standard output is a pipe to that client, for the reason why we did not start."""
+
+import contextlib
+import os
+import sys
+
+from anyq.errors import AnyqError
+from anyq.server.ownership import AlreadyRunning
+
+
+def main() -> None:
+    if os.fork():
+        return  # So that the server is nobody's child to wait for.
+    os.setsid()
+    client = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        from anyq.server.main import run
+
+        run("--take-over" in sys.argv)
+        verdict = "0"
+    except AlreadyRunning:
+        verdict = "0"
+    except AnyqError as error:
+        print(error, file=sys.stderr)
+        verdict = f"{error.exit_status}{error}"
+    with contextlib.suppress(OSError):
+        os.write(client, verdict.encode(errors="replace"))
+    sys.stderr.flush()
+    os._exit(0)  # A thread that hangs on a pool's file system must not keep us.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,214 @@
+"""The loop around the core: decide, commit, and only then act."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+from anyq.core import control, schedule
+from anyq.core.model import Job
+from anyq.core.state import Outbox, Shape, State
+from anyq.errors import NotFoundError, UnavailableError
+from anyq.paths import Paths
+from anyq.server.recipes import Cookbook
+from anyq.spec import JobSpec
+from anyq.store.database import Batch, Deposed, Store
+
+TICK_S = 0.5
+MAX_COOKBOOKS = 2000
+PAUSE_AFTER_FAILURE_S = 1.0
+
+log = logging.getLogger("anyq")
+
+
+class Outlet(Protocol):
+    """A part of the server that carries out the core's orders."""
+
+    def prepare(self, outbox: Outbox) -> Callable[[], None]:
+        """Note the orders as things stand now, and return what carries them out once they are durable."""
+
+    def restart(self) -> None:
+        """The engine has a new state, fresh from the store. Drop all that came from the old one."""
+
+
+class Engine:
+    def __init__(self, paths: Paths, store: Store) -> None:
+        self.paths, self.store = paths, store
+        self.state = State()
+        self.batch = Batch()
+        self.keys: dict[str, int] = {}  # Idempotency keys that are not in the store yet.
+        self.outlets: list[Outlet] = []
+        self.stopping = asyncio.Event()
+        self._awake = asyncio.Event()
+        self._committing: list[asyncio.Future[None]] = []
+        self._watchers: dict[int, dict[asyncio.Future[None], bool]] = {}
+        self._cookbooks: dict[int, Cookbook] = {}
+        self._writer = ThreadPoolExecutor(1, "commit")
+        self._shapes_allowed = 1000
+
+    def wake(self) -> None:
+        self._awake.set()
+
+    async def durable(self) -> None:
+        """Return when all that has been changed so far is committed."""
+        future = asyncio.get_running_loop().create_future()
+        self._committing.append(future)
+        self.wake()
+        await future
+
+    async def changed(self, job: int, timeout_s: float, only_at_end: bool) -> None:
+        """Return when a change to the job has been committed, or at the timeout."""
+        future = asyncio.get_running_loop().create_future()
+        watchers = self._watchers.setdefault(job, {})
+        watchers[future] = only_at_end
+        timer = asyncio.get_running_loop().call_later(timeout_s, _resolve, future)
+        try:
+            await future
+        finally:
+            timer.cancel()
+            del watchers[future]
+            if not watchers:
+                del self._watchers[job]
+
+    def release_watchers(self) -> None:
+        for watchers in self._watchers.values():
+            for future in watchers:
+                _resolve(future)
+
+    def job(self, number: int) -> Job:
+        job = self.state.jobs.get(number) or (self.store.job(number) if 0 < number <= self.state.counters.job else None)
+        if job is None:
+            raise NotFoundError(f"there is no job {number}")
+        return job
+
+    def shape(self, key: str) -> Shape:
+        return self.state.shapes.get(key) or self.state.shape(key, self.store.demand(key))
+
+    def cookbook(self, job: Job) -> Cookbook:
+        found = self._cookbooks.get(job.id)
+        if found is None or found.revision != job.revision:
+            found = self._cookbooks[job.id] = Cookbook(job, self.store.spec(job.id), self.paths)
+        return found
+
+    def keep_spec(self, job: Job, spec: JobSpec) -> None:
+        self.batch.add_spec(job.id, spec)
+        self._cookbooks[job.id] = Cookbook(job, spec, self.paths)
+
+    def load(self) -> None:
+        """Start from what the store has, forgetting all that it does not."""
+        self.state, self.batch, self.keys, self._cookbooks = State(counters=self.store.counters()), Batch(), {}, {}
+        jobs, attempts = self.store.unfinished_jobs(), self.store.open_attempts()
+        for key in {key for job in jobs for _, key in job.parts} | {attempt.shape for attempt in attempts}:
+            self.shape(key)
+        for outlet in self.outlets:
+            outlet.restart()
+        control.restore(self.state, jobs, attempts)
+        self.wake()
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[State]:
+        """For calls into the core. One that fails halfway must not be committed."""
+        try:
+            yield self.state
+        except Exception as error:
+            self._discard(error)
+            raise UnavailableError(f"the server met an internal error ({error!r}); see {self.paths.log}") from error
+        self.wake()
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            state = self.state
+            is_busy = state.waiting or state.fed or state.sleepers or any(each.pending for each in state.pools.values())
+            tick = loop.call_later(TICK_S, self.wake) if is_busy else None
+            await self._awake.wait()
+            self._awake.clear()
+            if tick:
+                tick.cancel()
+            waiting, self._committing = self._committing, []
+            try:
+                await self._cycle()
+            except Exception as error:
+                self._committing += waiting
+                self._discard(error)
+                if isinstance(error, Deposed):
+                    self.stopping.set()
+                    return
+                await asyncio.sleep(PAUSE_AFTER_FAILURE_S)
+            else:
+                for future in waiting:
+                    _resolve(future)
+
+    async def _cycle(self) -> None:
+        state = self.state
+        first_attempt = state.counters.attempt
+        schedule.run(state, time.time())
+        if state.counters.attempt - first_attempt >= schedule.MAX_ASSIGNED:
+            self.wake()
+        outbox, batch, self.batch = state.take_outbox(), self.batch, Batch()
+        batch.add_outbox(outbox, state.counters)
+        actions = [outlet.prepare(outbox) for outlet in self.outlets]
+        if batch:
+            await asyncio.get_running_loop().run_in_executor(self._writer, self.store.commit, batch)
+        if self.state is not state:  # It was loaded while this commit was under way, and may lack it.
+            self._discard(None)
+            return
+        for action in actions:
+            action()
+        control.committed(state, outbox.jobs.values())
+        for _, key, _, _ in batch.specs:
+            self.keys.pop(key, None)
+        for number in self._watchers.keys() & outbox.jobs.keys():
+            for future, only_at_end in self._watchers[number].items():
+                if not only_at_end or number not in state.jobs:
+                    _resolve(future)
+        self._tidy()
+
+    def _tidy(self) -> None:
+        if len(self._cookbooks) > MAX_COOKBOOKS:
+            unsaved = {row[0] for row in self.batch.specs}
+            for number in list(self._cookbooks)[: len(self._cookbooks) - MAX_COOKBOOKS // 2]:
+                if number not in unsaved:
+                    del self._cookbooks[number]
+        if len(self.state.shapes) > self._shapes_allowed:
+            self.state.forget_unused_shapes()
+            self._shapes_allowed = 1000 + 2 * len(self.state.shapes)
+
+    def _discard(self, error: Exception | None) -> None:
+        log.error("discarding what was not committed", exc_info=error)
+        failed, self._committing = self._committing, []
+        cause = getattr(error, "orig", None) or error or "an internal error"
+        for future in failed:
+            if not future.done():
+                future.set_exception(UnavailableError(f"the change was not stored: {cause}"))
+        self.load()
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def forever(name: str, step: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
+    """Repeat `step`. A failure is logged, and ends only that turn."""
+
+    async def repeat() -> None:
+        while True:
+            try:
+                await step()
+            except Exception:
+                log.exception("%s failed", name)
+                await asyncio.sleep(PAUSE_AFTER_FAILURE_S)
+
+    return asyncio.create_task(repeat(), name=name)
+
+
+async def wait_for(event: asyncio.Event, timeout_s: float | None) -> None:
+    """Until the event is set or the time is up; then clear it."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+    event.clear()

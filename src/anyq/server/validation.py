@@ -1,0 +1,90 @@
+"""Checks on a submitted job that its types cannot express."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+from anyq.errors import InputError
+from anyq.limits import MAX_AMOUNT, MAX_PARTS, MAX_SCRIPT_BYTES, MAX_TASKS
+from anyq.spec import Command, JobSpec, Part, Request
+
+_FIELDS = "job|task|step|alias|task_alias|node|pool|script|logs"
+_TEMPLATE = re.compile(rf"(?:[^{{}}\0]++|\{{\{{|\}}\}}|\{{(?:{_FIELDS})(?::0?\d{{1,2}})?\}})*+")
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_MAY_BE_ZERO = ("memory_mib", "disk_mib", "gpus")
+
+
+def check(spec: JobSpec) -> None:
+    parts = spec["parts"]
+    _within("the number of unlike runs of tasks", len(parts), 1, MAX_PARTS)
+    size = sum(part["count"] for part in parts)
+    _within("the number of tasks", size, 1, MAX_TASKS)
+    _within("the size of the script", len(spec.get("script", "")), 0, MAX_SCRIPT_BYTES)
+    _within("the priority", spec.get("priority", 0), -(2**31), 2**31)
+    _within("the number of retries", spec.get("retries", 0), 0, 10**6)
+    _within("the array's throttle", spec.get("throttle", 1), 1, MAX_AMOUNT)
+    _within("the umask", spec.get("umask", 0), 0, 0o777)
+    _within("the length of the key", len(spec.get("key", "-")), 1, 1000)
+    if "notice" in spec:
+        _within("the notice's signal", spec["notice"]["signal"], 1, 64)
+        _within("the notice's lead", spec["notice"]["before_s"], 0, MAX_AMOUNT)
+    if "indices" in spec:
+        _check_indices(spec["indices"], size)
+    for name, value in spec.get("environment", {}).items():
+        if not name or "=" in name or "\0" in name + value:
+            raise InputError(f"the environment variable {name!r} cannot be passed to a process")
+    for part in parts:
+        _check_part(part)
+
+
+def _check_indices(indices: list[tuple[int, int, int]], size: int) -> None:
+    is_ordered = all(0 <= first <= last <= MAX_AMOUNT and step > 0 for first, last, step in indices)
+    runs = [range(first, last + 1, step) for first, last, step in indices] if is_ordered else []
+    if sum(map(len, runs)) != size or any(earlier[-1] >= later[0] for earlier, later in pairwise(runs)):
+        raise InputError("the indices must ascend, and be as many as the tasks")
+
+
+def _check_part(part: Part) -> None:
+    _within("a part's count", part["count"], 1, MAX_TASKS)
+    _within("a part's repeat", part.get("repeat", 1), 1, MAX_TASKS)
+    if "variants" in part and len(part["variants"]) * part.get("repeat", 1) < part["count"]:
+        raise InputError("a part has fewer variants than its tasks need")
+    check_request(part.get("request", {}))
+    for name in part.get("attributes", {}):
+        if not _NAME.fullmatch(name):
+            raise InputError(f"{name!r} is not an attribute name: use letters, digits and '_'")
+    for variant in part.get("variants") or [Command()]:
+        if not variant.get("argv", part["command"].get("argv")):
+            raise InputError("there is no command to run")
+        if not variant.get("cwd", part["command"].get("cwd", "")).startswith("/"):
+            raise InputError("a task's folder must be an absolute path")
+    for command in (part["command"], *part.get("variants", ())):
+        for template in _templates(command):
+            if not _TEMPLATE.fullmatch(template):
+                cause = "has a NUL character" if "\0" in template else "is not a valid template"
+                raise InputError(f"{template[:200]!r} {cause}")
+
+
+def check_request(request: Request) -> None:
+    for name, amount in request.items():
+        if isinstance(amount, int) and not isinstance(amount, bool):
+            _within(f"the request for {name}", amount, int(name not in _MAY_BE_ZERO), MAX_AMOUNT)
+    for name, amount in request.get("resources", {}).items():
+        if not _NAME.fullmatch(name) or name in ("cpus", "memory", "disk", "nodes", *_MAY_BE_ZERO):
+            raise InputError(f"{name!r} cannot be the name of a resource")
+        _within(f"the request for {name}", amount, 0, MAX_AMOUNT)
+
+
+def _templates(command: Command) -> Iterator[str]:
+    yield from command.get("argv", ())
+    yield from (value for value in command.values() if isinstance(value, str))
+    for variables in (command.get("env", {}), command.get("imitated", {})):
+        yield from (value.replace("{workdir}", "{job}") for value in variables.values())
+    if staging := command.get("staging"):
+        yield from (*staging.get("inputs", ()), *staging.get("outputs", ()))
+        yield from (name for pair in staging.get("remaps", {}).items() for name in pair)
+
+
+def _within(what: str, value: int, low: int, high: int) -> None:
+    if not low <= value <= high:
+        raise InputError(f"{what} is {value:,}; it must be from {low:,} to {high:,}")

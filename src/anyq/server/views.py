@@ -1,0 +1,317 @@
+"""Requests that change nothing. Their answers are what `--json` prints."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+
+from anyq import __version__
+from anyq.agent import recipe as recipes
+from anyq.agent.recipe import Json
+from anyq.core import control, fit, ranges
+from anyq.core.capacity import UNSTATED
+from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState
+from anyq.core.state import Pool, Shape
+from anyq.server import explain
+from anyq.server.desk import Desk
+from anyq.server.engine import Engine
+from anyq.server.recipes import Cookbook
+from anyq.server.site import Site
+from anyq.spec import JobSpec, Request
+from anyq.units import counted
+
+_STATED = ("cpus", "memory_mib", "disk_mib", "gpus", "nodes", "time_s")
+_DEFAULTS = {"cpus": 1, "gpus": 0, "nodes": 1}
+
+
+def summary(job: Job) -> Json:
+    return {
+        "id": job.id,
+        "name": job.name,
+        "state": job.state,
+        "tasks": job.size,
+        "counts": {state: count for state, count in job.counts().items() if count},
+        "priority": job.priority,
+        "note": job.note or None,
+        "submitted_at": job.submitted_at,
+        "started_at": job.started_at,
+        "ended_at": job.ended_at,
+    }
+
+
+def request_view(request: Request) -> Json:
+    return {**dict.fromkeys(_STATED), **_DEFAULTS, **request}
+
+
+class Views:
+    def __init__(self, engine: Engine, site: Site, desk: Desk) -> None:
+        self.engine, self.site, self.desk = engine, site, desk
+        self.started_at = time.time()
+
+    def server(self) -> Json:
+        paths = self.engine.paths
+        return {
+            "running": True,
+            "pid": os.getpid(),
+            "host": self.site.host,
+            "version": __version__,
+            "started_at": self.started_at,
+            "config": paths.config if self.site.config_stamp else None,
+            "state": paths.state,
+            "agents": [
+                {"pool": key[0], "node": key[1], "pid": each.pid} for key, each in self.site.agents.connections.items()
+            ],
+        }
+
+    async def jobs(self, states: list[TaskState], finished_limit: int | None) -> list[Json]:
+        def listing() -> list[Json]:
+            store, wanted = self.engine.store, states or list(TaskState)
+            found = store.jobs([each for each in wanted if each not in FINAL_STATES])
+            found += store.jobs([each for each in wanted if each in FINAL_STATES], finished_limit)
+            return [summary(job) for _, job in sorted({job.id: job for job in found}.items())]
+
+        return await asyncio.to_thread(listing)
+
+    def status(self, number: int, index: int | None) -> Json:
+        """The summary of a job, or of one task. That of a single task has its last attempt."""
+        job = self.engine.job(number)
+        book = self.engine.cookbook(job)
+        view = summary(job) | {"is_array": book.is_array}
+        if index is None and job.size > 1:
+            return view | {"next_task": book.index_at(0)}
+        position = book.span_of(index)[0]
+        active = [each for each in self.engine.state.attempts_of.get(number, {}).values() if each.position == position]
+        last = next(reversed(active or self.engine.store.attempts_of(number, (position, position + 1), None)), None)
+        state = _task_state(job, position, last) if job.size > 1 else job.state
+        view["next_task"] = book.index_at(position + 1) if position + 1 < job.size else None
+        return view | {"state": state, "counts": {state: 1}, "attempt": last and self._attempt(book, last)}
+
+    async def wait(self, number: int, index: int | None, timeout_s: float, until_change: bool) -> Json:
+        deadline = time.monotonic() + timeout_s
+        is_live = number in self.engine.state.jobs
+        while is_live and not self.engine.stopping.is_set() and (left_s := deadline - time.monotonic()) > 0:
+            if index is not None and self.status(number, index)["state"] in FINAL_STATES:
+                break
+            await self.engine.changed(number, left_s, only_at_end=index is None and not until_change)
+            is_live = number in self.engine.state.jobs and not until_change
+        view = self.status(number, index)
+        if view["state"] in FINAL_STATES and number in self.engine.state.jobs:
+            await self.engine.durable()
+            return self.status(number, index)
+        return view
+
+    async def show(self, number: int, index: int | None, limit: int | None, result: TaskState | None) -> Json:
+        engine = self.engine
+        if number in engine.state.jobs:
+            await engine.durable()
+        job = engine.job(number)
+        book, view = engine.cookbook(job), self.status(number, index)
+        span = book.span_of(index)
+        view = {name: value for name, value in view.items() if name not in ("attempt", "next_task")}
+        demand = engine.shape(job.parts[job.part_at(span[0])][1]).demand
+        view |= {
+            "format": book.spec["format"],
+            "request": request_view(demand.request),
+            "requirements": demand.requirements,
+            "rank": demand.rank,
+            "attributes": demand.attributes,
+            "retries": job.retries,
+            "throttle": job.throttle,
+            "after": [{"job": parent, "until": until} for parent, until in job.after],
+            "first_task": _first_task(book, span[0]),
+        }
+        attempts = await asyncio.to_thread(engine.store.attempts_of, number, span, limit, result)
+        return view | {"attempts": await asyncio.to_thread(lambda: [self._attempt(book, each) for each in attempts])}
+
+    def _attempt(self, book: Cookbook, attempt: Attempt) -> Json:
+        pool = self.engine.state.pools.get(attempt.pool)
+        part = book.part_at(attempt.position)
+        recipe, task = (
+            book.recipe(part, pool.terms.kind if pool else None),
+            book.task(part, attempt.position, attempt.id),
+        )
+        if recipe["is_native"] and attempt.native_id and attempt.native_id.isdigit():
+            task = task._replace(alias=int(attempt.native_id))
+        command, values = (
+            recipes.command_of(recipe, task),
+            recipes.fields(recipe, task, attempt.pool, attempt.node or "", ""),
+        )
+        has_started = attempt.started_at is not None
+        if attempt.outcome is None:
+            state = (
+                ("running" if has_started else "assigned")
+                if control.is_in_contact(self.engine.state, attempt)
+                else "out of contact"
+            )
+        return {
+            "task": task.number,
+            "attempt": attempt.id,
+            "state": attempt.outcome or state,
+            "result": attempt.result,
+            "pool": attempt.pool,
+            "node": attempt.node,
+            "native_id": attempt.native_id,
+            "exit_code": attempt.exit_code,
+            "signal": attempt.signal,
+            "reason": explain.ending(attempt) if attempt.outcome and attempt.result is not TaskState.DONE else None,
+            "started_at": attempt.started_at,
+            "ended_at": attempt.ended_at,
+            **{
+                name: recipes.stream_path(command, name, values) if has_started else None
+                for name in ("stdout", "stderr")
+            },
+        }
+
+    async def plan(self, spec: JobSpec) -> Json:
+        await self.site.refresh()
+        shaped = await self.desk.shaped(spec)
+        first, counters = shaped.shapes[shaped.parts[0][1]], self.engine.state.counters
+        job = Job(id=counters.job + 1, serial=counters.serial, name=spec["name"], parts=shaped.parts, submitted_at=0)
+        return {
+            "format": spec["format"],
+            "name": spec["name"],
+            "tasks": job.size,
+            "shapes": len(shaped.shapes),
+            "throttle": spec.get("throttle"),
+            "request": request_view(first.demand.request),
+            "requirements": first.demand.requirements,
+            "rank": first.demand.rank,
+            "attributes": first.demand.attributes,
+            "first_task": _first_task(Cookbook(job, spec, self.engine.paths), 0),
+            "pools": await self._pool_prospects(first, spec["name"]),
+        }
+
+    async def _pool_prospects(self, shape: Shape, name: str | None) -> list[Json]:
+        """With the job's `name`, also the scripts that batch pools would get."""
+        clauses, state = await self.site.assess(shape, explain=True), self.engine.state
+        prospects = []
+        for pool in state.pools.values():
+            misfit = explain.misfit(state, shape, pool, clauses)
+            prospects.append(
+                {
+                    "name": pool.name,
+                    "fits": misfit is None,
+                    "reason": misfit or explain.delay(state, shape, pool),
+                    "start_in_s": explain.start_in_s(state, shape, pool),
+                    "native_script": None if name is None else self.site.native_script(shape, pool.name, name),
+                }
+            )
+        return prospects
+
+    async def why(self, number: int, index: int | None) -> Json:
+        await self.site.settled()
+        engine = self.engine
+        job = engine.job(number)
+        book, view = engine.cookbook(job), self.status(number, index)
+        span = book.span_of(index)
+        shapes = [engine.shape(key) for key, queued in job.queued.items() if ranges.remove(list(queued), *span)]
+        attempts = [
+            each for each in engine.state.attempts_of.get(number, {}).values() if span[0] <= each.position < span[1]
+        ]
+        lines = explain.whereabouts(engine.state, attempts)
+        if view["state"] not in FINAL_STATES:
+            lines += explain.holds(engine.state, job, span, shapes)
+        elif view["state"] is TaskState.CANCELLED:
+            lines.append(f"It was cancelled{f': {job.note}' if job.note else ''}.")
+        failures = (
+            await asyncio.to_thread(engine.store.attempts_of, number, span, 1000, TaskState.FAILED)
+            if job.failed
+            else []
+        )
+        for cause, count in Counter(map(explain.ending, failures)).most_common(explain.MAX_LISTED):
+            example = next(book.index_at(each.position) for each in failures if explain.ending(each) == cause)
+            others = f" and {counted(count - 1, 'other')}" if count > 1 else ""
+            lines.append(
+                f"Task {number}.{example}{others} failed: {cause}." if book.is_array else f"It failed: {cause}."
+            )
+        shapes += [engine.shape(each.shape) for each in attempts if each.started_at is None]
+        shapes.sort(key=lambda shape: bool(fit.fitting(engine.state, shape).any()))
+        pools = await self._pool_prospects(shapes[0], None) if shapes else []
+        if pools and not any(pool["fits"] for pool in pools):
+            lines.append("No pool can run it as it is. `anyq edit` changes what it asks for.")
+        return {**{key: view[key] for key in ("id", "name", "state", "counts")}, "reasons": lines, "pools": pools}
+
+    async def pools(self) -> list[Json]:
+        await self.site.refresh()
+        attempts = self.engine.state.attempts.values()
+        tasks = Counter((attempt.pool, attempt.started_at is not None) for attempt in attempts)
+        return [
+            {
+                "name": pool.name,
+                "kind": pool.terms.kind,
+                **_condition(pool),
+                "nodes": len(pool.rows_by_name),
+                **self._capacity([rows[0] for rows in pool.rows_by_name.values()]),
+                "running": tasks[pool.name, True],
+                "pending": tasks[pool.name, False],
+                "usual_wait_s": pool.backlog_wait_s,
+            }
+            for pool in self.engine.state.pools.values()
+        ]
+
+    async def nodes(self) -> list[Json]:
+        await self.site.refresh()
+        table = self.engine.state.nodes
+        return [
+            {
+                "pool": pool.name,
+                "class": kind.name,
+                "count": len(rows),
+                "up": int(table.up[rows].sum()),
+                "nodes": list(kind.nodes),
+                "cpus": 0,
+                "memory_mib": None,
+                "disk_mib": None,
+                "gpus": 0,
+                **{name: amount for name, amount in kind.capacity.items() if name in _STATED},
+                "resources": {name: amount for name, amount in kind.capacity.items() if name not in _STATED},
+                "free_cpus": self._capacity(rows.tolist())["free_cpus"],
+                "max_time_s": kind.max_time_s,
+                "attributes": self.site.class_ad(pool.name, kind),
+            }
+            for pool in self.engine.state.pools.values()
+            for kind, rows in zip(pool.classes, pool.class_rows, strict=True)
+        ]
+
+    def _capacity(self, rows: list[int]) -> Json:
+        table, view = self.engine.state.nodes, {}
+        for resource in ("cpus", "memory_mib", "gpus"):
+            known = resource in table.total
+            view[resource] = int(table.total[resource][rows].sum()) if known else 0
+            view[f"free_{resource}"] = (
+                int((table.free[resource][rows].clip(0, UNSTATED) * table.up[rows]).sum()) if known else 0
+            )
+        return view
+
+
+def _condition(pool: Pool) -> Json:
+    if pool.problem is not None:
+        return {"state": "down", "reason": pool.problem}
+    if time.time() < pool.paused_until:
+        return {"state": "paused", "reason": pool.pause_reason}
+    return (
+        {"state": "up", "reason": None}
+        if pool.is_described
+        else {"state": "unknown", "reason": "it has not answered yet"}
+    )
+
+
+def _task_state(job: Job, position: int, last: Attempt | None) -> TaskState:
+    for state, positions in ((TaskState.HELD, job.held), (TaskState.CANCELLED, job.cancelled)):
+        if ranges.contains(positions, position):
+            return state
+    if last is None or any(ranges.contains(each, position) for each in job.queued.values()):
+        return TaskState.QUEUED
+    return last.result or (TaskState.QUEUED if last.started_at is None else TaskState.RUNNING)
+
+
+def _first_task(book: Cookbook, position: int) -> Json:
+    part = book.part_at(position)
+    recipe, task = book.recipe(part), book.task(part, position, 0)
+    command, values = recipes.command_of(recipe, task), recipes.fields(recipe, task, "POOL", "NODE", "SCRIPT")
+    return {
+        "index": task.number,
+        "argv": [argument.format_map(values) for argument in command["argv"]],
+        "cwd": command["cwd"].format_map(values),
+        **{name: recipes.stream_path(command, name, values) for name in ("stdout", "stderr")},
+    }

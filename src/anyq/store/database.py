@@ -1,0 +1,188 @@
+"""Commits batches of changes, and answers questions about what has been committed."""
+
+import hashlib
+import json
+import secrets
+import threading
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import URL, Connection, Executable, Table, bindparam, create_engine, event, select
+from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy.sql.elements import ClauseElement
+
+from anyq.core import ranges
+from anyq.core.model import FINAL_STATES, Attempt, Counters, Demand, Job, TaskState
+from anyq.core.state import Outbox
+from anyq.errors import AnyqError
+from anyq.spec import JobSpec
+from anyq.store.schema import attempts, blobs, jobs, server, specs
+from anyq.store.upgrade import upgrade
+
+Row = tuple[Any, ...]
+RETRIED = TaskState.QUEUED
+
+_decode_job = msgspec.json.Decoder(Job).decode
+
+
+class Deposed(AnyqError):
+    def __init__(self) -> None:
+        super().__init__("another server has taken over this store")
+
+
+class Batch(Struct):
+    """One commit. Its rows are plain values, so the core may go on changing while another thread writes them."""
+
+    blobs: dict[str, str] = {}
+    specs: list[Row] = []
+    retried: list[Row] = []
+    jobs: list[Row] = []
+    attempts: list[Row] = []
+    dropped: list[Row] = []
+    counters: Row = ()
+
+    def add_blob(self, body: str) -> str:
+        digest = digest_of(body)
+        self.blobs[digest] = body
+        return digest
+
+    def add_spec(self, job: int, spec: JobSpec) -> None:
+        # The standard encoder keeps bytes that are not UTF-8, which names, scripts and variables may have.
+        environment = self.add_blob(json.dumps(spec.get("environment", {})))
+        self.specs.append((job, spec.get("key"), environment, json.dumps({**spec, "environment": {}})))
+
+    def add_outbox(self, outbox: Outbox, counters: Counters) -> None:
+        self.jobs = [(job.id, job.serial, job.state, msgspec.json.encode(job).decode()) for job in outbox.jobs.values()]
+        self.attempts = list(map(msgspec.structs.astuple, outbox.attempts.values()))
+        self.dropped = [(number,) for number in outbox.dropped]
+        self.counters = msgspec.structs.astuple(counters)
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs or self.attempts or self.dropped or self.specs)
+
+
+def digest_of(body: str) -> str:
+    return hashlib.blake2b(body.encode(), digest_size=12).hexdigest()
+
+
+class Store:
+    def __init__(self, path: str) -> None:
+        """Open the store and start a new epoch: from now on, no earlier server can commit."""
+        self._engine = create_engine(URL.create("sqlite", database=path), pool_size=0)
+        event.listen(self._engine, "connect", _set_up_connection)
+        self._writer = self._engine.connect()
+        self._readers = threading.local()
+        with self._writer.begin():
+            self._writer.exec_driver_sql("BEGIN IMMEDIATE")
+            upgrade(self._writer)
+            if not self._writer.execute(server.update().values(epoch=server.c.epoch + 1)).rowcount:
+                first = {column.name: 0 for column in server.c} | {"instance": secrets.token_hex(5), "epoch": 1}
+                self._writer.execute(server.insert().values(first))
+            found = self._writer.execute(select(server.c.instance, server.c.epoch)).one()
+        self.instance: str = found.instance
+        self.epoch: int = found.epoch
+        # Compiled once, for rows as tuples: Core's own handling of parameters costs more than the database does.
+        counters: dict[str, Any] = {name: bindparam(name) for name in ("last_job", "last_attempt", "last_serial")}
+        self._fence = self._sql(server.update().values(counters).where(server.c.epoch == bindparam("ours")))
+        self._writes = {
+            "blobs": self._sql(insert(blobs).on_conflict_do_nothing()),
+            "specs": self._upsert(specs, fixed=2),
+            "jobs": self._upsert(jobs, fixed=2),
+            "retried": self._sql(
+                attempts.update().values(result=bindparam("r")).where(attempts.c.id == bindparam("i"))
+            ),
+            "attempts": self._upsert(attempts, fixed=3),
+            "dropped": self._sql(attempts.delete().where(attempts.c.id == bindparam("id"))),
+        }
+        self._job = self._sql(select(jobs.c.record).where(jobs.c.id == bindparam("id")))
+
+    def _sql(self, statement: ClauseElement) -> str:
+        return str(statement.compile(self._engine))
+
+    def _upsert(self, table: Table, fixed: int) -> str:
+        statement = insert(table)
+        changing = {column.name: statement.excluded[column.name] for column in list(table.c)[fixed:]}
+        return self._sql(statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changing))
+
+    def close(self) -> None:
+        self._writer.close()
+        self._engine.dispose()
+
+    def commit(self, batch: Batch) -> None:
+        with self._writer.begin():
+            self._writer.exec_driver_sql("BEGIN IMMEDIATE")
+            if not self._writer.exec_driver_sql(self._fence, (*batch.counters, self.epoch)).rowcount:
+                raise Deposed
+            for name, sql in self._writes.items():
+                if rows := list(batch.blobs.items()) if name == "blobs" else getattr(batch, name):
+                    self._writer.exec_driver_sql(sql, rows)
+
+    def _reader(self) -> Connection:
+        if not hasattr(self._readers, "connection"):
+            self._readers.connection = self._engine.connect()
+        connection: Connection = self._readers.connection
+        return connection
+
+    def _rows(self, query: Executable) -> Sequence[Any]:
+        return self._reader().execute(query).all()
+
+    def counters(self) -> Counters:
+        return Counters(*self._rows(select(server.c.last_job, server.c.last_attempt, server.c.last_serial))[0])
+
+    def job(self, number: int) -> Job | None:
+        rows = self._reader().exec_driver_sql(self._job, (number,)).all()
+        return _decode_job(rows[0][0]) if rows else None
+
+    def jobs(self, states: Collection[str], limit: int | None = None) -> list[Job]:
+        """The newest `limit`, oldest first."""
+        query = select(jobs.c.record).where(jobs.c.state.in_(states)).order_by(jobs.c.id.desc()).limit(limit)
+        return [_decode_job(row[0]) for row in reversed(self._rows(query))]
+
+    def unfinished_jobs(self) -> list[Job]:
+        return self.jobs([state for state in TaskState if state not in FINAL_STATES])
+
+    def job_with_key(self, key: str) -> int | None:
+        return next((row.job for row in self._rows(select(specs.c.job).where(specs.c.key == key))), None)
+
+    def job_with_serial(self, serial: int) -> int | None:
+        query = select(jobs.c.id).where(jobs.c.serial <= serial).order_by(jobs.c.serial.desc()).limit(1)
+        return next((row.id for row in self._rows(query)), None)
+
+    def spec(self, job: int) -> JobSpec:
+        joined = specs.join(blobs, specs.c.environment == blobs.c.digest)
+        body, environment = self._rows(
+            select(specs.c.body, blobs.c.body).select_from(joined).where(specs.c.job == job)
+        )[0]
+        spec: JobSpec = json.loads(body)
+        spec["environment"] = json.loads(environment)
+        return spec
+
+    def demand(self, digest: str) -> Demand:
+        return msgspec.json.decode(self._rows(select(blobs.c.body).where(blobs.c.digest == digest))[0][0], type=Demand)
+
+    def open_attempts(self) -> list[Attempt]:
+        return self._attempts(select(attempts).where(attempts.c.outcome.is_(None)).order_by(attempts.c.id))
+
+    def attempts_of(
+        self, job: int, span: tuple[int, int], limit: int | None, result: str | None = None
+    ) -> list[Attempt]:
+        query = select(attempts).where(attempts.c.job == job, attempts.c.position.between(span[0], span[1] - 1))
+        query = query.where(attempts.c.result == result) if result else query
+        return self._attempts(query.order_by(attempts.c.position, attempts.c.id).limit(limit))
+
+    def failures(self, job: int, span: tuple[int, int]) -> tuple[ranges.Ranges, list[Row]]:
+        """The positions of failed tasks, and the rows for `Batch.retried` that make them failed no longer."""
+        found = self.attempts_of(job, span, None, TaskState.FAILED)
+        return ranges.of(each.position for each in found), [(RETRIED, each.id) for each in found]
+
+    def _attempts(self, query: Executable) -> list[Attempt]:
+        names = Attempt.__struct_fields__
+        return msgspec.convert([dict(zip(names, row, strict=True)) for row in self._rows(query)], list[Attempt])
+
+
+def _set_up_connection(connection: Any, _: object) -> None:
+    connection.isolation_level = None  # We begin transactions ourselves, so that readers hold none open.
+    for pragma in ("journal_mode = WAL", "synchronous = FULL", "cache_size = -8000", "journal_size_limit = 33554432"):
+        connection.execute(f"PRAGMA {pragma}")

@@ -1,0 +1,67 @@
+"""Today's tables. A change here needs a migration, and VERSION set to it."""
+
+from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text, text
+
+VERSION = "0001"
+
+Id = BigInteger().with_variant(Integer, "sqlite")  # Only INTEGER makes a key SQLite's row id.
+metadata = MetaData()
+
+server = Table(
+    "server",
+    metadata,
+    Column("instance", Text, primary_key=True),  # Tells this store's native jobs from any other's.
+    Column("epoch", BigInteger, nullable=False),
+    Column("last_job", BigInteger, nullable=False),
+    Column("last_attempt", BigInteger, nullable=False),
+    Column("last_serial", BigInteger, nullable=False),
+)
+
+# JSON that many jobs share, by digest: demands and environments.
+blobs = Table("blobs", metadata, Column("digest", Text, primary_key=True), Column("body", Text, nullable=False))
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Id, primary_key=True, autoincrement=False),
+    Column("serial", BigInteger, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("record", Text, nullable=False),  # core.model.Job
+    Index("jobs_by_state", "state", "id"),
+    Index("jobs_by_serial", "serial"),
+)
+
+# Apart from `jobs`, so that progress does not rewrite scripts.
+specs = Table(
+    "specs",
+    metadata,
+    Column("job", Id, primary_key=True, autoincrement=False),
+    Column("key", Text),
+    Column("environment", Text, nullable=False),
+    Column("body", Text, nullable=False),  # spec.JobSpec, without its environment
+    Index("specs_by_key", "key", unique=True),
+)
+
+# The columns are the fields of core.model.Attempt, in order.
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("id", Id, primary_key=True, autoincrement=False),
+    Column("job", BigInteger, nullable=False),
+    Column("position", BigInteger, nullable=False),
+    Column("shape", Text, nullable=False),
+    Column("pool", Text, nullable=False),
+    Column("node", Text),
+    Column("assigned_at", Double, nullable=False),
+    Column("native_id", Text),
+    Column("stop", Text),
+    Column("started_at", Double),
+    Column("ended_at", Double),
+    Column("outcome", Text),
+    Column("exit_code", Integer),
+    Column("signal", Integer),
+    Column("detail", Text),
+    Column("result", Text),
+    Index("attempts_by_task", "job", "position"),
+    Index("attempts_open", "id", sqlite_where=text("outcome IS NULL"), postgresql_where=text("outcome IS NULL")),
+)
