@@ -36,6 +36,6 @@ def run(folder: str, attempt: int) -> int:
     if "CUDA_VISIBLE_DEVICES" in native:
         native["ANYQ_GPUS"] = native["CUDA_VISIBLE_DEVICES"]
     launcher = Launcher(recipe, Site(order["instance"], order["pool"], node, spool.path("scripts", attempt)), native)
-    end = supervisor.run(launcher, task, None, lambda pid: None)
+    end = supervisor.run(launcher, task, None, lambda child: None)
     spool.write("results", attempt, end)
     return int(end[4] or end[1] != "exited")

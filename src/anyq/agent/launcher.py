@@ -6,9 +6,13 @@ import errno
 import hashlib
 import os
 import shutil
+import signal
 
 from anyq.agent.recipe import Json, Site, Task, command_of, fields, marker, stream_path
 from anyq.agent.staging import Scratch
+
+# Naming them all saves the C library from asking the kernel about each.
+_SIGNALS = tuple(map(int, signal.valid_signals()))
 
 
 class CannotStart(Exception):
@@ -31,6 +35,7 @@ class Launcher:
             "ANYQ_POOL": site.pool,
         }
         self.environment = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+        os.umask(recipe.get("umask", 0o077))
         self.programs: dict[tuple[str, bytes], str] = {}
         self.script = ""
         self.scratch: Scratch | None = None
@@ -56,7 +61,6 @@ class Launcher:
 
     def _start(self, task: Task, gpus: str | None, opened: list[int]) -> int:
         recipe, site = self.recipe, self.site
-        os.umask(recipe.get("umask", 0o077))
         if "script" in recipe and not os.path.exists(self.script):
             self.script = self._keep(recipe["script"], "script")
         command, values = command_of(recipe, task), fields(recipe, task, site.pool, site.node, self.script)
@@ -104,7 +108,9 @@ class Launcher:
     def _spawn(self, argv: list[str], environment: dict[bytes, bytes], actions: list[tuple[int, ...]]) -> int:
         program = argv[0] if "/" in argv[0] else self._find(argv[0], environment.get(b"PATH", os.defpath.encode()))
         try:
-            return os.posix_spawn(program, argv, environment, file_actions=actions, setsid=True, setsigmask=())
+            return os.posix_spawn(
+                program, argv, environment, file_actions=actions, setpgroup=0, setsigmask=(), setsigdef=_SIGNALS
+            )
         except OSError as error:
             if error.errno == errno.ENOEXEC:  # A script without a #! line, which a shell would run too.
                 return self._spawn(["/bin/sh", program, *argv[1:]], environment, actions)

@@ -36,7 +36,7 @@ class Orphan(Child):
         ours = [
             each
             for each in alive
-            if (each.session == self.pid and not self.was_missed) or processes.has_variable(each.pid, self.variable)
+            if (each.group == self.pid and not self.was_missed) or processes.has_variable(each.pid, self.variable)
         ]
         return ours + processes.descendants(alive, [each.pid for each in ours])
 

@@ -16,7 +16,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 class Process(NamedTuple):
     pid: int
     parent: int
-    session: int
+    group: int
     born_s: float  # Since the machine started.
     cpu_s: float  # With that of the children that it has waited for.
     is_zombie: bool
@@ -48,7 +48,7 @@ def look_up(pid: int) -> Process | None:
         return None
     cpu_s = sum(map(int, fields[11:15])) / _TICKS_PER_S
     born_s = int(fields[19]) / _TICKS_PER_S
-    return Process(pid, int(fields[1]), int(fields[3]), born_s, cpu_s, fields[0] == b"Z", int(fields[-1]))
+    return Process(pid, int(fields[1]), int(fields[2]), born_s, cpu_s, fields[0] == b"Z", int(fields[-1]))
 
 
 def is_alive(pid: int, born_by_s: float) -> bool:

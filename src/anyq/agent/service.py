@@ -18,7 +18,7 @@ from anyq.agent.slots import Slots
 from anyq.agent.supervisor import End
 
 PROTOCOL = 1
-REPORT_EVERY_S = 0.025
+REPORT_EVERY_S = 0.05
 RETRY_S = 0.2
 TIDY_AFTER_S = 60.0
 
@@ -56,7 +56,7 @@ class Service:
                         continue
             except OSError:
                 self._hang_up()
-                if slots.is_idle:
+                if not slots.busy:
                     return
             events = self.poller.poll(wait_s)
             for spawner in [slots.by_pipe[descriptor] for descriptor, _ in events if descriptor in slots.by_pipe]:

@@ -15,6 +15,8 @@ from anyq.agent.recipe import Json, Site, Task
 from anyq.agent.spawner import Spawner
 from anyq.agent.supervisor import End
 
+MAX_STINT = 16
+
 
 class Slots:
     def __init__(self, site: Site, journals: str, poller: select.epoll) -> None:
@@ -22,7 +24,7 @@ class Slots:
         self.gpus: list[str] = []
         self.recipes: dict[str, Json] = {}
         self.queues: dict[str, deque[tuple[Json, Task]]] = {}
-        self.running: dict[int, Spawner] = {}  # By attempt.
+        self.busy: dict[Spawner, Begun] = {}  # The open slots.
         self.by_pipe: dict[int, Spawner] = {}
         self.idle: list[Spawner] = []
         self.adopted: list[Spawner] = []
@@ -36,16 +38,17 @@ class Slots:
     def recover(self) -> None:
         """Take up what earlier agents left."""
         for name in os.listdir(self.journals):
-            if not name.startswith("."):
-                spawner = Spawner(os.path.join(self.journals, name))
-                history = journal.read(spawner.path)
-                if history.begun and spawner.is_alive():
-                    self.ended += history.ended
-                    spawner.begun = history.begun
-                    self.running[history.begun.attempt] = spawner
-                    self.adopted.append(spawner)
-                else:
-                    self._bury(spawner)
+            if name.startswith("."):
+                continue
+            spawner = Spawner(os.path.join(self.journals, name))
+            while (history := journal.read(spawner.path)).begun and history.begun.attempts[1:] and spawner.is_alive():
+                time.sleep(0.01)  # Its stint is about to be cut short.
+            if history.begun and spawner.is_alive():
+                self.ended += history.ended
+                self.busy[spawner] = history.begun
+                self.adopted.append(spawner)
+            else:
+                self._bury(spawner)
 
     def obey(self, orders: Json) -> None:
         if orders.get("forget"):
@@ -53,92 +56,110 @@ class Slots:
         self.recipes.update(orders.get("recipes", {}))
         for shape, key, tasks in orders.get("assign", ()):
             recipe = self.recipes[key]
-            self.queues.setdefault(shape, deque()).extend([(recipe, Task(*task)) for task in tasks])
-        if unwanted := {*orders.get("recall", ()), *orders.get("kill", ())}:
-            for shape, queue in self.queues.items():
-                self.returned += [task.attempt for _, task in queue if task.attempt in unwanted]
-                self.queues[shape] = deque(entry for entry in queue if entry[1].attempt not in unwanted)
-            self.queues = {shape: queue for shape, queue in self.queues.items() if queue}
-        for attempt in orders.get("kill", ()):
-            if attempt in self.running:
-                self.running[attempt].cancel()
+            self.queues.setdefault(shape, deque()).extend([(recipe, Task._make(task)) for task in tasks])
+        self._take_back(set(orders.get("recall", ())), set(orders.get("kill", ())))
         for shape, (count, gpus_each) in orders.get("open", {}).items():
             for _ in range(count):
                 gpus = self._free_gpus()[:gpus_each] if gpus_each else []
                 if len(gpus) == gpus_each:
-                    self._continue(shape, gpus)
+                    self._continue(shape, gpus, 1)
                 else:
                     self._close(shape)
 
+    def _take_back(self, recall: set[int], kill: set[int]) -> None:
+        if not (unwanted := recall | kill):
+            return
+        for shape, queue in self.queues.items():
+            self.returned += [task.attempt for _, task in queue if task.attempt in unwanted]
+            self.queues[shape] = deque(entry for entry in queue if entry[1].attempt not in unwanted)
+        self.queues = {shape: queue for shape, queue in self.queues.items() if queue}
+        for spawner, begun in self.busy.items():
+            if len(begun.attempts) > 1:
+                spawner.recall |= recall.intersection(begun.attempts)
+                spawner.kill |= kill.intersection(begun.attempts)
+            elif begun.attempts[0] in kill:
+                spawner.cancel()
+
     def collect(self, spawner: Spawner) -> None:
         """Its pipe is readable."""
-        end = spawner.result()
-        if end is None or spawner.begun is None:
-            if spawner in self.idle:
-                self.idle.remove(spawner)
+        news = spawner.news()
+        if news is None or spawner not in self.busy:
             self._bury(spawner)
             return
-        begun, spawner.begun = spawner.begun, None
-        if spawner.tasks_left > 0 and end[1] != "lost":
+        ends, is_running = news
+        begun = self._settle(spawner, ends, is_running)
+        if is_running:
+            return
+        if spawner.tasks_left > 0 and ends[-1][1] != "lost":
             self.idle.append(spawner)
         else:
             self._retire(spawner)
-        self._finish(begun, end)
+        share = len(self.queues.get(begun.shape, ())) // (len(self.busy) + 1)
+        self._continue(begun.shape, begun.gpus, min(MAX_STINT, share // 2))
+
+    def _settle(self, spawner: Spawner, ends: list[End], is_running: bool) -> Begun:
+        """Account for a stint: `ends` are over, the next may be running, and the rest go back in the queue."""
+        begun = self.busy.pop(spawner)
+        self.ended += ends
+        self.started.pop(begun.attempts[0], None)
+        if is_running:
+            attempt = begun.attempts[len(ends)]
+            self.started[attempt] = (ends[-1][3] if ends else None) or begun.started_at
+            begun = self.busy[spawner] = begun._replace(attempts=[attempt], started_at=self.started[attempt])
+        if rest := spawner.tasks[len(ends) + is_running :]:
+            self.queues.setdefault(begun.shape, deque()).extendleft((spawner.recipe, task) for task in reversed(rest))
+        recall, kill, spawner.recall, spawner.kill, spawner.tasks = spawner.recall, spawner.kill, set(), set(), []
+        self._take_back(recall, kill)
+        return begun
 
     def check_adopted(self) -> None:
         for spawner in [each for each in self.adopted if not each.is_alive()]:
             self.adopted.remove(spawner)
             self._bury(spawner)
 
-    @property
-    def is_idle(self) -> bool:
-        return not self.running
-
     def holdings(self) -> Json:
         """A fresh start for the server, in place of the changes that it has not heard of."""
         self.started, self.returned, self.closed = {}, [], {}
+        queued = [task.attempt for queue in self.queues.values() for _, task in queue]
         return {
-            "running": [[each.begun.attempt, each.begun.started_at] for each in self.running.values() if each.begun],
-            "queued": [task.attempt for queue in self.queues.values() for _, task in queue],
+            "running": [[begun.attempts[0], begun.started_at] for begun in self.busy.values()],
+            "queued": queued + [attempt for begun in self.busy.values() for attempt in begun.attempts[1:]],
         }
 
     def tidy(self) -> None:
-        if self.is_idle:
+        if not self.busy:
             shutil.rmtree(self.site.folder, ignore_errors=True)
 
-    def _continue(self, shape: str, gpus: list[str]) -> None:
-        """Give a slot its next task, or close it."""
+    def _continue(self, shape: str, gpus: list[str], at_most: int) -> None:
+        """Give a slot its next stint, or close it."""
         while queue := self.queues.get(shape):
             recipe, task = queue.popleft()
+            tasks = [task]
+            while len(tasks) < at_most and queue and queue[0][0] is recipe and "staging" not in recipe["command"]:
+                tasks.append(queue.popleft()[1])
             if not queue:
                 del self.queues[shape]
-            begun = Begun(task.attempt, shape, gpus, time.time(), recipe.get("time_s"))
+            begun = Begun([task.attempt for task in tasks], shape, gpus, time.time(), recipe.get("time_s"))
             try:
-                self._start(begun, recipe, task)
+                self._start(begun, recipe, tasks)
                 return
             except OSError as error:
                 detail = f"the agent cannot start it: {explain(error)}"
-                self.ended.append([task.attempt, "lost", begun.started_at, None, None, None, detail])
+                self.ended += [[each, "lost", begun.started_at, None, None, None, detail] for each in begun.attempts]
         self._close(shape)
 
-    def _start(self, begun: Begun, recipe: Json, task: Task) -> None:
+    def _start(self, begun: Begun, recipe: Json, tasks: list[Task]) -> None:
         if not self.idle:
             self.idle.append(self._fork())
-        self.idle[-1].run(begun, recipe, task, ",".join(begun.gpus) if self.gpus else None)
-        self.running[task.attempt] = self.idle.pop()
-        self.started[task.attempt] = begun.started_at
-
-    def _finish(self, begun: Begun, end: End) -> None:
-        del self.running[begun.attempt]
-        self.started.pop(begun.attempt, None)
-        self.ended.append(end)
-        self._continue(begun.shape, begun.gpus)
+        self.idle[-1].run(begun, recipe, tasks, ",".join(begun.gpus) if self.gpus else None)
+        self.busy[self.idle.pop()] = begun
+        self.started[begun.attempts[0]] = begun.started_at
 
     def _close(self, shape: str) -> None:
         self.closed[shape] = self.closed.get(shape, 0) + 1
 
     def _free_gpus(self) -> list[str]:
-        taken = {gpu for each in self.running.values() if each.begun for gpu in each.begun.gpus}
+        taken = {gpu for begun in self.busy.values() for gpu in begun.gpus}
         return [gpu for gpu in self.gpus if gpu not in taken]
 
     def _fork(self) -> Spawner:
@@ -150,6 +171,8 @@ class Slots:
     def _retire(self, spawner: Spawner) -> None:
         if self.by_pipe.pop(spawner.results, None):
             self.poller.unregister(spawner.results)
+        if spawner in self.idle:
+            self.idle.remove(spawner)
         spawner.close()
         self.spent_journals.append(spawner.path)
 
@@ -157,17 +180,26 @@ class Slots:
         """Settle what a spawner that is gone has left, by its journal."""
         history = journal.read(spawner.path)
         self._retire(spawner)
-        begun = spawner.begun or history.begun
+        begun = self.busy.get(spawner) or history.begun
         ends = {end[0]: end for end in history.ended}
-        last = ends.pop(begun.attempt, None) if begun else None
+        own = [ends.pop(attempt) for attempt in (begun.attempts if begun else ()) if attempt in ends]
         self.ended += ends.values()  # The server ignores those that it has already.
-        if begun is None or self.running.get(begun.attempt, spawner) is not spawner:
+        if begun is None or any(
+            other is not spawner and each.attempts[0] == begun.attempts[0] for other, each in self.busy.items()
+        ):
             return
-        self.running[begun.attempt] = spawner
-        if last is None and spawner.writer is None:
-            last = [begun.attempt, "lost", begun.started_at, None, None, None, f"{self.site.node} was restarted"]
-        if last is not None:
-            self._finish(begun, last)
-        else:
-            guardian = self.running[begun.attempt] = self._fork()
+        self.busy[spawner] = begun
+        unfinished = history.begun is not None and len(own) < len(begun.attempts)
+        if unfinished and spawner.writer is None:
+            detail = f"{self.site.node} was restarted"
+            own.append([begun.attempts[len(own)], "lost", begun.started_at, None, None, None, detail])
+        elif unfinished:
+            guardian, was_cancelled = self._fork(), begun.attempts[len(own)] in spawner.kill
+            begun = self.busy[guardian] = self._settle(spawner, own, is_running=True)
+            del self.busy[spawner]
             guardian.guard(begun, history.spawned)
+            if was_cancelled:
+                guardian.cancel()
+            return
+        self._settle(spawner, own, is_running=False)
+        self._continue(begun.shape, begun.gpus, 1)

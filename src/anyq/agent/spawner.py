@@ -1,4 +1,8 @@
-"""A long-lived process that is the parent of one task after another, and finishes the present one if the agent dies."""
+"""A long-lived process that is the parent of one task after another, and finishes the present one if the agent dies.
+
+It is given a stint: one task or several, which saves the agent a turn for each. A stint is cut short after STINT_S,
+so that neither a result nor a task that has not started is ever stuck behind a long one.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import marshal
 import os
 import signal
 import sys
+import time
 import traceback
 from typing import Any, NoReturn
 
@@ -15,9 +20,10 @@ from anyq.agent.journal import Begun
 from anyq.agent.launcher import Launcher
 from anyq.agent.orphan import Orphan
 from anyq.agent.recipe import Json, Site, Task, marker
-from anyq.agent.supervisor import End
+from anyq.agent.supervisor import Child, End
 
-TASKS_PER_SPAWNER = 20_000  # Bounds its journal.
+STINT_S = 0.05
+TASKS_PER_SPAWNER = 5000  # Bounds its journal.
 
 
 class Spawner:
@@ -26,9 +32,11 @@ class Spawner:
     def __init__(self, path: str) -> None:
         self.path = path
         self.writer = journal.writer_of(os.path.basename(path))
-        self.begun: Begun | None = None
         self.orders = self.results = self.journal = -1
-        self.recipe: Json | None = None
+        self.recipe: Json = {}
+        self.tasks: list[Task] = []
+        self.recall: set[int] = set()  # These two wait until it is known how far the stint has got.
+        self.kill: set[int] = set()
         self.tasks_left = 0
 
     @classmethod
@@ -51,9 +59,9 @@ class Spawner:
         spawner.orders, spawner.results, spawner.journal, spawner.tasks_left = orders, results, log, TASKS_PER_SPAWNER
         return spawner
 
-    def run(self, begun: Begun, recipe: Json, task: Task, gpus: str | None) -> None:
-        self._order(begun, ("run", None if recipe is self.recipe else recipe, tuple(task), gpus))
-        self.recipe = recipe
+    def run(self, begun: Begun, recipe: Json, tasks: list[Task], gpus: str | None) -> None:
+        self._order(begun, ("run", tuple(begun), None if recipe is self.recipe else recipe, [*map(tuple, tasks)], gpus))
+        self.recipe, self.tasks = recipe, tasks
 
     def guard(self, begun: Begun, spawned: tuple[int, float] | None) -> None:
         """Take over a task from a spawner that was killed."""
@@ -61,16 +69,17 @@ class Spawner:
         self.tasks_left = 0
 
     def _order(self, begun: Begun, order: tuple[Any, ...]) -> None:
-        journal.note(self.journal, ["begun", *begun])
-        self.begun = begun
-        self.tasks_left -= 1
-        with contextlib.suppress(BrokenPipeError):  # Its death shows on the other pipe.
+        journal.note_begun(self.journal, begun)
+        self.tasks_left -= len(begun.attempts)
+        try:
             _write(self.orders, order)
+        except BrokenPipeError:  # Its death shows on the other pipe.
+            return
 
-    def result(self) -> End | None:
-        """None if the spawner has died."""
-        end: End | None = _read(self.results)
-        return end
+    def news(self) -> tuple[list[End], bool] | None:
+        """What has ended, and whether the next task is running; no later one will. None if the spawner has died."""
+        news: tuple[list[End], bool] | None = _read(self.results)
+        return news
 
     def cancel(self) -> None:
         """The signal may come too late for this task, so the spawner gets no other."""
@@ -97,24 +106,14 @@ def _write(descriptor: int, message: Any) -> None:
 
 
 def _read(descriptor: int) -> Any:
-    """Only one message is ever under way on a pipe."""
-    data = os.read(descriptor, 4096)
-    while len(data) < 4 + int.from_bytes(data[:4], "big"):
-        more = os.read(descriptor, 65536)
-        if not more:
-            return None
-        data += more
-    return marshal.loads(data[4:])
+    """None at the end of the pipe."""
+    size, body = int.from_bytes(os.read(descriptor, 4), "big"), b""
+    while len(body) < size and (more := os.read(descriptor, size - len(body))):
+        body += more
+    return marshal.loads(body) if 0 < size == len(body) else None
 
 
 def _serve(site: Site, orders: int, results: int, log: int) -> NoReturn:
-    def note(line: list[Any]) -> None:
-        with contextlib.suppress(OSError):  # A full disk must not end a task; the pipe still carries the result.
-            journal.note(log, line)
-
-    def spawned(pid: int) -> None:
-        note(["spawned", pid, processes.uptime_s()])
-
     try:
         os.setsid()
         for name in os.listdir("/proc/self/fd"):
@@ -124,18 +123,13 @@ def _serve(site: Site, orders: int, results: int, log: int) -> NoReturn:
         sys.stderr = open(os.dup(2), "w", buffering=1)  # noqa: SIM115
         supervisor.prepare()
         while order := _read(orders):
+            begun = Begun(*order[1])
             if order[0] == "guard":
-                if order[2]:
-                    note(["spawned", *order[2]])
-                end = _guard(site, Begun(*order[1]), order[2])
-            else:
-                if order[1] is not None:
-                    launcher = Launcher(order[1], site)
-                end = supervisor.run(launcher, Task(*order[2]), order[3], spawned)
-            note(["ended", *end])
-            _write(results, end)
-            if end[1] == "lost":
-                break
+                _write(results, ([_guard(site, begun, order[2], log)], False))
+                continue
+            if order[2] is not None:
+                launcher = Launcher(order[2], site)
+            _Stint(begun, results, log).work(launcher, order[3], order[4])
     except BrokenPipeError:
         pass
     except BaseException:
@@ -144,12 +138,49 @@ def _serve(site: Site, orders: int, results: int, log: int) -> NoReturn:
         os._exit(0)
 
 
-def _guard(site: Site, begun: Begun, spawned: tuple[int, float] | None) -> End:
-    orphan = Orphan(*(spawned or (0, 0.0)), marker(site.instance, begun.attempt))
+class _Stint:
+    def __init__(self, begun: Begun, results: int, log: int) -> None:
+        self.begun, self.results, self.log = begun, results, log
+        self.ends: list[End] = []
+        self.is_open = len(begun.attempts) > 1
+        self.until_s = processes.uptime_s() + STINT_S
+
+    def work(self, launcher: Launcher, tasks: list[tuple[Any, ...]], gpus: str | None) -> None:
+        for task in tasks:
+            end = supervisor.run(launcher, Task._make(task), gpus, self._spawned)
+            journal.note_ended(self.log, end)
+            self.ends.append(end)
+            if not self.is_open or end[1] == "lost" or processes.uptime_s() > self.until_s:
+                break
+        if self.is_open and len(self.ends) < len(tasks):
+            self._narrow([])
+        _write(self.results, (self.ends, False))
+
+    def _spawned(self, child: Child) -> None:
+        now_s, started_at = processes.uptime_s(), time.time()
+        journal.note_spawned(self.log, child.pid, now_s)
+        if self.is_open and not child.is_gone_within(max(0, self.until_s - now_s)):
+            self.begun, self.is_open = self.begun._replace(started_at=started_at), False
+            self._narrow([self.begun.attempts[len(self.ends)]])
+            journal.note_spawned(self.log, child.pid, now_s)
+            with contextlib.suppress(BrokenPipeError):
+                _write(self.results, (self.ends, True))
+                self.ends = []
+
+    def _narrow(self, attempts: list[int]) -> None:
+        with contextlib.suppress(OSError):
+            journal.note_begun(self.log, self.begun._replace(attempts=attempts))
+
+
+def _guard(site: Site, begun: Begun, spawned: tuple[int, float] | None, log: int) -> End:
+    (attempt,) = begun.attempts
+    orphan = Orphan(*(spawned or (0, 0.0)), marker(site.instance, attempt))
     if spawned is None and (found := orphan.members()):
         first = min(found, key=lambda each: (each.born_s, each.pid))
-        orphan = Orphan(first.pid, first.born_s, marker(site.instance, begun.attempt))
-    end = supervisor.watch(orphan, begun.attempt, begun.started_at, {"time_s": begun.time_s})
+        orphan = Orphan(first.pid, first.born_s, marker(site.instance, attempt))
+    journal.note_spawned(log, orphan.pid, orphan.born_by_s)
+    end = supervisor.watch(orphan, attempt, begun.started_at, {"time_s": begun.time_s})
     if orphan.was_missed:
         end[1], end[6] = "lost", "it was killed together with its agent"
+    journal.note_ended(log, end)
     return end

@@ -23,14 +23,14 @@ LINGER_S = 1.0  # For helpers such as `tee` to finish after the first process ha
 CANCEL = signal.SIGRTMIN + 1
 _PASSED_ON = {signal.SIGUSR1, signal.SIGUSR2}
 _WATCHED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, CANCEL, *_PASSED_ON}
+_EXITS = (int(signal.SIGCHLD),)
 _FOREVER_S = 86400.0
 
 
 def prepare() -> None:
-    """Call once in a process that will supervise. Tasks inherit neither ignored signals nor our streams."""
+    """Call once in a process that will supervise."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_WATCHED, signal.SIGPIPE, signal.SIGXFSZ})
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.adopt_orphans()
     null = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):
@@ -47,23 +47,28 @@ class Child:
         self.pid = pid
         self.has_exited = False
         self.wait_status: int | None = None
+        self.is_gone = False
 
     def any_left(self) -> bool:
         try:
-            while True:
+            while not self.is_gone:
                 pid, status = os.waitpid(-1, os.WNOHANG)
                 if pid == 0:
                     return True
                 if pid == self.pid:
                     self.has_exited, self.wait_status = True, status
         except ChildProcessError:
-            return False
+            self.is_gone = True
+        return False
+
+    def is_gone_within(self, seconds: float) -> bool:
+        return signal.sigtimedwait(_EXITS, seconds) is not None and not self.any_left()
 
     def members(self) -> list[processes.Process]:
         return processes.descendants(processes.everyone(), [os.getpid()])
 
 
-def run(launcher: Launcher, task: Task, gpus: str | None, spawned: Callable[[int], None]) -> End:
+def run(launcher: Launcher, task: Task, gpus: str | None, spawned: Callable[[Child], None]) -> End:
     started_at, recipe = time.time(), launcher.recipe
     cpu_before_s = _reaped_cpu_s() if "cpu_time_s" in recipe else 0
     try:
@@ -71,8 +76,9 @@ def run(launcher: Launcher, task: Task, gpus: str | None, spawned: Callable[[int
     except CannotStart as error:
         end: End = [task.attempt, "broken", started_at, time.time(), error.exit_code, None, str(error)]
     else:
-        spawned(pid)
-        end = watch(Child(pid), task.attempt, started_at, recipe, cpu_before_s)
+        child = Child(pid)
+        spawned(child)
+        end = watch(child, task.attempt, started_at, recipe, cpu_before_s)
         if launcher.scratch:
             _bring_back(launcher, end)
     if end[6]:
@@ -83,7 +89,8 @@ def run(launcher: Launcher, task: Task, gpus: str | None, spawned: Callable[[int
 
 
 def watch(child: Child, attempt: int, started_at: float, limits: Json, cpu_before_s: float = 0) -> End:
-    outcome, detail = _until_exit(child, started_at, limits, cpu_before_s)
+    is_success = child.wait_status == 0
+    outcome, detail = ("exited", None) if is_success else _until_exit(child, started_at, limits, cpu_before_s)
     if child.any_left():
         _end_tree(child, LINGER_S if child.has_exited else 0)
     ended_at, status = time.time(), child.wait_status
@@ -109,7 +116,7 @@ def _until_exit(child: Child, started_at: float, limits: Json, cpu_before_s: flo
             os.kill(child.pid, notice["signal"])
             notice = None
         wait_s = min(left_s - (notice["before_s"] if notice else 0), cpu_check_s, child.poll_s)
-        received = signal.sigtimedwait(_WATCHED, wait_s)
+        received = signal.sigtimedwait(_WATCHED, 0 if child.has_exited else wait_s)
         child.any_left()
         number = received.si_signo if received else signal.SIGCHLD
         if number in _PASSED_ON and not child.has_exited:
@@ -142,7 +149,7 @@ def _outlasts(child: Child, seconds: float) -> bool:
         left_s = deadline - time.monotonic()
         if left_s <= 0:
             return True
-        signal.sigtimedwait([signal.SIGCHLD], min(left_s, child.poll_s))
+        signal.sigtimedwait(_EXITS, min(left_s, child.poll_s))
     return False
 
 

@@ -7,7 +7,7 @@ from anyq.core.model import Attempt, End, Job, Outcome, Stop
 from anyq.core.state import Agent, Lane, Shape, State
 from anyq.nodes import NodeClass
 
-AHEAD_S = 0.1  # Enough work to keep slots busy while a report is committed and answered.
+AHEAD_S = 0.25  # Enough work to keep slots busy while a report is committed and answered.
 MAX_AHEAD = 4000
 SHORT_TASK_S = 0.5  # Fetching a longer task ahead saves nothing that counts.
 

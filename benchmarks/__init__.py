@@ -1,0 +1,1 @@
+"""anyq beside its peers. docs/performance.md has the method and the present figures."""

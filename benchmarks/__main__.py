@@ -1,0 +1,34 @@
+import argparse
+import compileall
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import anyq
+from benchmarks import local
+
+SUITES = {"tasks": local.tasks, "array": local.array, "submit": local.submit}
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if not arguments.inside:
+        # Some peers listen on every address, without authentication, so everything gets a network of its own.
+        user = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
+        os.execvp("unshare", ["unshare", "--net", *user, sys.executable, "-m", "benchmarks", "--inside", *sys.argv[1:]])
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True, env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"})
+    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # For the peers' workers.
+    compileall.compile_dir(Path(anyq.__file__).parent, quiet=1)
+    for name in arguments.suites or SUITES:
+        print(f"\n{name}: {SUITES[name].__doc__}", flush=True)
+        SUITES[name](arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
