@@ -94,7 +94,8 @@ def parsl(count):
     with parsl_app() as app:
 
         def run(count):
-            assert not any([future.result() for future in [app() for _ in range(count)]])
+            futures = [app() for _ in range(count)]
+            assert not any(future.result() for future in futures)
 
         return rate(run, count)
 

@@ -16,6 +16,7 @@ _TOKEN = re.compile(
 )
 _DEPTH = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 _SCOPES = {"my", "target", "other", "parent", "self", "root", "toplevel"}
+_KEYWORDS = {"true", "false", "undefined", "error", "is", "isnt"}
 _COMPUTED_NAMES = {"eval", "unparse", "unresolved"}
 _VOLATILE = {"time", "currenttime", "random", "formattime", "abstime", "daytime", "timezoneoffset", "userhome"}
 
@@ -49,6 +50,13 @@ def reads(text: str) -> Reads:
     )
     anything = whole_ad or not names.isdisjoint(_COMPUTED_NAMES) or any("\\" in name for name in names)
     return Reads(frozenset(names), anything, anything or not names.isdisjoint(_VOLATILE))
+
+
+def attributes(text: str) -> list[str]:
+    """The names that it mentions as attributes, as they are written."""
+    words = [token[0] for token in _tokens(text)]
+    names = [word for word, following in zip(words, [*words[1:], ""], strict=False) if following not in ("(", ".")]
+    return list(dict.fromkeys(name for name in names if name.isidentifier() and name.lower() not in _KEYWORDS))
 
 
 @lru_cache(maxsize=50_000)

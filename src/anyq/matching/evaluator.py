@@ -9,8 +9,8 @@ import htcondor2  # type: ignore[import-untyped]  # noqa: F401 - It turns on HTC
 import numpy as np
 from numpy.typing import NDArray
 
-from anyq.matching.clauses import is_one_expression, reads, split
-from anyq.matching.columns import Columns
+from anyq.matching.clauses import attributes, is_one_expression, reads, split
+from anyq.matching.columns import Column, Columns
 from anyq.matching.messages import Clause, Matched
 from anyq.nodes import Ad
 
@@ -72,8 +72,8 @@ class Evaluator:
             fails = rows & (self._evaluate(text, of_job, job, rows) == 0)
             matches &= ~fails
             if explain and fails.any():
-                names = [name for name in sorted(reads(text).names) if name in self.nodes.by_name]
-                values = {name: self._distinct(name, fails) for name in names if of_job and name not in job}
+                names = [name for name in attributes(text) if of_job and name.lower() not in job]
+                values = {name: self._distinct(name.lower(), fails) for name in names}
                 clauses.append(Clause(text, of_job, fails.tobytes(), values))
         rank = self._evaluate(job["rank"], True, job, matches) if "rank" in job else np.zeros(0)
         node_rank = np.zeros(self.nodes.size)
@@ -90,7 +90,7 @@ class Evaluator:
         return [(column.texts[code] or default, self.nodes.present & (column.codes == code)) for code in codes]
 
     def _distinct(self, name: str, rows: NDArray[np.bool_]) -> list[str]:
-        column = self.nodes.by_name[name]
+        column = self.nodes.by_name.get(name) or Column(self.nodes.size)
         return [column.texts[code] or "undefined" for code in np.unique(column.codes[rows])[:5].tolist()]
 
     def _closure(self, text: str, job: Ad) -> tuple[set[str], bool]:

@@ -52,7 +52,7 @@ def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str
             reasons.setdefault(_ruled_out(state, shape, pool, rows, clauses), []).append(kind.name)
         elif obstacle.what != "queue":
             reasons.setdefault(_shortfall(largest[obstacle.what]), []).append(kind.name)
-    if len(reasons) == 1 and not clauses:
+    if len(reasons) == 1:
         where = f" in partition {' or '.join(shape.demand.queues)}" if "queue" in largest else ""
         return next(iter(reasons)) + where
     return "; ".join(f"on {listed(names)}: {reason}" for reason, names in list(reasons.items())[:MAX_LISTED])

@@ -1,0 +1,60 @@
+import contextlib
+import os
+
+import pytest
+
+from tests import testbed
+from tests.system.user import LOCAL, User, batch_pool
+from tests.testbed import wait_until
+
+QUEUES = {
+    "SLURM_CONF": (("squeue", "-h", "-o", "%i"), ("scancel", "--me")),
+    "CONDOR_CONFIG": (("condor_q", "-af", "ClusterId"), ("condor_rm", "-all")),
+    "SGE_ROOT": (("qstat",), ("qdel", "-u", testbed.USER)),
+}
+
+
+def native_queue(bed):
+    (listing, _) = next(commands for variable, commands in QUEUES.items() if variable in bed.env)
+    return bed.run(*listing).stdout.split()
+
+
+def _empty(bed):
+    (_, removal) = next(commands for variable, commands in QUEUES.items() if variable in bed.env)
+    if bed.folder.exists() and native_queue(bed):
+        bed.run(*removal, check=False)
+        wait_until(lambda: not native_queue(bed))
+
+
+@pytest.fixture
+def make_user():
+    with contextlib.ExitStack() as stack:
+        users = []
+
+        def make(config=LOCAL, *beds):
+            folder = stack.enter_context(testbed.shared_folder(testbed.USER if beds else os.geteuid()))
+            users.append(user := User(folder, config, beds))
+            for bed in beds:
+                stack.callback(_empty, bed)
+            stack.callback(user.leave)
+            return user
+
+        yield make
+        logs = [user.log() for user in users if not getattr(user, "expects_errors", False)]
+    assert not any("Traceback" in log for log in logs), "\n".join(logs)
+
+
+@pytest.fixture
+def anyq(make_user):
+    return make_user()
+
+
+@pytest.fixture(params=["local", "slurm", "htcondor"])
+def on_each_pool(request, make_user):
+    """A user whose one pool is named after its kind."""
+    if request.param == "local":
+        user = make_user(LOCAL.replace("here", "local"))
+    else:
+        user = make_user(batch_pool(request.param), request.getfixturevalue(request.param))
+    user.pool = request.param
+    return user
