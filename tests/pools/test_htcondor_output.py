@@ -17,7 +17,8 @@ def slot(name, **attributes):
 
 
 def described(*slots, **answers):
-    site = {"FILESYSTEM_DOMAIN": "site\n", "MAX_JOBS": "", "condor_status": json.dumps(slots)}
+    site = {"FILESYSTEM_DOMAIN": "site\n", "ARCH": "X86_64\n", "OPSYS": "LINUX\n", "MAX_JOBS": ""}
+    site |= {"condor_status": json.dumps(slots)}
     adapter = make_adapter("htcondor", CannedRunner(site | answers), "t-")
     return adapter, asyncio.run(adapter.describe()).classes
 
@@ -45,6 +46,12 @@ def test_slots_that_cannot_see_our_files_are_left_out():
     assert list(near.nodes) == ["near"]
     with pytest.raises(PoolUnreachable, match="no slot shares"):
         described(slot("far", FileSystemDomain="elsewhere"))
+
+
+def test_slots_of_another_platform_are_left_out():
+    platforms = {"ours": ("x86_64", "LINUX"), "arm": ("aarch64", "LINUX"), "windows": ("X86_64", "WINDOWS")}
+    adapter, (ours,) = described(*(slot(name, Arch=arch, OpSys=system) for name, (arch, system) in platforms.items()))
+    assert list(ours.nodes) == list(asyncio.run(adapter.free())) == ["ours"]
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,27 @@ def test_ranks_span_nodes_and_inherit_the_environment(slurm_pool):
     assert slurm_pool.written("ranks").splitlines() == ["x small1 2 500"] * 2 + ["x small2 2 500"] * 2
 
 
+@pytest.mark.parametrize("ranks", [{}, {"ranks": 4, "ranks_per_node": 2}])
+def test_a_command_runs_once_on_every_node_and_outlives_a_copy_that_fails(slurm_pool, ranks):
+    code = """
+        echo $SLURMD_NODENAME $SLURM_CPUS_ON_NODE $SLURM_MEM_PER_NODE "$@" >>copies
+        [ $SLURM_NODEID = 0 ] && kill -9 $$
+        until grep -q Killed log; do sleep 0.1; done; echo yes >outlived"""
+    argv = slurm_pool.adapter.on_every_node(["/bin/sh", "-c", code, "sh", ":", "a  b"], 2)
+    request = {"nodes": 2, "cpus": 8, "memory_mib": 1000, **ranks}
+    job = slurm_pool.job(argv=argv, request=request, nodes=slurm_pool.nodes(lambda each: each.queue == "short"))
+    slurm_pool.wait(slurm_pool.submit(job))
+    assert (slurm_pool.folder / "outlived").read_text() == "yes\n"
+    assert sorted(slurm_pool.written("copies").splitlines()) == ["small1 4 500 : a  b", "small2 4 500 : a  b"]
+
+
+def test_the_copy_on_a_node_has_all_the_jobs_gpus_there(slurm_pool):
+    argv = slurm_pool.adapter.on_every_node(["/bin/sh", "-c", "echo $CUDA_VISIBLE_DEVICES"], 2)
+    argv = [word.replace("=2", "=1") for word in argv]  # Only one node has GPUs.
+    slurm_pool.wait(slurm_pool.submit(slurm_pool.job(argv=argv, request={"gpus": 2}, nodes={"long/big2": ["big2"]})))
+    assert slurm_pool.written("log") == "0,1\n"
+
+
 def test_needs_are_in_slurms_own_terms(slurm_pool):
     job = slurm_pool.held_job(
         request={"time_s": 61, "disk_mib": 100, "gpus": 1},

@@ -58,6 +58,9 @@ class NativeState(StrEnum):
     LOST = "lost"  # Preempted, or its node failed.
 
 
+UNENDED = (NativeState.PENDING, NativeState.HELD, NativeState.RUNNING)
+
+
 class NativeJob(Struct, frozen=True, kw_only=True):
     id: str
     tag: str  # Empty in `history` where the pool's records do not keep it.
@@ -72,6 +75,7 @@ class Adapter(Protocol):
     """Every coroutine raises PoolUnreachable if the pool does not answer properly: silence is not absence."""
 
     spans_nodes: bool
+    has_queues: bool  # Whether NodeClass.queue means anything.
     passed_variables: tuple[str, ...]  # Prefixes of the variables that the system sets for a job and a task must see.
     id_variable: str | None  # The one that holds a native job's id.
     node_variable: str | None  # The one that holds its node's name, where that may differ from the host's.
@@ -84,6 +88,13 @@ class Adapter(Protocol):
 
     def script(self, job: NativeRequest) -> str:
         """The text that `submit` hands over, given the last description. Raises JobRefused if there can be none."""
+
+    def on_every_node(self, argv: list[str], nodes: int) -> list[str]:
+        """What a job of `nodes` nodes runs to start `argv` once on each, with all that the job has there.
+
+        One copy's end does not stop the others, and the command ends with the last. The copies need not inherit its
+        environment or its folder. It goes by the last description, and raises JobRefused if the system has no way.
+        """
 
     async def submit(self, job: NativeRequest) -> str:
         """Return the native id. May raise JobRefused or PoolFull."""

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from xml.etree.ElementTree import ParseError
 
 from anyq.pools.adapter import PoolUnreachable
 from anyq.pools.runner import Completed, Runner, command_name
@@ -21,6 +22,15 @@ async def output(runner: Runner, argv: Sequence[str], *, stdin: str = "", verdic
     return done.stdout
 
 
+async def output_despite(runner: Runner, argv: Sequence[str], harmless: str) -> str:
+    """What a command prints, if it succeeds or each line of its complaint matches the pattern `harmless`."""
+    done = await runner.run(argv)
+    lines = [line for line in (done.stderr.strip() or done.stdout).splitlines() if line.strip()]
+    if done.status != 0 and not (done.status > 0 and lines and all(re.search(harmless, line) for line in lines)):
+        raise failure(argv, done)
+    return done.stdout
+
+
 def failure(argv: Sequence[str], done: Completed, verdicts: Verdicts = ()) -> Exception:
     """The exception for a failed command. Words that are not recognised prove nothing: PoolUnreachable."""
     words = done.stderr.strip() or done.stdout.strip()
@@ -36,11 +46,11 @@ def reading(command: str) -> Iterator[None]:
     """Output that cannot be understood is no answer."""
     try:
         yield
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, ParseError) as error:
         raise PoolUnreachable(f"cannot understand what {command} printed: {error!r:.200}") from error
 
 
-def batches(ids: Iterable[str]) -> Iterator[list[str]]:
+def batches(ids: Iterable[str], size: int = _IDS_PER_COMMAND) -> Iterator[list[str]]:
     ordered = sorted(set(ids))
-    for first in range(0, len(ordered), _IDS_PER_COMMAND):
-        yield ordered[first : first + _IDS_PER_COMMAND]
+    for first in range(0, len(ordered), size):
+        yield ordered[first : first + size]

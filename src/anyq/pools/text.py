@@ -37,6 +37,10 @@ def label(name: str) -> str:
     return "".join(c if c.isprintable() else " " for c in name[:_MAX_LABEL_CHARS]).strip() or "anyq"
 
 
+def is_tag(text: str, prefix: str) -> bool:
+    return text.startswith(prefix) and re.fullmatch(r"[\w-]+", text) is not None
+
+
 def one_line(text: str, what: str) -> str:
     if not text.replace("\t", " ").isprintable():
         raise JobRefused(f"{what} cannot hold a line break or another control character: {text!r:.100}")

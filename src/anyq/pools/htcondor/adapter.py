@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 from anyq.adtext import quote
 from anyq.nodes import Amounts
@@ -23,6 +23,8 @@ from anyq.pools.htcondor.submit_file import ID_VARIABLE, write_submit_file
 from anyq.pools.runner import Runner
 
 _HISTORY_SCAN_LIMIT = 100_000
+# The wrapper needs this host's files and platform, and condor_submit makes a job wait for the latter.
+_AS_ON_THIS_HOST = {"FileSystemDomain": "FILESYSTEM_DOMAIN", "Arch": "ARCH", "OpSys": "OPSYS"}
 _SLOTS = ("condor_status", "-json", "-constraint", "DynamicSlot =!= true")
 _FREE_ATTRIBUTES = "Name,State,Start,Draining,Offline,Absent,PartitionableSlot,MachineResources,Cpus,Memory,Disk,GPUs"
 _EDITABLE = re.compile(
@@ -59,6 +61,7 @@ async def is_set_up(runner: Runner, timeout_s: float) -> bool:
 
 class HTCondorAdapter:
     spans_nodes = False
+    has_queues = False
     passed_variables: tuple[str, ...] = ("_CONDOR_", "BATCH_SYSTEM", *GPU_VARIABLES)
     id_variable: str | None = ID_VARIABLE
     node_variable: str | None = None
@@ -73,16 +76,21 @@ class HTCondorAdapter:
     async def describe(self) -> Description:
         if self._runner.user == "root":
             raise PoolUnreachable("root cannot own jobs in HTCondor; run anyq as an ordinary user")
-        domain = (await output(self._runner, ["condor_config_val", "FILESYSTEM_DOMAIN"])).strip().lower()
+        own = {
+            attribute: (await output(self._runner, ["condor_config_val", setting])).strip()
+            for attribute, setting in _AS_ON_THIS_HOST.items()
+        }
         listing = await output(self._runner, _SLOTS)
 
-        def sharing_our_files() -> Iterator[JsonAd]:
-            return (s for s in parse_ads(listing) if str(lowered(s).get("filesystemdomain", domain)).lower() == domain)
+        def is_usable(slot: JsonAd) -> bool:
+            values = lowered(slot)
+            return all(str(values.get(name.lower(), value)).lower() == value.lower() for name, value in own.items())
 
         with reading("condor_status"):
-            classes = await asyncio.to_thread(slot_classes, sharing_our_files())
+            classes = await asyncio.to_thread(slot_classes, filter(is_usable, parse_ads(listing)))
             if not classes and next(parse_ads(listing), None):
-                raise PoolUnreachable(f"no slot shares this host's files: none has the FileSystemDomain {domain}")
+                wanted = ", ".join(f"{name} {value}" for name, value in own.items())
+                raise PoolUnreachable(f"no slot shares this host's files and platform: none has {wanted}")
         limit = (await self._runner.run(["condor_config_val", "-schedd", "MAX_JOBS_PER_OWNER"])).stdout.strip()
         self._slots = frozenset(name for each in classes for name in each.nodes)
         self._description = Description(classes, int(limit) if limit.isdigit() else None)
@@ -97,6 +105,11 @@ class HTCondorAdapter:
 
     def script(self, job: NativeRequest) -> str:
         return write_submit_file(job, self._slots)
+
+    def on_every_node(self, argv: list[str], nodes: int) -> list[str]:
+        if nodes > 1:
+            raise JobRefused("an HTCondor job runs on one node")
+        return argv
 
     async def submit(self, job: NativeRequest) -> str:
         answer = await self._condor_submit(job, "-terse")

@@ -2,11 +2,13 @@
 
 import asyncio
 import re
+import shlex
 from collections.abc import Collection, Mapping
 
 from anyq.nodes import Amounts
 from anyq.pools.adapter import (
     GPU_VARIABLES,
+    UNENDED,
     Description,
     JobRefused,
     NativeJob,
@@ -19,9 +21,10 @@ from anyq.pools.commands import Verdicts, batches, failure, output, reading
 from anyq.pools.runner import Runner
 from anyq.pools.slurm.accounting import query_rights
 from anyq.pools.slurm.cluster import Cluster, build_cluster
-from anyq.pools.slurm.jobs import SACCT_FIELDS, SQUEUE_FIELDS, UNENDED, new_terminator, parse_jobs
+from anyq.pools.slurm.jobs import SACCT_FIELDS, SQUEUE_FIELDS, new_terminator, parse_jobs
 from anyq.pools.slurm.nodes import Node, parse_nodes
 from anyq.pools.slurm.script import update_fields, write_script
+from anyq.pools.text import is_tag
 
 _TROUBLE = (
     r"(?i)unable to contact|socket timed out|zero bytes|connect(ion)? (failure|refused)|authentication|credential"
@@ -53,6 +56,7 @@ async def is_set_up(runner: Runner, timeout_s: float) -> bool:
 
 class SlurmAdapter:
     spans_nodes = True
+    has_queues = True
     passed_variables: tuple[str, ...] = ("SLURM_", "SLURMD_", *GPU_VARIABLES)
     id_variable: str | None = "SLURM_JOB_ID"
     node_variable: str | None = "SLURMD_NODENAME"
@@ -80,6 +84,15 @@ class SlurmAdapter:
         if self._cluster is None:
             raise JobRefused("the cluster has not been described yet")
         return write_script(job, self._cluster)
+
+    def on_every_node(self, argv: list[str], nodes: int) -> list[str]:
+        if nodes == 1:
+            return argv
+        # Some versions take a step's cores from these, and would give it one rank's.
+        srun = ["env", "-u", "SLURM_CPUS_PER_TASK", "-u", "SLURM_TRES_PER_TASK", "srun", "--export=ALL", "--mpi=none"]
+        shares = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole"]
+        patience = ["--kill-on-bad-exit=0", "--wait=0", "--no-kill"]
+        return [*srun, *shares, *patience, "/bin/sh", "-c", f"exec {shlex.join(argv)}"]  # srun splits at a lone colon.
 
     async def submit(self, job: NativeRequest) -> str:
         script = write_script(job, await self._described())
@@ -131,7 +144,7 @@ class SlurmAdapter:
         await output(self._runner, ["scontrol", "update", f"JobId={native_id}", *fields], verdicts=_UPDATE_VERDICTS)
 
     def _is_ours(self, job: NativeJob) -> bool:
-        return job.tag.startswith(self._tag_prefix) and re.fullmatch(r"[\w-]+", job.tag) is not None
+        return is_tag(job.tag, self._tag_prefix)
 
     async def _described(self) -> Cluster:
         while self._cluster is None:

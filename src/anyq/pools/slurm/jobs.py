@@ -4,7 +4,7 @@ import os
 import secrets
 from collections.abc import Iterator
 
-from anyq.pools.adapter import NativeJob, NativeState
+from anyq.pools.adapter import UNENDED, NativeJob, NativeState
 
 SQUEUE_FIELDS = ("JobID", "State", "exit_code", "Comment", "Reason", "StartTime")
 SACCT_FIELDS = ("JobIDRaw", "State", "ExitCode", "Comment")
@@ -18,7 +18,6 @@ _STATES = {
     "OUT_OF_MEMORY": NativeState.OUT_OF_MEMORY,
     "CANCELLED": NativeState.CANCELLED,
 }
-UNENDED = (NativeState.PENDING, NativeState.HELD, NativeState.RUNNING)
 
 
 def new_terminator() -> str:

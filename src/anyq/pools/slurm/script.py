@@ -3,6 +3,7 @@
 import re
 
 from anyq.pools.adapter import JobRefused, NativeRequest
+from anyq.pools.shares import node_count, rank_count, share
 from anyq.pools.slurm.cluster import Cluster
 from anyq.pools.slurm.placement import placement
 from anyq.pools.text import is_plain_path, label, launcher, one_line
@@ -34,7 +35,7 @@ def update_fields(submitted_script: str, job: NativeRequest, cluster: Cluster) -
     """The arguments of `scontrol update` that make a job submitted with that script ask for what `job` does."""
     submitted = {found[1]: found[0] for found in re.finditer(r"(?m)^#SBATCH --([\w-]+).*", submitted_script)}
     options = {"constraint": "", "exclude": "", **_options(job, cluster)}
-    is_one_rank = _rank_count(job.request) == 1
+    is_one_rank = rank_count(job.request) == 1
     for name in sorted((submitted.keys() | options.keys()) - ({"cpus-per-task"} if is_one_rank else set())):
         is_unchanged = name in options and submitted.get(name) == _directive(name, options[name])
         if not is_unchanged and not (name in options and name in _UPDATE_FIELDS):
@@ -57,12 +58,12 @@ def _options(job: NativeRequest, cluster: Cluster) -> Options:
         "chdir": job.folder if is_plain_path(job.folder) else "/",
         "output": job.log if is_plain_path(job.log) else "/dev/null",
         "open-mode": "append",
-        **placement(job, cluster, _node_count(request) or request["ranks"], may_constrain="constraint" not in extra),
+        **placement(job, cluster, node_count(request) or request["ranks"], may_constrain="constraint" not in extra),
         **_shape(request),
         **_per_node(request, cluster),
     }
     if "time_s" in request:
-        hours, minutes = divmod(max(1, _share(request["time_s"], 60)), 60)  # Slurm counts whole minutes; 0 is no limit.
+        hours, minutes = divmod(max(1, share(request["time_s"], 60)), 60)  # Slurm counts whole minutes; 0 is no limit.
         own["time"] = f"{hours:02}:{minutes:02}:00"
     if job.account:
         own["account"] = job.account
@@ -74,20 +75,6 @@ def _options(job: NativeRequest, cluster: Cluster) -> Options:
     return extra | own  # Ours come last, so that an abbreviated option cannot override them.
 
 
-def _node_count(request: Request) -> int | None:
-    """None where Slurm chooses."""
-    ranks = request.get("ranks", 1)
-    if "nodes" in request:
-        return request["nodes"]
-    if "ranks_per_node" in request:
-        return _share(ranks, request["ranks_per_node"])
-    return 1 if ranks <= 1 else None
-
-
-def _rank_count(request: Request) -> int:
-    return request.get("ranks") or request.get("nodes", 1) * request.get("ranks_per_node", 1)
-
-
 def _shape(request: Request) -> Options:
     stated = {
         "nodes": request.get("nodes"),
@@ -95,9 +82,9 @@ def _shape(request: Request) -> Options:
         "ntasks-per-node": request.get("ranks_per_node"),
     }
     options: Options = {name: str(count) for name, count in stated.items() if count}
-    cpus, ranks = request.get("cpus", 0), _rank_count(request)
+    cpus, ranks = request.get("cpus", 0), rank_count(request)
     if cpus > ranks:  # One core for each rank goes without saying.
-        options["cpus-per-task"] = str(_share(cpus, ranks))
+        options["cpus-per-task"] = str(share(cpus, ranks))
     if request.get("whole_node"):
         options["exclusive"] = None
     return options
@@ -105,20 +92,20 @@ def _shape(request: Request) -> Options:
 
 def _per_node(request: Request, cluster: Cluster) -> Options:
     """Slurm takes these for each node. Where it chooses how many there are, each must have the whole amount."""
-    nodes = _node_count(request)
+    nodes = node_count(request)
     options: Options = {}
     if request.get("whole_memory"):
         options["mem"] = "0"
     elif (memory_mib := request.get("memory_mib")) and request.get("memory_per", "node" if nodes else "cpu") == "node":
-        options["mem"] = f"{_share(memory_mib, nodes or 1)}M"
+        options["mem"] = f"{share(memory_mib, nodes or 1)}M"
     elif memory_mib:
-        ranks = _rank_count(request)
-        options["mem-per-cpu"] = f"{_share(memory_mib, ranks * _share(request.get('cpus') or ranks, ranks))}M"
+        ranks = rank_count(request)
+        options["mem-per-cpu"] = f"{share(memory_mib, ranks * share(request.get('cpus') or ranks, ranks))}M"
     if disk_mib := request.get("disk_mib"):
-        options["tmp"] = f"{_share(disk_mib, nodes or 1)}M"
+        options["tmp"] = f"{share(disk_mib, nodes or 1)}M"
 
     gres = [
-        f"{_spelling(name, cluster)}:{_share(count, nodes or 1)}"
+        f"{_spelling(name, cluster)}:{share(count, nodes or 1)}"
         for name, count in request.get("resources", {}).items()
         if count
     ]
@@ -141,10 +128,6 @@ def _spelling(word: str, cluster: Cluster) -> str:
                 if spelt.lower() == word.lower():
                     return spelt
     raise JobRefused(f"no node has a resource or a type of GPU called {word!r}")
-
-
-def _share(total: int, parts: int) -> int:
-    return -(-total // parts)
 
 
 def _parse_extra(lines: list[str]) -> Options:
