@@ -17,3 +17,9 @@ def slurm():
 def htcondor():
     with testbed.started("htcondor") as bed:
         yield bed
+
+
+@pytest.fixture(scope="session")
+def gridengine():
+    with testbed.started("gridengine") as bed:
+        yield bed

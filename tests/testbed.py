@@ -48,7 +48,11 @@ class Bed:
 
 def _obstacle(system, accounting):
     prefix = Path(os.environ.get("TESTBED_PREFIX", "/opt/testbed"))
-    installed = shutil.which("slurmctld") if system == "slurm" else any(prefix.glob("htcondor-*/version"))
+    installed = {
+        "slurm": shutil.which("slurmctld"),
+        "htcondor": any(prefix.glob("htcondor-*/version")),
+        "gridengine": shutil.which("qconf") and (prefix / "loopback.so").exists(),
+    }[system]
     if os.geteuid() != 0 or not installed or (accounting and not shutil.which("slurmdbd")):
         return f"needs a real {system}: on Debian 12, as root, run `TESTBED_SACCT=1 testbed/{system} install`"
     try:

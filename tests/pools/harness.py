@@ -3,23 +3,80 @@
 import asyncio
 import itertools
 import secrets
+from dataclasses import dataclass
 
-from anyq.pools.adapter import NativeRequest, NativeState
+from anyq.pools.adapter import UNENDED, NativeRequest
 from anyq.pools.registry import make_adapter
-from anyq.pools.runner import Completed, LocalRunner
-from tests.testbed import USER, wait_until
+from anyq.pools.runner import CommandMissing, Completed, LocalRunner
+from tests.testbed import USER, Bed, wait_until
 
-UNENDED = (NativeState.PENDING, NativeState.HELD, NativeState.RUNNING)
-AWKWARD = 'a b \'c\' "d" %j $HOME $(x) $$(y) $ENV(HOME) `id` \\ \\" #é日\r\n#SBATCH --hold\n#PBS -h\nqueue 2\\'
+AWKWARD = 'a b \'c\' "d" %j $HOME $(x) $$(y) $ENV(HOME) `id` \\ \\" #é日\r\n'
+AWKWARD += "#SBATCH --hold\n#PBS -h\n#$ -h\n#BSUB -H\nqueue 2\\"
+
+
+@dataclass(frozen=True)
+class System:
+    """How a test does things by hand on a system, and where systems may differ."""
+
+    kind: str
+    hold: str
+    release: tuple
+    show: tuple
+    print_node: str = "echo $HOSTNAME"
+    unknown_id: str = "999999"
+    edits: bool = False
+    spans_nodes: bool = True
+    tells_signals: bool = True  # Apart from exit codes above 128.
+    counted: tuple = ("cpus", "memory_mib", "widget")  # In what is free.
+    named_resources: bool = True
+    assigns_gpus: bool = True
+    warns_before_killing: bool = True
+    records_tags: bool = True
+    records_unstarted: bool = True
+
+
+_PBS = {"hold": "-h", "release": ("qrls",), "show": ("qstat", "-f"), "unknown_id": "999999.head"}
+SYSTEMS = {
+    "slurm": System(
+        "slurm", "--hold", ("scontrol", "release"), ("scontrol", "show", "job"), "echo $SLURMD_NODENAME", edits=True
+    ),
+    "htcondor": System(
+        "htcondor",
+        "hold = true",
+        ("condor_release",),
+        ("condor_q", "-l"),
+        """sed -n 's/^Name = "\\(slot[0-9]*\\)[_0-9]*\\(@.*\\)"/\\1\\2/p' $_CONDOR_MACHINE_AD""",
+        "999999.0",
+        edits=True,
+        spans_nodes=False,
+    ),
+    "gridengine": System(
+        "gridengine",
+        "-h",
+        ("qrls",),
+        ("qstat", "-j"),
+        spans_nodes=False,
+        tells_signals=False,
+        assigns_gpus=False,
+        warns_before_killing=False,
+        records_tags=False,
+        records_unstarted=False,
+    ),
+    "openpbs": System("pbs", **_PBS),
+    "torque": System("pbs", **_PBS, counted=("cpus", "memory_mib"), named_resources=False),
+    "lsf": System("lsf", "-H", ("bresume",), ("bjobs", "-l"), tells_signals=False, counted=("cpus",)),
+}
 
 
 class Pool:
-    """An adapter on a real system, with a tag prefix of its own. Its coroutines are plain methods here."""
+    """An adapter on a real system or a stand-in, with a tag prefix of its own. Its coroutines are plain methods."""
 
-    def __init__(self, kind, bed, folder):
-        self.kind, self.bed, self.folder = kind, bed, folder
+    def __init__(self, name, bed, folder):
+        self.name, self.system, self.bed, self.folder = name, SYSTEMS[name], bed, folder
+        self.kind = self.system.kind
+        self.runner = LocalRunner(bed.env, USER) if isinstance(bed, Bed) else bed
         self.prefix = f"t{secrets.token_hex(4)}-"
-        self.adapter = make_adapter(kind, LocalRunner(bed.env, USER), self.prefix)
+        self.adapter = make_adapter(self.kind, self.runner, self.prefix)
         self.classes = self.describe().classes
         self._numbers = itertools.count()
 
@@ -39,7 +96,7 @@ class Pool:
         return NativeRequest(**defaults | fields)
 
     def held_job(self, code="true", extra=(), **fields):
-        return self.job(code, extra=[*extra, "--hold" if self.kind == "slurm" else "hold = true"], **fields)
+        return self.job(code, extra=[*extra, self.system.hold], **fields)
 
     def nodes(self, wanted=lambda node_class: True):
         return {each.name: list(each.nodes) for each in self.classes if wanted(each)}
@@ -52,13 +109,16 @@ class Pool:
         return wait_until(lambda: (job := self.find(native_id)) and job.state not in UNENDED and job, 40)
 
     def release(self, native_id):
-        self.bed.run(*(["scontrol", "release"] if self.kind == "slurm" else ["condor_release"]), native_id)
+        self._by_hand(*self.system.release, native_id)
 
     def shown(self, native_id):
         """The system's own account of a queued job."""
-        return self.bed.run(
-            *(["scontrol", "show", "job"] if self.kind == "slurm" else ["condor_q", "-l"]), native_id
-        ).stdout
+        return self._by_hand(*self.system.show, native_id)
+
+    def _by_hand(self, *argv):
+        done = asyncio.run(self.runner.run(argv))
+        assert done.status == 0, done
+        return done.stdout
 
     def written(self, name):
         path = self.folder / name
@@ -92,6 +152,10 @@ class CannedRunner:
         answer = next(answer for key, answer in self.answers.items() if key in command)
         answer = answer(command) if callable(answer) else answer
         return Completed(0, answer, "") if isinstance(answer, str) else answer
+
+
+def missing(command):
+    raise CommandMissing(command)
 
 
 def canned_job(**fields):

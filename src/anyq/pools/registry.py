@@ -5,7 +5,10 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from anyq.pools.adapter import Adapter, PoolUnreachable
+from anyq.pools.gridengine import adapter as gridengine
 from anyq.pools.htcondor import adapter as htcondor
+from anyq.pools.lsf import adapter as lsf
+from anyq.pools.pbs import adapter as pbs
 from anyq.pools.runner import CommandMissing, Runner
 from anyq.pools.slurm import adapter as slurm
 
@@ -20,6 +23,9 @@ class _Kind(NamedTuple):
 _KINDS = {
     "slurm": _Kind(slurm.SlurmAdapter, slurm.is_set_up),
     "htcondor": _Kind(htcondor.HTCondorAdapter, htcondor.is_set_up),
+    "gridengine": _Kind(gridengine.GridEngineAdapter, gridengine.is_set_up),
+    "pbs": _Kind(pbs.PbsAdapter, pbs.is_set_up),
+    "lsf": _Kind(lsf.LsfAdapter, lsf.is_set_up),
 }
 KINDS = tuple(_KINDS)
 

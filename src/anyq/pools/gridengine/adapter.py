@@ -1,0 +1,149 @@
+"""The commands that drive Grid Engine."""
+
+import asyncio
+import re
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from anyq.nodes import Amounts
+from anyq.pools.adapter import (
+    GPU_VARIABLES,
+    JobRefused,
+    NativeJob,
+    NativeRequest,
+    NativeState,
+    PoolFull,
+    PoolUnreachable,
+)
+from anyq.pools.commands import Verdicts, output, output_despite, reading
+from anyq.pools.gridengine.complexes import Settings, complex_values, parse_complexes, parse_settings
+from anyq.pools.gridengine.instances import Complexes, Instance, parse_instances
+from anyq.pools.gridengine.jobs import parse_accounts, parse_errors, parse_listing
+from anyq.pools.gridengine.script import Site, write_script
+from anyq.pools.queued.adapter import IDS_PER_COMMAND, QueuedAdapter
+from anyq.pools.queued.hosts import Cluster, Queue
+from anyq.pools.queued.plan import Plan
+from anyq.pools.runner import Runner
+
+_HISTORY_DAYS = 30
+_HOSTS_REREAD = 20  # At each description: qconf shows one host at a time.
+_NO_MASTER = r"unable to (send message to|contact) qmaster|failed receiving gdi"
+
+
+async def is_set_up(runner: Runner, timeout_s: float) -> bool:
+    """No other system has a qconf."""
+    done = await runner.run(["qconf", "-sconf"], timeout_s=timeout_s)
+    return done.status == 0 or re.search(_NO_MASTER, done.stderr) is not None
+
+
+class GridEngineAdapter(QueuedAdapter):
+    passed_variables: tuple[str, ...] = (
+        "SGE_", "JOB_ID", "JOB_NAME", "NSLOTS", "NHOSTS", "NQUEUES", "QUEUE", "PE_HOSTFILE", "TMPDIR", *GPU_VARIABLES,
+    )  # fmt: skip
+    id_variable: str | None = "JOB_ID"
+    node_variable: str | None = "HOSTNAME"
+
+    _submit_command = ("qsub", "-terse")
+    _submit_verdicts: Verdicts = (
+        (f"{_NO_MASTER}|commlib error", PoolUnreachable),
+        (r"jobs are allowed per (user|cluster)", PoolFull),
+        (r"(?i)rejected|denied|unknown resource|no suitable queues|invalid option|unknown option", JobRefused),
+        (r"is not a \w+ value|must have|non ?requestable|no access to|does not exist", JobRefused),
+    )
+    _id_in_answer = r"^(\d+)$"
+    _cancel_command = "qdel"
+    _cancel_remarks = r"has deleted job|for deletion|does not exist|already in deletion"
+
+    def __init__(self, runner: Runner, tag_prefix: str) -> None:
+        super().__init__(runner, tag_prefix)
+        self._site = Site()
+        self._host_values: dict[str, Settings] = {}  # The longest unread come first.
+        self._errors: dict[str, str] = {}
+
+    async def free(self) -> Mapping[str, Amounts]:
+        await self._described()
+        free: dict[str, Amounts] = {}
+        for instance in await self._instances():
+            if instance.is_open:  # A host in several queues has the most that any of them offers.
+                most = free.setdefault(instance.host, {})
+                most |= {name: max(n, most.get(name, 0)) for name, n in instance.free(self._site.complexes).items()}
+        return free
+
+    async def survey(self) -> list[NativeJob]:
+        listing = await output(self._runner, ["qstat", "-xml", "-r", "-s", "prs", "-u", self._runner.user])
+        with reading("qstat"):
+            jobs = await asyncio.to_thread(
+                lambda: list(filter(self._is_ours, parse_listing(listing, self._tag_prefix)))
+            )
+        errors = {job.id: self._errors.get(job.id, "") for job in jobs if job.state is NativeState.LOST}
+        if unexplained := [native_id for native_id, reason in errors.items() if not reason][:IDS_PER_COMMAND]:
+            errors |= parse_errors((await self._runner.run(["qstat", "-j", ",".join(unexplained)])).stdout)
+        self._errors = errors
+        return [replace(job, reason=errors[job.id] or "in an error state") if job.id in errors else job for job in jobs]
+
+    async def history(self, ids: Collection[str]) -> list[NativeJob]:
+        if not ids:
+            return []
+        # qacct takes one id, or none.
+        selection = ["-j", *ids] if len(ids) == 1 else ["-d", str(_HISTORY_DAYS), "-j"]
+        argv = ["qacct", "-o", self._runner.user, *selection]
+        listing = await output_despite(self._runner, argv, r"not found|No such file|no jobs running since startup")
+        with reading("qacct"):
+            ended = await asyncio.to_thread(parse_accounts, listing)
+        return [ended[native_id] for native_id in ids if native_id in ended]
+
+    def _write(self, job: NativeRequest, plan: Plan) -> str:
+        return write_script(job, plan, self._site)
+
+    def _spread(self, argv: list[str]) -> list[str]:
+        raise JobRefused("anyq cannot start a command on the other nodes of a Grid Engine job")
+
+    def _needs_cancelling(self, job: NativeJob) -> bool:
+        return True  # Even one in an error state stays until it is deleted.
+
+    async def _discover(self) -> Cluster:
+        with reading("qconf"):
+            complexes = parse_complexes(await output(self._runner, ["qconf", "-sc"]))
+        instances = await self._instances()
+        await self._read_hosts(instances, complexes)
+        everywhere = complex_values(await self._settings("-se", "global"))
+        rules = {
+            name: (await self._settings("-sp", name)).get("allocation_rule", "") for name in await self._list("-spl")
+        }
+        queues, environments = [], {}
+        for name in dict.fromkeys(instance.queue for instance in instances):
+            settings = await self._settings("-sq", name)
+            environments[name] = {
+                pe: rules[pe] for pe in re.findall(r"[\w.+-]+", settings.get("pe_list", "")) if pe in rules
+            }
+            members, levels = [each for each in instances if each.queue == name], [everywhere, complex_values(settings)]
+            hosts = [each.as_host(complexes, [*levels, self._host_values.get(each.host, {})]) for each in members]
+            max_time_s = min(filter(None, (each.max_time_s for each in members)), default=None)
+            spans = any(rule.isdigit() for rule in environments[name].values())
+            queues.append(Queue(name=name, hosts=hosts, max_time_s=max_time_s, max_nodes=None if spans else 1))
+        limit = (await self._settings("-sconf")).get("max_u_jobs", "")
+        self._site = Site(complexes, environments, frozenset(await self._list("-sprjl")))
+        return Cluster(queues, int(limit) or None if limit.isdigit() else None)
+
+    async def _read_hosts(self, instances: list[Instance], complexes: Complexes) -> None:
+        """qstat tells only what is left of a consumable."""
+        wanted = {instance.host for instance in instances if instance.has_consumables(complexes)}
+        known = self._host_values
+        for host in [*[each for each in known if each in wanted][:_HOSTS_REREAD], *sorted(wanted - known.keys())]:
+            values = complex_values(await self._settings("-se", host))
+            known.pop(host, None)
+            known[host] = values
+
+    async def _instances(self) -> list[Instance]:
+        user = self._runner.user
+        listing = await output(self._runner, ["qstat", "-F", "-xml", "-s", "r", "-u", user, "-U", user])
+        with reading("qstat"):
+            return await asyncio.to_thread(parse_instances, listing)
+
+    async def _settings(self, *options: str) -> Settings:
+        return parse_settings(await output(self._runner, ["qconf", *options]))
+
+    async def _list(self, option: str) -> list[str]:
+        listing = await output_despite(self._runner, ["qconf", option], r"^no .* defined")
+        return re.findall(r"(?m)^\S+$", listing)

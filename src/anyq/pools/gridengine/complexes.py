@@ -1,0 +1,69 @@
+"""The resources that a site has defined, and qconf's way of printing settings."""
+
+import re
+
+from msgspec import Struct
+
+from anyq.pools.queued.hosts import DISK_NAMES
+
+Settings = dict[str, str]
+
+_AMOUNT_NAMES = {
+    "slots": "cpus",
+    **dict.fromkeys(("gpu", "gpus", "ngpus", "num_gpus", "cuda", "nvidia_gpu"), "gpus"),
+    **dict.fromkeys(("h_vmem", "h_data", "h_rss", "m_mem_free", "mem_free", "virtual_free"), "memory_mib"),
+    **dict.fromkeys(("mem", "memory", "ram", "ram_free", "mfree"), "memory_mib"),
+    **dict.fromkeys(DISK_NAMES, "disk_mib"),
+}
+_BYTES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+class Complex(Struct, frozen=True):
+    name: str
+    shortcut: str
+    type: str
+    relation: str
+    requestable: str
+    consumable: str
+
+    @property
+    def amount_name(self) -> str | None:
+        """What anyq calls it, if jobs use it up."""
+        if self.consumable == "NO" or self.requestable == "NO" or self.type in ("BOOL", "TIME"):
+            return None
+        name = _AMOUNT_NAMES.get(self.name.lower(), self.name.lower())
+        return name if name.endswith("_mib") == (self.type == "MEMORY") else None
+
+    def amount(self, text: str) -> int | None:
+        return mib(text) if self.type == "MEMORY" else _number(text, 1)
+
+
+def parse_complexes(listing: str) -> dict[str, Complex]:
+    """Read `qconf -sc`."""
+    rows = (line.split() for line in listing.splitlines() if line.strip() and not line.startswith("#"))
+    complexes = {row[0]: Complex(*row[:6]) for row in rows}
+    if "slots" not in complexes:
+        raise ValueError("no list of complexes")
+    return complexes
+
+
+def parse_settings(listing: str) -> Settings:
+    return dict(re.findall(r"(?m)^(\w+)[ \t]+(.*?)\s*$", re.sub(r"\s*\\\n\s*", " ", listing)))
+
+
+def complex_values(settings: Settings) -> Settings:
+    """Without a queue's exceptions for some hosts, which follow in brackets."""
+    return dict(re.findall(r"([\w.-]+)=([^,\s]+)", settings.get("complex_values", "").partition("[")[0]))
+
+
+def mib(text: str) -> int | None:
+    return _number(text, 2**20)
+
+
+def _number(text: str, unit: int) -> int | None:
+    found = re.match(r"(-?\d+(?:\.\d*)?)([kmgtKMGT]?)", text)
+    if not found:
+        return None
+    value = float(found[1]) * _BYTES[found[2]] / unit
+    # qstat rounds sizes, so the nearest is the best guess. Of a count, only whole ones are of use.
+    return max(0, round(value) if unit > 1 and "." in found[1] else int(value + 0.001))

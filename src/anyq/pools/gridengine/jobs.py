@@ -1,0 +1,63 @@
+"""Jobs, as qstat and qacct list them."""
+
+import re
+import signal
+from collections.abc import Iterator
+
+from anyq.pools.adapter import NativeJob, NativeState
+from anyq.pools.gridengine.complexes import mib, parse_settings
+from anyq.pools.gridengine.instances import document
+
+_OVER_A_LIMIT, _SIGNALLED = 37, 100  # Values of qacct's `failed`.
+
+
+def parse_listing(listing: str, tag_prefix: str) -> Iterator[NativeJob]:
+    """Read `qstat -xml -r`. A job in an error state will never start, so it counts as lost."""
+    for element in document(listing).iter("job_list"):
+        awaited = (each.text or "" for each in element.iter("predecessor_jobs_req"))
+        letters = element.findtext("state", "")
+        if "E" in letters and "q" in letters:
+            state = NativeState.LOST
+        elif "q" in letters:
+            state = NativeState.HELD if "h" in letters else NativeState.PENDING
+        else:
+            state = NativeState.RUNNING
+        tag = next((name for name in awaited if name.startswith(tag_prefix)), "")
+        yield NativeJob(id=str(int(element.findtext("JB_job_number", ""))), tag=tag, state=state)
+
+
+def parse_errors(details: str) -> dict[str, str]:
+    """Why jobs are in an error state, from `qstat -j`."""
+    pattern = r"(?ms)^job_number: +(\d+)(?:(?!^job_number:).)*?^error reason +\d+: +(?:\S+ \S+ \[\d+:\d+\]: )?([^\n]*)"
+    return dict(re.findall(pattern, details))
+
+
+def parse_accounts(listing: str) -> dict[str, NativeJob]:
+    """Read `qacct -j`. Of several records with one id, the last counts."""
+    records = map(parse_settings, re.split(r"(?m)^=+$", listing))
+    ended = (_ending(each) for each in records if "jobnumber" in each and each.get("pe_taskid", "NONE") == "NONE")
+    return {job.id: job for job in ended}
+
+
+def _ending(record: dict[str, str]) -> NativeJob:
+    code, _, words = record["failed"].partition(":")
+    failed, status = int(code), int(record["exit_status"].split()[0])
+    native_id, reason = record["jobnumber"], words.strip()
+    if failed == 0:
+        return NativeJob(id=native_id, tag="", state=NativeState.EXITED, exit_code=status)
+    if failed == _OVER_A_LIMIT:
+        state = NativeState.OUT_OF_MEMORY if _used_its_memory(record) else NativeState.TIMED_OUT
+    elif failed == _SIGNALLED and status == 128 + signal.SIGKILL:  # The script itself was killed, not its command.
+        state, reason = NativeState.CANCELLED, "deleted, or killed by Grid Engine"
+    elif failed == _SIGNALLED and status > 128:
+        return NativeJob(id=native_id, tag="", state=NativeState.EXITED, signal=status - 128)
+    else:
+        state = NativeState.LOST
+    return NativeJob(id=native_id, tag="", state=state, reason=reason)
+
+
+def _used_its_memory(record: dict[str, str]) -> bool:
+    """Grid Engine has one code for all limits."""
+    limit = re.search(r"\bh_vmem=(\w+)", record.get("category", ""))
+    used_mib = mib(record.get("maxvmem", "")) or 0
+    return limit is not None and used_mib >= (mib(limit[1]) or 1) * int(record.get("slots", 1))

@@ -1,0 +1,120 @@
+"""The commands that drive PBS."""
+
+import asyncio
+import re
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from anyq.nodes import Amounts
+from anyq.pools.adapter import GPU_VARIABLES, UNENDED, JobRefused, NativeJob, NativeRequest, PoolFull, PoolUnreachable
+from anyq.pools.commands import Verdicts, batches, output, output_despite, reading
+from anyq.pools.pbs.jobs import parse_jobs
+from anyq.pools.pbs.nodes import Node, parse_nodes
+from anyq.pools.pbs.queues import Account, build_cluster
+from anyq.pools.pbs.records import Record, parse_records
+from anyq.pools.pbs.script import write_script
+from anyq.pools.queued.adapter import IDS_PER_COMMAND, QueuedAdapter
+from anyq.pools.queued.hosts import Cluster
+from anyq.pools.queued.plan import Plan
+from anyq.pools.runner import Runner
+
+_LAST_TORQUE = 7  # PBS Professional had passed this version by 2006.
+_ID = r"^(\d+(?:\.[\w.-]+)?)\s*$"
+_GONE = r"Unknown Job Id|Job has finished|not configured to maintain job history|nonexistent job id"
+# OpenPBS's pbsdsh counts the lines of the node file, where a host has one for each of its ranks.
+_ON_EACH_HOST = """for n in `awk '!seen[$0]++ {print NR - 1}' "$PBS_NODEFILE"`; do pbsdsh -n $n -- "$@" & done; wait"""
+
+
+async def is_set_up(runner: Runner, timeout_s: float) -> bool:
+    """Grid Engine has no pbsnodes, and Slurm's imitation has no version. An unconfigured client tries localhost."""
+    client = await runner.run(["pbsnodes", "--version"], timeout_s=timeout_s)
+    if not re.search(r"(?im)^(pbs_version =|version:) \S*\d", client.stdout + client.stderr):
+        return False
+    done = await runner.run(["qstat", "-B", "-f"], timeout_s=timeout_s)
+    is_down = re.search(r"cannot connect to server (?!localhost\b|\(null\))\S+ \(errno=(11[013]|15010)\)", done.stderr)
+    return "pbs_version" in done.stdout or is_down is not None
+
+
+class PbsAdapter(QueuedAdapter):
+    passed_variables: tuple[str, ...] = ("PBS_", "NCPUS", "OMP_NUM_THREADS", "TMPDIR", *GPU_VARIABLES)
+    id_variable: str | None = "PBS_JOBID"
+    node_variable: str | None = None
+
+    _submit_command = ("qsub",)
+    _submit_verdicts: Verdicts = (
+        (r"(?i)cannot connect|communication failure|end of file|protocol error|credential", PoolUnreachable),
+        (r"Maximum number of jobs|would exceed .* limit|Queue is not enabled", PoolFull),
+        (r"(?i)unknown (queue|resource)|illegal|invalid (account|option)|directive error|bad [ug]id", JobRefused),
+        (
+            r"Job (violates|exceeds|rejected)|Access to queue is denied|Unauthorized Request|[Cc]annot be used",
+            JobRefused,
+        ),
+    )
+    _id_in_answer = _ID
+    _cancel_command = "qdel"
+    _cancel_remarks = f"{_GONE}|invalid for state of job|Delete already in progress"
+
+    def __init__(self, runner: Runner, tag_prefix: str) -> None:
+        super().__init__(runner, tag_prefix)
+        self._is_torque: bool | None = None
+        self._nodes: dict[str, Node] = {}
+
+    async def free(self) -> Mapping[str, Amounts]:
+        cluster = await self._described()
+        free = {node.host.name: node.free for node in await self._list_nodes()}
+        self._nodes = {name: replace(node, free=free.get(name)) for name, node in self._nodes.items()}
+        ours = {name for each in cluster.classes.values() for name in each.nodes}
+        return {name: amounts for name, amounts in free.items() if amounts and name in ours}
+
+    async def survey(self) -> list[NativeJob]:
+        # With -u, qstat changes to a format that has no room for the tag.
+        listing = await output(self._runner, ["qselect", "-u", self._runner.user])
+        ids = re.findall(_ID, listing, re.MULTILINE)
+        if listing.strip() and not re.search(r"(?m)^\d", listing):
+            raise PoolUnreachable(f"cannot understand what qselect printed: {listing!r:.200}")
+        return await self._jobs(ids, with_history=False)
+
+    async def history(self, ids: Collection[str]) -> list[NativeJob]:
+        return [job for job in await self._jobs(ids, with_history=True) if job.state not in UNENDED]
+
+    def _write(self, job: NativeRequest, plan: Plan) -> str:
+        return write_script(job, plan, self._nodes, bool(self._is_torque))
+
+    def _spread(self, argv: list[str]) -> list[str]:
+        self._last_described()
+        return ["pbsdsh", "-u", "--", *argv] if self._is_torque else ["/bin/sh", "-c", _ON_EACH_HOST, "sh", *argv]
+
+    async def _discover(self) -> Cluster:
+        server = await self._server()
+        nodes = await self._list_nodes()
+        listing = await output(self._runner, ["qstat", "-Q", "-f"])
+        account = Account(self._runner.user, (await self._runner.run(["id", "-Gn"])).stdout.split())
+        with reading("qstat"):
+            cluster = build_cluster(server, parse_records(listing, "Queue: "), nodes, account)
+        self._nodes = {node.host.name: node for node in nodes}
+        return cluster
+
+    async def _server(self) -> Record:
+        listing = await output(self._runner, ["qstat", "-B", "-f"])
+        with reading("qstat"):
+            (server,) = parse_records(listing, "Server: ").values()
+            self._is_torque = int(re.findall(r"\d+", server["pbs_version"])[0]) <= _LAST_TORQUE
+        return server
+
+    async def _list_nodes(self) -> list[Node]:
+        listing = await output_despite(self._runner, ["pbsnodes", "-a"], r"Server has no node list|No nodes found")
+        with reading("pbsnodes"):
+            return await asyncio.to_thread(parse_nodes, listing, bool(self._is_torque))
+
+    async def _jobs(self, ids: Collection[str], with_history: bool) -> list[NativeJob]:
+        if self._is_torque is None:
+            await self._server()
+        # Torque lists ended jobs with the rest, and its -x means XML.
+        qstat = ["qstat", "-f", *(["-x"] if with_history and not self._is_torque else [])]
+        jobs = []
+        for batch in batches(ids, IDS_PER_COMMAND):
+            listing = await output_despite(self._runner, [*qstat, *batch], _GONE)
+            with reading("qstat"):
+                jobs += await asyncio.to_thread(parse_jobs, listing, bool(self._is_torque))
+        return list(filter(self._is_ours, jobs))

@@ -1,0 +1,85 @@
+"""The part of an adapter that does not depend on the system's commands."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+
+from anyq.pools.adapter import UNENDED, Description, JobRefused, NativeJob, NativeRequest
+from anyq.pools.commands import Verdicts, batches, output, output_despite, reading
+from anyq.pools.queued.hosts import Cluster
+from anyq.pools.queued.plan import Plan, make_plan
+from anyq.pools.runner import Runner, command_name
+from anyq.pools.text import is_tag
+
+IDS_PER_COMMAND = 1000  # Ids can hold a host's name, and over SSH a whole command is one argument.
+
+
+class QueuedAdapter(ABC):
+    spans_nodes = True
+    has_queues = True
+
+    _submit_command: tuple[str, ...]
+    _submit_verdicts: Verdicts
+    _id_in_answer: str  # A pattern.
+    _cancel_command: str
+    _cancel_remarks: str  # A pattern for what it says of a job that is gone or going.
+
+    def __init__(self, runner: Runner, tag_prefix: str) -> None:
+        self._runner = runner
+        self._tag_prefix = tag_prefix
+        self._cluster: Cluster | None = None
+
+    @abstractmethod
+    async def _discover(self) -> Cluster: ...
+
+    @abstractmethod
+    def _write(self, job: NativeRequest, plan: Plan) -> str: ...
+
+    @abstractmethod
+    def _spread(self, argv: list[str]) -> list[str]:
+        """`on_every_node`, for several."""
+
+    @abstractmethod
+    async def survey(self) -> list[NativeJob]: ...
+
+    async def describe(self) -> Description:
+        self._cluster = await self._discover()
+        return Description(list(self._cluster.classes.values()), self._cluster.max_jobs)
+
+    def script(self, job: NativeRequest) -> str:
+        return self._write(job, make_plan(job, self._last_described()))
+
+    def on_every_node(self, argv: list[str], nodes: int) -> list[str]:
+        return argv if nodes == 1 else self._spread(argv)
+
+    async def submit(self, job: NativeRequest) -> str:
+        await self._described()
+        argv = self._submit_command
+        answer = await output(self._runner, argv, stdin=self.script(job), verdicts=self._submit_verdicts)
+        with reading(command_name(argv)):
+            return str(re.findall(self._id_in_answer, answer, re.MULTILINE)[-1])
+
+    async def cancel(self, ids: Collection[str]) -> None:
+        # None of these systems cancels by tag, and all reuse ids.
+        ours = {job.id for job in await self.survey() if self._needs_cancelling(job)} if ids else set()
+        for batch in batches(ours.intersection(ids), IDS_PER_COMMAND):
+            await output_despite(self._runner, [self._cancel_command, *batch], self._cancel_remarks)
+
+    async def update(self, native_id: str, job: NativeRequest) -> None:
+        raise JobRefused("anyq does not edit jobs that are queued in this kind of pool")
+
+    def _needs_cancelling(self, job: NativeJob) -> bool:
+        return job.state in UNENDED
+
+    def _is_ours(self, job: NativeJob) -> bool:
+        return is_tag(job.tag, self._tag_prefix)
+
+    def _last_described(self) -> Cluster:
+        if self._cluster is None:
+            raise JobRefused("the cluster has not been described yet")
+        return self._cluster
+
+    async def _described(self) -> Cluster:
+        if self._cluster is None:
+            await self.describe()
+        return self._last_described()
