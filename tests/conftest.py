@@ -14,6 +14,12 @@ def slurm():
 
 
 @pytest.fixture(scope="session")
+def sshd():
+    with testbed.started("sshd") as bed:
+        yield bed
+
+
+@pytest.fixture(scope="session")
 def htcondor():
     with testbed.started("htcondor") as bed:
         yield bed

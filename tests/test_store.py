@@ -1,3 +1,4 @@
+import contextlib
 import sqlite3
 
 import pytest
@@ -38,7 +39,8 @@ def test_what_is_committed_comes_back_whole(tmp_path):
     spec = {"format": "command", "name": "\udce9", "parts": [], "key": "k", "environment": {"A": "\udcff"}}
     batch = batch_of(JOB, *attempts)
     batch.add_spec(1, spec)
-    Store(path).commit(batch)
+    with contextlib.closing(Store(path)) as first:
+        first.commit(batch)
     store = Store(path)
     assert (store.unfinished_jobs(), store.spec(1), store.job_with_key("k")) == ([JOB], spec, 1)
     assert (store.attempts_of(1, (0, 9), None), store.open_attempts()) == (attempts, attempts[1:])

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import pwd
+import random
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -52,6 +54,7 @@ def _obstacle(system, accounting):
         "slurm": shutil.which("slurmctld"),
         "htcondor": any(prefix.glob("htcondor-*/version")),
         "gridengine": shutil.which("qconf") and (prefix / "loopback.so").exists(),
+        "sshd": os.path.exists("/usr/sbin/sshd") and shutil.which("ssh"),
     }[system]
     if os.geteuid() != 0 or not installed or (accounting and not shutil.which("slurmdbd")):
         return f"needs a real {system}: on Debian 12, as root, run `TESTBED_SACCT=1 testbed/{system} install`"
@@ -68,7 +71,8 @@ def started(system, local_conf="", accounting=False):
     if obstacle := _obstacle(system, accounting):
         (pytest.fail if os.environ.get("ANYQ_REQUIRE_TESTBED") else pytest.skip)(obstacle)
     script = ROOT / "testbed" / system
-    with shared_folder(owner="root") as folder:
+    with shared_folder(owner="root") as folder, _ports() as port:
+        (folder / "port").write_text(str(port))
         (folder / "local.conf").write_text(local_conf)
         env = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
         options = {"env": {**os.environ, **env, "TESTBED_SACCT": "1" if accounting else ""}, "check": True}
@@ -80,6 +84,21 @@ def started(system, local_conf="", accounting=False):
             yield Bed(folder, {name: value for name, value in variables.items() if name not in ("PWD", "SHLVL", "_")})
         finally:
             subprocess.run([script, "stop", folder], **options)
+
+
+@contextlib.contextmanager
+def _ports():
+    """The first of 20 ports that no other bed has, in this test run or another."""
+    for first in random.sample(range(20_000, 32_000, 20), 600):
+        with contextlib.ExitStack() as reservation:
+            try:
+                reservation.enter_context(socket.create_server(("127.0.0.1", first + 19)))
+                for port in range(first, first + 19):
+                    socket.create_server(("127.0.0.1", port)).close()
+            except OSError:
+                continue
+            yield first
+            return
 
 
 @contextlib.contextmanager

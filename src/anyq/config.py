@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from anyq.adtext import quote
 from anyq.errors import InputError
@@ -39,6 +39,12 @@ class PoolConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     attributes: dict[Name, bool | int | float | str | list[str] | Expression] = {}
     requirements: str | None = None
     software: list[str] = []
+    disconnect_grace: Seconds | None = None
+
+    @property
+    def is_away(self) -> bool:
+        """Whether its nodes may have other disks and software than this host."""
+        return False
 
     def site_ad(self) -> Ad:
         return {name: _expression(value) for name, value in self.attributes.items()}
@@ -49,7 +55,7 @@ class PoolConfig(Struct, kw_only=True, forbid_unknown_fields=True):
         return found | ({"requirements": self.requirements} if self.requirements is not None else {})
 
 
-class LocalConfig(PoolConfig, kw_only=True):
+class MachineConfig(PoolConfig, kw_only=True):
     cpus: Positive | None = None
     memory: Mib | None = None
     disk: Mib | None = None
@@ -63,8 +69,20 @@ class LocalConfig(PoolConfig, kw_only=True):
         return super().expressions() | ({"rank": self.rank} if self.rank is not None else {})
 
 
+class LocalConfig(MachineConfig, kw_only=True):
+    pass
+
+
+class AgentsConfig(MachineConfig, kw_only=True):
+    shares_software: bool = False
+
+    @property
+    def is_away(self) -> bool:
+        return True
+
+
 class BatchConfig(PoolConfig, kw_only=True):
-    mode: Literal["forward", "auto"] = "auto"
+    mode: Literal["forward", "pilot", "auto"] = "auto"
     account: str | None = None
     partitions: list[str] = []
     options: list[str] = []
@@ -73,24 +91,55 @@ class BatchConfig(PoolConfig, kw_only=True):
     poll_interval: Seconds = Seconds(10)
     command_timeout: Seconds = Seconds(60)
     submits_per_second: Annotated[float, Meta(gt=0)] = 10
+    budget_core_hours: Annotated[float, Meta(ge=0)] | None = None
+    max_pilots: Positive = 20
+    pilot_cpus: Positive | None = None
+    pilot_nodes: Positive = 1
+    pilot_time: Seconds = Seconds(3600)
+    pilot_idle: Seconds = Seconds(20)
+    pilot_connect_timeout: Seconds = Seconds(45)
+    ssh: Annotated[str, Meta(min_length=1)] | None = None
+    ssh_options: list[str] = []
+    setup: list[str] | str = []
+    python: str | None = None
+    folder: str = "~/.anyq"
+    shares_software: bool = False
+    relay_listen: str | None = None
+
+    @property
+    def is_away(self) -> bool:
+        return self.ssh is not None
+
+    @property
+    def setup_lines(self) -> list[str]:
+        return [self.setup] if isinstance(self.setup, str) else self.setup
 
 
-_KINDS: dict[str, type[PoolConfig]] = {"local": LocalConfig, "slurm": BatchConfig, "htcondor": BatchConfig}
+class ServerConfig(Struct, forbid_unknown_fields=True):
+    listen: Annotated[str, Meta(pattern=r"^([^:\s]+|\[[0-9a-fA-F:]+\](?=:))(:[0-9]{1,5})?\Z")] | None = None
+    logout_ends_processes: bool | None = None
+
+
+_KINDS: dict[str, type[PoolConfig]] = {"local": LocalConfig, "agents": AgentsConfig}
+_KINDS |= dict.fromkeys(("slurm", "htcondor", "gridengine", "pbs", "lsf"), BatchConfig)
 
 
 class Config(Struct):
     pools: dict[str, PoolConfig]
+    server: ServerConfig = field(default_factory=ServerConfig)
 
 
 class _File(Struct, forbid_unknown_fields=True):
     pools: dict[str, Any] = {}
+    server: dict[str, Any] = {}
 
 
 def read(path: str) -> Config:
     """A file that is absent has no pools."""
     try:
         document = _convert(tomllib.loads(Path(path).read_text("utf-8-sig")), _File, "")
-        return Config({name: _pool(name, table) for name, table in document.pools.items()})
+        pools = {name: _pool(name, table) for name, table in document.pools.items()}
+        return Config(pools, _convert(document.server, ServerConfig, "server"))
     except FileNotFoundError:
         return Config({})
     except OSError as error:
@@ -101,9 +150,9 @@ def read(path: str) -> Config:
         raise InputError(f"{path}: {error}") from error
 
 
-def for_systems(kinds: list[str]) -> Config:
+def for_systems(kinds: list[str]) -> dict[str, PoolConfig]:
     """What holds when no pool is configured: this host's batch systems, or else the host itself."""
-    return Config({kind: _KINDS[kind](kind=kind) for kind in kinds or ["local"]})
+    return {kind: _KINDS[kind](kind=kind) for kind in kinds or ["local"]}
 
 
 def _pool(name: str, table: Any) -> PoolConfig:
@@ -125,8 +174,10 @@ def _convert(table: dict[str, Any], kind: type[Table], prefix: str) -> Table:
         problem, _, place = str(error).partition(" - at ")
         key = prefix + "".join(re.findall(r"`\$([^`]*)`", place)).replace("[...]", "")
         if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
-            known = "expr" if place else ", ".join(field.name for field in msgspec.structs.fields(kind))  # type: ignore[arg-type]
+            known = "expr" if place else ", ".join(each.name for each in msgspec.structs.fields(kind))  # type: ignore[arg-type]
             key, problem = f"{key}.{unknown[1]}", f"unknown key; the keys here are {known}"
+        elif key == "server.listen":
+            problem = 'expected an address, as in "10.1.2.3", "0.0.0.0:7400" or "[::1]:7400"'
         elif "matching regex" in problem:
             problem = "a name has only letters, digits and '_', and starts with a letter"
         raise InputError(f"{key.lstrip('.')}: {problem[0].lower()}{problem[1:].replace('`', '')}") from error

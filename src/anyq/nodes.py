@@ -17,3 +17,5 @@ class NodeClass(Struct, frozen=True, kw_only=True):
     is_default: bool = True  # Whether a job that names no queue would go here natively.
     max_time_s: int | None = None
     max_nodes: int | None = None
+    charge: str | None = None  # On a pilot: the account and native options that its tasks must have too.
+    lease: int | None = None

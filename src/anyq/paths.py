@@ -4,6 +4,9 @@ import os
 
 from anyq.errors import InputError
 
+BEAT_S = 2  # How often the server shows other hosts that it is alive...
+DEAD_S = 20  # ...and how long after that they may take over.
+
 
 class Paths:
     def __init__(self) -> None:
@@ -15,6 +18,10 @@ class Paths:
             self.state = os.path.join(_xdg("XDG_STATE_HOME", "~/.local/state"), "anyq")
         self.log = os.path.join(self.state, "server.log")
         self.owner = os.path.join(self.state, "owner")
+        self.heartbeat = os.path.join(self.state, "heartbeat")
+        self.knock = os.path.join(self.state, "knock")  # A client on another host asks the server to listen...
+        self.contact = os.path.join(self.state, "contact")  # ...and learns where it does.
+        self.residence = os.path.join(self.state, "residence")  # Present while the server lives in a batch job.
         self.database = os.path.join(self.state, "anyq.db")
 
     def create(self) -> None:
@@ -28,6 +35,23 @@ class Paths:
                 os.chmod(self.state, 0o700)
         except OSError as error:
             raise InputError(f"cannot use {self.state} as the state folder: {error.strerror}") from error
+
+    def owning_host(self) -> str | None:
+        try:
+            return os.readlink(self.owner)
+        except FileNotFoundError:
+            return None
+
+    def last_beat(self) -> tuple[int, float]:
+        """Its time, and its age in seconds by the file system's own clock, since hosts' clocks may differ."""
+        times: list[int] = []
+        for path in (self.heartbeat, os.path.join(self.state, f"clock.{os.uname().nodename}")):
+            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)  # Opening makes NFS look afresh.
+            if times:
+                os.utime(descriptor)
+            times.append(os.fstat(descriptor).st_mtime_ns)
+            os.close(descriptor)
+        return times[0], (times[1] - times[0]) / 1e9
 
     def logs_of(self, job: int) -> str:
         return os.path.join(self.state, "logs", str(job))

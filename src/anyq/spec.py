@@ -103,6 +103,8 @@ class JobSpec(TypedDict, total=False):
     priority: int  # Higher goes first.
     nice: bool
     retries: int
+    growth: float  # A retry gets this many times the memory or time that it ran out of.
+    lease: int
     rerunnable: bool  # Default true.
     hold: bool
     begin_at: float  # Seconds since the epoch.
@@ -136,6 +138,8 @@ class Overrides(TypedDict, total=False):
     priority: int
     nice: bool
     retries: int
+    growth: float
+    lease: int
     throttle: int  # For edits: a new job has it in `array`.
     hold: bool
     after: list[Dependency]

@@ -14,7 +14,7 @@ from anyq.nodes import NodeClass
 def node_class(name, count=1, **capacity):
     names = [name] if count == 1 else [f"{name}{number}" for number in range(count)]
     return NodeClass(
-        name=name, capacity={"memory_mib": 4096, "gpus": 0} | capacity, ad={}, nodes=dict.fromkeys(names, {})
+        name=name, capacity={"memory_mib": 4096, "gpus": 0} | capacity, ad={}, nodes={each: {} for each in names}
     )
 
 
@@ -130,7 +130,7 @@ class Cluster:
                 self.pending.pop(number, None)
                 forwarding.withdrawn(state, pool, attempt, now)
             else:
-                forwarding.accepted(state, pool, attempt, str(number))
+                forwarding.accepted(state, pool, attempt, str(number), now)
         forwarding.surveyed(state, pool, self.free(), now)
 
 
@@ -148,7 +148,7 @@ class World:
 
     def crash(self):
         """Lose all that was not committed."""
-        self.state = State(counters=copy.copy(self.counters))
+        self.state = State(counters=copy.deepcopy(self.counters))
         inventory.configure(self.state, self.terms)
         for key, demand in self.demands.items():
             self.state.shape(key, demand)
@@ -179,7 +179,9 @@ class World:
     def match(self, shapes):
         table = self.state.nodes
         for shape in shapes:
-            inventory.matched(shape, Verdict(table=table, version=table.version, matches=np.ones(len(table), np.bool_)))
+            inventory.matched(
+                self.state, shape, Verdict(table=table, version=table.version, matches=np.ones(len(table), np.bool_))
+            )
 
     def cycle(self):
         state = self.state
@@ -192,7 +194,7 @@ class World:
         self.attempts |= saved.attempts
         for number in saved.dropped:
             self.attempts.pop(number, None)
-        self.counters = copy.copy(state.counters)
+        self.counters = copy.deepcopy(state.counters)
         control.committed(state, outbox.jobs.values())
         for agent in self.agents:
             if agent.is_connected and agent.key in saved.agents:

@@ -26,7 +26,7 @@ def test_defaults(folder):
         ("-t 6-24", {"time_s": 7 * 86400}),
         ("-t 0", {}),
         ("--mem=0 --exclusive", {"whole_memory": True, "whole_node": True}),
-        ("-n4 -c2 --mem-per-cpu=1g", {"cpus": 8, "ranks": 4, "memory_mib": 8192}),
+        ("-n4 -c2 --mem-per-cpu=1g", {"cpus": 8, "ranks": 4, "memory_mib": 8192, "memory_per": "cpu"}),
         ("-N2 --mem=1G --tmp=1G", {"cpus": 2, "nodes": 2, "ranks": 2, "memory_mib": 2048, "disk_mib": 2048}),
         ("--gres=gpu", {"gpus": 1}),
         ("--gres=gpu:a100:2,Fpga:1k", {"gpus": 2, "gpu_type": "a100", "resources": {"fpga": 1024}}),
@@ -47,7 +47,12 @@ def test_requests_are_totals(folder, options, request_):
 @pytest.mark.parametrize(
     ("options", "overrides", "request_", "variables"),
     [
-        ("-c2 --mem-per-cpu=1G", {"cpus": 4}, {"cpus": 4, "memory_mib": 4096}, {"CPUS_PER_TASK": "4"}),
+        (
+            "-c2 --mem-per-cpu=1G",
+            {"cpus": 4},
+            {"cpus": 4, "memory_mib": 4096, "memory_per": "cpu"},
+            {"CPUS_PER_TASK": "4"},
+        ),
         ("-t5", {"cpus": 3, "time_s": 9}, {"cpus": 3, "time_s": 9}, {"CPUS_PER_TASK": "3", "CPUS_ON_NODE": "3"}),
         ("-n4", {"cpus": 8}, {"cpus": 8, "ranks": 4}, {"NTASKS": "4", "CPUS_PER_TASK": "2"}),
         ("-n4", {"cpus": 2}, {"cpus": 2, "ranks": 2}, {"NTASKS": "2"}),
@@ -64,20 +69,21 @@ def test_requests_are_totals(folder, options, request_):
 def test_layout_and_variables_follow_the_command_line(folder, options, overrides, request_, variables):
     job = folder.sbatch(options, request=overrides)
     assert (task(job)["request"], "system" in job) == (request_, False)
-    assert {name: task(job)["imitated"][f"SLURM_{name}"] for name in variables} == variables
+    assert {name: (task(job)["imitated"] | task(job)["env"])[f"SLURM_{name}"] for name in variables} == variables
 
 
 def test_an_amount_per_node_is_not_silently_spread_over_nodes(folder):
     assert (task(folder.sbatch("-n4 --mem=1G"))["request"]["nodes"], folder.notes) == (1, [])
-    assert "nodes" not in task(folder.sbatch("-n4 --mem=1G", "srun a"))["request"]
-    assert [note.split(";")[0] for note in folder.notes] == ["job:2: --mem is taken as the total over all nodes"]
+    spread = task(folder.sbatch("-n4 --mem=1G --tmp=1G", "srun a"))["request"]
+    assert ("nodes" in spread, spread["memory_per"]) == (False, "node")
+    assert [note.split(";")[0] for note in folder.notes] == ["job:2: --tmp is taken as the total over all nodes"]
 
 
 def test_the_command_line_beats_variables_which_beat_the_script(folder):
     environ = {"SBATCH_JOB_NAME": "b", "SBATCH_TIMELIMIT": "2", "SBATCH_MEM_PER_CPU": "7", "SBATCH_NO_REQUEUE": "0"}
     job = folder.sbatch("-J a -t 1 --mem=1G -o %x -D sub -a 1-9%2", environ=environ, name="c", error="e%a", array="4")
     only = task(job)
-    assert only["request"] == {"cpus": 1, "time_s": 120, "memory_mib": 7}
+    assert only["request"] == {"cpus": 1, "time_s": 120, "memory_mib": 7, "memory_per": "cpu"}
     assert (only["stdout"], only["stderr"], only["cwd"]) == ("c", f"{folder.path}/e4", f"{folder.path}/sub")
     assert (only["env"]["SLURM_JOB_NAME"], {"rerunnable", "throttle"} & set(job)) == ("c", set())
 

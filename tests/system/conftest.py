@@ -27,19 +27,24 @@ def _empty(bed):
 
 
 @pytest.fixture
-def make_user():
+def make_user(request):
+    failed_before = request.session.testsfailed
     with contextlib.ExitStack() as stack:
         users = []
 
         def make(config=LOCAL, *beds):
             folder = stack.enter_context(testbed.shared_folder(testbed.USER if beds else os.geteuid()))
             users.append(user := User(folder, config, beds))
-            for bed in beds:
+            for bed in [bed for bed in beds if bed.env.keys() & QUEUES.keys()]:
                 stack.callback(_empty, bed)
             stack.callback(user.leave)
             return user
 
         yield make
+        if request.session.testsfailed > failed_before:
+            print(
+                *(user.log() + user("pools", status=None).stdout + user("why", 1, status=None).stdout for user in users)
+            )
         logs = [user.log() for user in users if not getattr(user, "expects_errors", False)]
     assert not any("Traceback" in log for log in logs), "\n".join(logs)
 
@@ -49,7 +54,7 @@ def anyq(make_user):
     return make_user()
 
 
-@pytest.fixture(params=["local", "slurm", "htcondor"])
+@pytest.fixture(params=["local", "slurm", "htcondor", "gridengine"])
 def on_each_pool(request, make_user):
     """A user whose one pool is named after its kind."""
     if request.param == "local":

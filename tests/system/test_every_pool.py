@@ -1,4 +1,4 @@
-"""What must be the same on this machine, on Slurm and on HTCondor."""
+"""What must be the same on this machine, and on every batch system that runs here."""
 
 import json
 import sys

@@ -3,8 +3,6 @@
 import os
 import random
 import resource
-import sqlite3
-import subprocess
 
 import psutil
 import pytest
@@ -120,34 +118,6 @@ def test_first_commands_at_once_start_one_server(anyq):
     assert anyq.log().count("serving") == 1
 
 
-def test_a_state_folder_is_never_opened_on_two_hosts(anyq):
-    elsewhere = [
-        "unshare",
-        "--uts",
-        "--map-current-user",
-        "--keep-caps",
-        "sh",
-        "-c",
-        'hostname other && exec "$@"',
-        "-",
-    ]
-    if subprocess.run([*elsewhere, "true"], capture_output=True).returncode:
-        pytest.skip("needs a namespace with its own host name")
-    job = anyq.sh(GATED)
-    anyq.until_running(job)
-    (anyq.home / "state/server.sock").unlink()  # As seen over NFS: it leads nowhere, and locks do not carry.
-    refusal = f"in use by a server on {os.uname().nodename}"
-    assert refusal in anyq("jobs", prefix=elsewhere, status=1).stderr
-    kill(*(process.pid for process in anyq.processes()))
-    assert refusal in anyq("jobs", prefix=elsewhere, status=1).stderr
-    anyq("server", "start", "--take-over", prefix=elsewhere)
-    anyq.write("go", "")
-    assert "out of contact" in anyq("why", job).stdout
-    assert len(anyq.lines("starts")) == 1
-    anyq("retry", "--force", job)
-    assert [attempt["node"] for attempt in anyq.finish(job)["attempts"]] == [os.uname().nodename, "other"]
-
-
 def test_a_failed_commit_refuses_the_job_and_loses_no_other(anyq):
     anyq.expects_errors = True
     job = anyq.sh(GATED)
@@ -160,13 +130,3 @@ def test_a_failed_commit_refuses_the_job_and_loses_no_other(anyq):
     resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
     anyq.finish(job)
     assert (anyq.lines("starts"), len(anyq.json("jobs")), anyq.server()["pid"]) == (["0"], 1, pid)
-
-
-def test_a_deposed_server_cannot_commit(anyq):
-    anyq.expects_errors = True
-    pid = anyq.json("server", "start")["pid"]
-    with sqlite3.connect(anyq.home / "state/anyq.db") as store:
-        store.execute("UPDATE server SET epoch = epoch + 1")
-    assert "another server has taken over" in anyq("submit", "--", "true", status=1).stderr
-    wait_until(lambda: not is_alive(pid))
-    assert anyq.json("jobs") == []

@@ -45,7 +45,8 @@ def test_a_sweep_over_three_pools(make_user, slurm, htcondor):
     anyq = make_user(LOCAL + batch_pool("slurm") + batch_pool("htcondor"), slurm, htcondor)
     anyq.write(
         "sweep",
-        f'#!/bin/sh\n#SBATCH -a 1-60 -o out.%a\n{GATED}\necho "$SLURM_ARRAY_TASK_ID $1"\nexit $((ANYQ_TASK_ID % 7 == 0))\n',
+        f"#!/bin/sh\n#SBATCH -a 1-60 -o out.%a\n{GATED}\n"
+        'echo "$SLURM_ARRAY_TASK_ID $1"\nexit $((ANYQ_TASK_ID % 7 == 0))\n',
     )
     job = anyq.submit("sweep", "it's $ž")
     anyq.until(job, lambda view: len({each["pool"] for each in view["attempts"] if each["started_at"]}) == 3)

@@ -149,3 +149,13 @@ def kill(*pids):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
     wait_until(lambda: not any(map(is_alive, pids)))
+
+
+def count_submissions(anyq):
+    """From now on, `anyq.lines("submissions")` has a line for each native job."""
+    for command in ("sbatch", "condor_submit", "qsub"):
+        anyq.shim(command, f'echo {command} >> "$work/submissions"; exec $real "$@"')
+
+
+def pilot_pool(kind, name=None, **settings):
+    return batch_pool(kind, name, **{"mode": "pilot", "pilot_idle": 2, **settings})

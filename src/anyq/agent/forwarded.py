@@ -6,11 +6,24 @@ import json
 import os
 import sys
 import time
+import zlib
 
 from anyq.agent import supervisor
 from anyq.agent.launcher import Launcher
 from anyq.agent.recipe import Site, Task
 from anyq.agent.spool import TURNED_AWAY, Spool
+
+_TEMPORARY_FOLDERS = ("TMPDIR", "TMP", "TEMP")
+
+
+def _set_by_the_pool(servers: dict[str, int]) -> dict[str, str]:
+    """As by a site's prologue. The rest of our environment is the server's, of which `servers` has the checksums."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in ("HOME", "USER", "LOGNAME")
+        or (servers.get(name) != zlib.crc32(os.fsencode(value)) and name not in ("_", "SHLVL", "OLDPWD", "LC_CTYPE"))
+    }
 
 
 def run(folder: str, attempt: int) -> int:
@@ -32,9 +45,14 @@ def run(folder: str, attempt: int) -> int:
     recipe, task = order["recipe"], Task(*order["task"])
     if recipe.get("is_native") and native_id and native_id.isdigit():
         task = task._replace(alias=int(native_id))
+    if "pilot" in order:
+        recipe["environment"] = dict(os.environ)
     native = {name: value for name, value in os.environ.items() if name.startswith(tuple(order["passed_variables"]))}
     if "CUDA_VISIBLE_DEVICES" in native:
         native["ANYQ_GPUS"] = native["CUDA_VISIBLE_DEVICES"]
+    if not recipe.get("own_software"):
+        recipe["environment"] = _set_by_the_pool(order["ours"]) | recipe["environment"]
+    native |= {name: value for name, value in _set_by_the_pool(order["ours"]).items() if name in _TEMPORARY_FOLDERS}
     launcher = Launcher(recipe, Site(order["instance"], order["pool"], node, spool.path("scripts", attempt)), native)
     end = supervisor.run(launcher, task, None, lambda child: None)
     spool.write("results", attempt, end)

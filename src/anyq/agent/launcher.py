@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import hashlib
 import os
 import shutil
 import signal
 
+from anyq.agent.environment import abroad
 from anyq.agent.recipe import Json, Site, Task, command_of, fields, marker, stream_path
-from anyq.agent.staging import Scratch
+from anyq.agent.staging import Scratch, scratch_for
 
 # Naming them all saves the C library from asking the kernel about each.
 _SIGNALS = tuple(map(int, signal.valid_signals()))
@@ -28,8 +30,9 @@ class Launcher:
         """`native` has the variables of the batch job that we run in, if the task is that job."""
         self.recipe, self.site = recipe, site
         self.imitates = not recipe.get("is_native")
+        inherited = abroad(recipe["environment"], os.environ) if recipe.get("own_software") else recipe["environment"]
         variables = {
-            **recipe["environment"],
+            **{name: value for name, value in inherited.items() if name not in ("CUDA_VISIBLE_DEVICES", "ANYQ_GPUS")},
             **(native or {}),
             "ANYQ_JOB_ID": str(recipe["job"]),
             "ANYQ_POOL": site.pool,
@@ -40,10 +43,11 @@ class Launcher:
         self.script = ""
         self.scratch: Scratch | None = None
         self.stderr = os.devnull
+        self.default_logs: list[str] = []
 
     def start(self, task: Task, gpus: str | None) -> int:
         """Return the process id. `gpus` is None on a node that has none."""
-        self.scratch, self.stderr = None, os.devnull
+        self.scratch, self.stderr, self.default_logs = None, os.devnull, []
         opened: list[int] = []
         try:
             return self._start(task, gpus, opened)
@@ -59,6 +63,13 @@ class Launcher:
             for descriptor in opened:
                 os.close(descriptor)
 
+    def drop_empty_logs(self) -> None:
+        """Quiet tasks would otherwise use up a home's quota of files."""
+        for path in self.default_logs:
+            with contextlib.suppress(OSError):
+                if not os.path.getsize(path):
+                    os.unlink(path)
+
     def _start(self, task: Task, gpus: str | None, opened: list[int]) -> int:
         recipe, site = self.recipe, self.site
         if "script" in recipe and not os.path.exists(self.script):
@@ -66,15 +77,17 @@ class Launcher:
         command, values = command_of(recipe, task), fields(recipe, task, site.pool, site.node, self.script)
         workdir = command["cwd"].format_map(values)
         os.chdir(workdir)
-        actions = self._streams(command, values, opened)
+        if "refusal" in command:
+            raise CannotStart(command["refusal"])
         argv = [argument.format_map(values) for argument in command["argv"]]
         if argv[0] in recipe.get("executables", ()):
             argv[0] = self._as_submitted(argv[0])
         if "staging" in command:
-            self.scratch = Scratch(command["staging"], values, workdir)
+            self.scratch = scratch_for(command["staging"], values, workdir)
             argv[0] = self.scratch.fill(argv[0] if command["staging"].get("executable") else None) or argv[0]
             workdir = self.scratch.folder
             os.chdir(workdir)
+        actions = self._streams(command, values, opened)
         values["workdir"] = workdir
         environment = self.environment.copy()
         if b"PWD" in environment:
@@ -100,6 +113,8 @@ class Launcher:
                 writing = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if command.get("append") else os.O_TRUNC)
                 outputs[path] = _open(path, writing if number else os.O_RDONLY)
                 opened.append(outputs[path])
+            if number and path.startswith(self.recipe["logs"] + "/") and self.recipe["logs"]:
+                self.default_logs.append(path)
             if number == 2:
                 self.stderr = path
             actions.append((os.POSIX_SPAWN_DUP2, outputs[path], number))

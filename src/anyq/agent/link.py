@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import select
 import socket
 
@@ -13,20 +12,15 @@ from anyq.agent.recipe import Json
 class Link:
     """Every method raises OSError once the connection is lost."""
 
-    def __init__(self, path: str, poller: select.epoll) -> None:
-        self.poller = poller
-        self.socket = socket.socket(socket.AF_UNIX)
-        try:
-            folder = os.open(os.path.dirname(path), os.O_PATH)
-            try:  # A socket's path may have 107 bytes at most, and the state folder's may have more.
-                self.socket.connect(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
-            finally:
-                os.close(folder)
-        except OSError:
-            self.socket.close()
-            raise
-        self.socket.setblocking(False)
-        self.descriptor = self.socket.fileno()
+    def __init__(self, connection: socket.socket, poller: select.epoll) -> None:
+        self.poller, self.socket = poller, connection
+        self.not_yet: tuple[type[OSError], ...] = (BlockingIOError,)
+        if connection.family != socket.AF_UNIX:
+            import ssl
+
+            self.not_yet = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
+        connection.setblocking(False)
+        self.descriptor = connection.fileno()
         self.incoming, self.outgoing = bytearray(), bytearray()
         self.events = select.EPOLLIN
         poller.register(self.descriptor, self.events)
@@ -39,7 +33,7 @@ class Link:
         try:
             while self.outgoing:
                 del self.outgoing[: self.socket.send(self.outgoing)]
-        except BlockingIOError:
+        except self.not_yet:
             pass
         events = select.EPOLLIN | (select.EPOLLOUT if self.outgoing else 0)
         if events != self.events:
@@ -47,14 +41,20 @@ class Link:
             self.poller.modify(self.descriptor, events)
 
     def receive(self) -> list[Json]:
+        """The server's last words come before the error."""
+        has_line = False
         try:
-            data = self.socket.recv(2**18)
-        except BlockingIOError:
-            return []
-        if not data:
-            raise ConnectionResetError("the server closed the connection")
-        self.incoming += data
-        if b"\n" not in data:
+            while data := self.socket.recv(2**16):
+                self.incoming += data
+                has_line |= b"\n" in data
+            if not has_line:
+                raise ConnectionResetError("the server closed the connection")
+        except self.not_yet:
+            pass
+        except OSError:
+            if not has_line:
+                raise
+        if not has_line:
             return []
         *lines, self.incoming = self.incoming.split(b"\n")
         return [json.loads(line) for line in lines]

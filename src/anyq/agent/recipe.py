@@ -1,7 +1,8 @@
 """From a recipe, which serves many tasks, to the exact command of one.
 
 A recipe has `job`, `alias`, `logs`, `command` and `environment`, and may have `script`, `executables`, `umask`,
-`time_s`, `cpu_time_s` and `notice`; all mean what they do in anyq.spec.
+`time_s`, `cpu_time_s` and `notice`; all mean what they do in anyq.spec. With `own_software`, the node's environment
+is used where the captured one would only make sense on the submitting host.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ class Site(NamedTuple):
     pool: str
     node: str
     folder: str  # For copies of scripts.
+    is_pilot: bool = False
 
 
 def fields(recipe: Json, task: Task, pool: str, node: str, script: str) -> Json:

@@ -3,84 +3,148 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import gc
 import os
 import select
 import signal
+import sys
 import time
 from collections import deque
 
 from anyq.agent import facts, processes
 from anyq.agent.link import Link
-from anyq.agent.recipe import Json, Site
+from anyq.agent.posts import Post
+from anyq.agent.recipe import Json
 from anyq.agent.slots import Slots
 from anyq.agent.supervisor import End
 
 PROTOCOL = 1
 REPORT_EVERY_S = 0.05
-RETRY_S = 0.2
+HEARTBEAT_S = 10.0
+SILENCE_S = 45.0  # After which either side takes the connection for dead.
+FIRST_RETRY_S, LAST_RETRY_S = 0.2, 3.0
 TIDY_AFTER_S = 60.0
 
 
 class Service:
-    def __init__(self, address: str, folder: str, instance: str, pool: str, node: str) -> None:
-        self.address = address
-        self.poller = select.epoll()
-        journals = os.path.join(folder, "journals")
+    def __init__(self, post: Post) -> None:
+        self.post, self.poller = post, select.epoll()
+        journals = os.path.join(post.folder, "journals")
         os.makedirs(journals, exist_ok=True)
-        self.slots = Slots(Site(instance, pool, node, os.path.join(folder, "scripts")), journals, self.poller)
-        self.facts = facts.describe()
+        self.slots = Slots(post.site, journals, self.poller)
+        self.facts = facts.describe() | post.facts
         self.link: Link | None = None
-        self.epoch = 0
-        self.sequence = 0
+        self.epoch = self.sequence = 0
         self.unconfirmed: deque[tuple[int, list[End], list[str]]] = deque()
+        self.heard_at = self.busy_at = self.linked_at = time.monotonic()
         self.reported_at = self.retry_at = 0.0
+        self.probe: tuple[int, float] | None = None  # A report whose answer we are timing.
+        self.lag_s: float | None = None
+        self.grace_s: float | None = None
+        self.is_draining = self.must_say_so = self.may_leave = False
+        self.problem = ""
 
-    def run(self) -> None:
-        """Return when there is neither a server nor a running task. The journals keep what is unconfirmed."""
-        slots = self.slots
+    def run(self) -> int:
+        """Return an exit status when there is nothing to stay for. The journals keep what is unconfirmed."""
+        slots, signals = self.slots, self._watch_signals()
         slots.recover()
         gc.freeze()
         while True:
             now = time.monotonic()
-            wait_s = RETRY_S if self.link is None or slots.adopted else TIDY_AFTER_S
-            try:
-                if self.link is None and now >= self.retry_at:
-                    self.retry_at = now + RETRY_S
-                    self._connect()
-                elif self.link is not None and (slots.started or slots.ended or slots.closed or slots.returned):
-                    wait_s = self.reported_at + REPORT_EVERY_S - now
-                    if slots.closed or slots.returned or wait_s <= 0:
-                        self._report(self.link, now)
-                        continue
-            except OSError:
-                self._hang_up()
-                if not slots.busy:
-                    return
-            events = self.poller.poll(wait_s)
-            for spawner in [slots.by_pipe[descriptor] for descriptor, _ in events if descriptor in slots.by_pipe]:
+            wait_s = self._talk(now)
+            if not slots.busy and (status := self._reason_to_leave(now)) is not None:
+                return status
+            ready = [descriptor for descriptor, _ in self.poller.poll(min(wait_s, 0.2) if slots.adopted else wait_s)]
+            if signals in ready:
+                for number in os.read(signals, 64):
+                    self._signalled(number)
+            for spawner in [slots.by_pipe[descriptor] for descriptor in ready if descriptor in slots.by_pipe]:
                 slots.collect(spawner)
-            if self.link is not None and any(descriptor == self.link.descriptor for descriptor, _ in events):
+            if self.link is not None and self.link.descriptor in ready:
                 self._listen(self.link)
             if slots.adopted:
                 slots.check_adopted()
-            if not events and wait_s == TIDY_AFTER_S:
+            if slots.busy:
+                self.busy_at = now
+            elif now - self.busy_at > TIDY_AFTER_S:
                 slots.tidy()
 
+    def _talk(self, now: float) -> float:
+        """Do what is due, and say how long nothing more is."""
+        slots = self.slots
+        if self.post.left_s() <= 0:
+            self._drain()
+        if self.grace_s is not None and now - self.heard_at > self.grace_s:
+            slots.abandon()
+        try:
+            if self.link is None:
+                if now >= self.retry_at:
+                    self.retry_at = now + min(LAST_RETRY_S, FIRST_RETRY_S + (now - self.heard_at) / 10)
+                    self._connect()
+                    return 0
+                return self.retry_at - now
+            if self.post.is_remote and now - max(self.heard_at, self.linked_at) > SILENCE_S:
+                raise TimeoutError("the server has gone silent")
+            heartbeat_s = (
+                min(HEARTBEAT_S, (self.grace_s or HEARTBEAT_S * 4) / 4) if self.post.is_remote else TIDY_AFTER_S
+            )
+            due_at = self.reported_at + (REPORT_EVERY_S if slots.started or slots.ended else heartbeat_s)
+            if slots.closed or slots.returned or self.must_say_so or now >= due_at:
+                self._report(self.link, now)
+                return heartbeat_s
+            return min(due_at - now, 1 if self.post.is_remote else heartbeat_s)
+        except OSError as error:
+            self._hang_up(error)
+            return 0
+
+    def _reason_to_leave(self, now: float) -> int | None:
+        if self.link is not None:
+            owes_nothing = not (self.slots.ended or self.slots.queues or any(each[1] for each in self.unconfirmed))
+            return 0 if self.may_leave and owes_nothing else None
+        if self.is_draining or self.may_leave:
+            return 0
+        if now - self.heard_at < (self.post.patience_s if self.epoch else self.post.first_patience_s):
+            return None
+        if self.post.is_remote:
+            print(f"anyq agent: cannot reach the server: {self.problem}", file=sys.stderr)
+        return int(self.post.is_remote)
+
+    def _watch_signals(self) -> int:
+        readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writable)
+        for number in (*self.post.warnings, *self.post.terminations):
+            signal.signal(number, lambda *_: None)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Spawners are known by their pipes, and need no waiting for.
+        self.poller.register(readable, select.EPOLLIN)
+        return readable
+
+    def _signalled(self, number: int) -> None:
+        if number in self.post.terminations and (self.is_draining or number not in self.post.warnings):
+            self.slots.abandon()
+        elif not self.is_draining:
+            self.post.tell("finishing the running tasks; interrupt again to end them")
+        self._drain()
+
+    def _drain(self) -> None:
+        self.must_say_so |= not self.is_draining
+        self.is_draining = self.slots.is_draining = True
+        self.slots.return_queues()
+
     def _connect(self) -> None:
-        self.link = Link(self.address, self.poller)
+        self.link, self.linked_at = Link(self.post.dial(), self.poller), time.monotonic()
         self._seal()
-        site = self.slots.site
+        site, left_s = self.slots.site, self.post.left_s()
         holdings = {
             **self.slots.holdings(),
             "ended": [end for _, ended, _ in self.unconfirmed for end in ended],
             "booted_at": time.time() - processes.uptime_s(),
+            "is_draining": self.is_draining,
+            **({"life_s": left_s, "age_s": time.time() - self.post.born_at} if left_s < float("inf") else {}),
         }
-        identity = {"protocol": PROTOCOL, "instance": site.instance, "pool": site.pool, "node": site.node}
-        self.link.send(
-            {**identity, "pid": os.getpid(), "facts": self.facts, "sequence": self.sequence, "holdings": holdings}
-        )
+        hello = {"protocol": PROTOCOL, "instance": site.instance, "pool": site.pool, "node": self.post.name}
+        hello |= {"pid": os.getpid(), "facts": self.facts, "sequence": self.sequence, "holdings": holdings}
+        self.link.send(hello)
+        self.probe, self.reported_at = (self.sequence, time.monotonic()), time.monotonic()
 
     def _seal(self) -> list[End]:
         """Close a batch of results under the next sequence number."""
@@ -93,46 +157,47 @@ class Service:
     def _report(self, link: Link, now: float) -> None:
         slots = self.slots
         report = {"started": list(slots.started.items()), "returned": slots.returned, "closed": slots.closed}
-        slots.started, slots.returned, slots.closed, self.reported_at = {}, [], {}, now
-        link.send({"report": {**report, "ended": self._seal()}, "sequence": self.sequence})
+        report |= {"is_draining": self.is_draining, "lag_s": self.lag_s, "ended": self._seal()}
+        slots.started, slots.returned, slots.closed, self.reported_at, self.must_say_so = {}, [], {}, now, False
+        self.probe = self.probe or (self.sequence, now)
+        link.send({"report": report, "sequence": self.sequence})
 
     def _listen(self, link: Link) -> None:
         try:
             link.flush()
             messages = link.receive()
-        except OSError:
-            self._hang_up()
+        except OSError as error:
+            self._hang_up(error)
             return
         for message in messages:
             self._obey(message)
 
     def _obey(self, message: Json) -> None:
         if "refused" in message:
+            self.slots.abandon()
             raise SystemExit(f"anyq agent: the server refused this agent: {message['refused']}")
         if message["epoch"] < self.epoch:
             return
-        self.epoch = message["epoch"]
-        self.slots.gpus = message.get("gpus", self.slots.gpus)
+        self.epoch, self.heard_at = message["epoch"], time.monotonic()
+        if "gpus" in message:
+            self.slots.gpus, self.grace_s = message["gpus"], message["grace_s"]
+            self.post.tell(f"connected to pool {self.slots.site.pool}")
+        if "dial" in message:
+            self.post.open_depot(message["dial"])
+        if self.probe and message["received"] >= self.probe[0]:
+            lag_s = min(self.heard_at - self.probe[1], 2)
+            self.lag_s, self.probe = lag_s if self.lag_s is None else (3 * self.lag_s + lag_s) / 4, None
         while self.unconfirmed and self.unconfirmed[0][0] <= message["confirmed"]:
             for path in self.unconfirmed.popleft()[2]:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path)
+        self.may_leave |= message.get("leave", False)
         self.slots.obey(message)
 
-    def _hang_up(self) -> None:
+    def _hang_up(self, error: OSError) -> None:
+        if str(error) != self.problem:
+            self.post.tell(f"no contact with the server ({error}); trying again")
+        self.problem = str(error)
         if self.link is not None:
             self.link.close()
             self.link = None
-
-
-def serve(address: str, folder: str, instance: str, pool: str, node: str) -> None:
-    """Return at once if another agent is using `folder`."""
-    os.makedirs(folder, exist_ok=True)
-    lock = os.open(os.path.join(folder, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, this is not inherited by spawners.
-    except OSError:
-        return
-    service = Service(address, folder, instance, pool, node)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Spawners are known by their pipes, and need no waiting for.
-    service.run()

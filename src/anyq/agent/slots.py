@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import select
 import shutil
+import signal
 import time
 from collections import deque
 
@@ -22,6 +23,7 @@ class Slots:
     def __init__(self, site: Site, journals: str, poller: select.epoll) -> None:
         self.site, self.journals, self.poller = site, journals, poller
         self.gpus: list[str] = []
+        self.is_draining = False
         self.recipes: dict[str, Json] = {}
         self.queues: dict[str, deque[tuple[Json, Task]]] = {}
         self.busy: dict[Spawner, Begun] = {}  # The open slots.
@@ -57,6 +59,8 @@ class Slots:
         for shape, key, tasks in orders.get("assign", ()):
             recipe = self.recipes[key]
             self.queues.setdefault(shape, deque()).extend([(recipe, Task._make(task)) for task in tasks])
+        if self.is_draining:
+            self.return_queues()
         self._take_back(set(orders.get("recall", ())), set(orders.get("kill", ())))
         for shape, (count, gpus_each) in orders.get("open", {}).items():
             for _ in range(count):
@@ -65,6 +69,16 @@ class Slots:
                     self._continue(shape, gpus, 1)
                 else:
                     self._close(shape)
+
+    def return_queues(self) -> None:
+        self._take_back({task.attempt for queue in self.queues.values() for _, task in queue}, set())
+
+    def abandon(self) -> None:
+        """End the running tasks as lost, and start none of those that wait."""
+        self.return_queues()
+        for spawner, begun in self.busy.items():
+            spawner.recall.update(begun.attempts)
+            spawner.cancel(signal.SIGTERM)
 
     def _take_back(self, recall: set[int], kill: set[int]) -> None:
         if not (unwanted := recall | kill):
@@ -110,6 +124,8 @@ class Slots:
             self.queues.setdefault(begun.shape, deque()).extendleft((spawner.recipe, task) for task in reversed(rest))
         recall, kill, spawner.recall, spawner.kill, spawner.tasks = spawner.recall, spawner.kill, set(), set(), []
         self._take_back(recall, kill)
+        if self.is_draining:
+            self.return_queues()
         return begun
 
     def check_adopted(self) -> None:
@@ -127,8 +143,7 @@ class Slots:
         }
 
     def tidy(self) -> None:
-        if not self.busy:
-            shutil.rmtree(self.site.folder, ignore_errors=True)
+        shutil.rmtree(self.site.folder, ignore_errors=True)
 
     def _continue(self, shape: str, gpus: list[str], at_most: int) -> None:
         """Give a slot its next stint, or close it."""

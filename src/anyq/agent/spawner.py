@@ -47,7 +47,7 @@ class Spawner:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(unnamed)
         log = os.open(unnamed, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [supervisor.CANCEL])
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, supervisor.WATCHED)
         pid = os.fork()
         if pid == 0:
             _serve(site, their_orders, their_results, log)
@@ -81,12 +81,12 @@ class Spawner:
         news: tuple[list[End], bool] | None = _read(self.results)
         return news
 
-    def cancel(self) -> None:
+    def cancel(self, number: int = supervisor.CANCEL) -> None:
         """The signal may come too late for this task, so the spawner gets no other."""
         self.tasks_left = 0
         if self.writer and self.is_alive():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.writer[0], supervisor.CANCEL)
+                os.kill(self.writer[0], number)
 
     def is_alive(self) -> bool:
         return self.writer is not None and processes.is_alive(*self.writer)
@@ -122,6 +122,8 @@ def _serve(site: Site, orders: int, results: int, log: int) -> NoReturn:
                     os.close(int(name))
         sys.stderr = open(os.dup(2), "w", buffering=1)  # noqa: SIM115
         supervisor.prepare()
+        if site.is_pilot:  # No other agent will come to adopt the task.
+            processes.end_with_parent()
         while order := _read(orders):
             begun = Begun(*order[1])
             if order[0] == "guard":

@@ -5,6 +5,8 @@
     results/N  how it ended
     logs/N     what the wrapper itself printed
     scripts/N  its copies of scripts
+    pilots/N   if it is a pilot, its agents' journals
+    server/    where pilots find the server
 
 The job and the server's withdrawal compete for the claim, so an attempt runs at most once, and never after it was
 withdrawn, however often the pool starts it.
@@ -13,12 +15,14 @@ withdrawn, however often the pool starts it.
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import os
 import shutil
 from collections.abc import Iterable
 from typing import Any
 
+from anyq.agent import journal
 from anyq.agent.recipe import Json
 
 WITHDRAWN = "withdrawn"
@@ -33,10 +37,10 @@ class Spool:
         return os.path.join(self.folder, kind, str(attempt))
 
     def create(self) -> None:
-        for kind in ("orders", "claims", "results", "logs", "scripts"):
+        for kind in ("orders", "claims", "results", "logs", "scripts", "pilots", "server"):
             os.makedirs(os.path.join(self.folder, kind), 0o700, exist_ok=True)
 
-    def write(self, kind: str, attempt: int, content: Any) -> None:
+    def write(self, kind: str, attempt: int | str, content: Any) -> None:
         partial = self.path(kind, f"{attempt}.partial")
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
             json.dump(content, file)
@@ -44,7 +48,7 @@ class Spool:
             os.fsync(file.fileno())
         os.replace(partial, self.path(kind, attempt))
 
-    def read(self, kind: str, attempt: int) -> Any:
+    def read(self, kind: str, attempt: int | str) -> Any:
         """None if there is none."""
         try:
             with open(self.path(kind, attempt)) as file:
@@ -76,6 +80,16 @@ class Spool:
             return "".join(file.readlines()[-3:]).strip()[-500:]
         return ""
 
+    def leftovers(self, attempt: int, wanted: list[int]) -> Json:
+        """What the agents of a pilot that is over have journalled about `wanted` attempts."""
+        pattern = os.path.join(glob.escape(self.path("pilots", attempt)), "*", "journals", "*")
+        histories, among = [journal.read(path) for path in glob.glob(pattern)] if wanted else [], set(wanted)
+        return {
+            "ended": [end for history in histories for end in history.ended if end[0] in among],
+            "begun": [history.begun.attempts[0] for history in histories if history.begun],
+            "printed": self.log_tail(attempt),
+        }
+
     def attempts(self) -> list[int]:
         names = {name for kind in ("orders", "claims", "logs") for name in os.listdir(os.path.join(self.folder, kind))}
         return sorted(int(name) for name in names if name.isdigit())
@@ -86,4 +100,5 @@ class Spool:
             for kind in ("orders", "results", "logs", "claims"):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self.path(kind, attempt))
-            shutil.rmtree(self.path("scripts", attempt), ignore_errors=True)
+            for kind in ("scripts", "pilots"):
+                shutil.rmtree(self.path(kind, attempt), ignore_errors=True)

@@ -22,14 +22,15 @@ GRACE_S = 10.0  # Between SIGTERM and SIGKILL.
 LINGER_S = 1.0  # For helpers such as `tee` to finish after the first process has.
 CANCEL = signal.SIGRTMIN + 1
 _PASSED_ON = {signal.SIGUSR1, signal.SIGUSR2}
-_WATCHED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, CANCEL, *_PASSED_ON}
+_ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+WATCHED = {signal.SIGCHLD, CANCEL, *_ENDINGS, *_PASSED_ON}
 _EXITS = (int(signal.SIGCHLD),)
 _FOREVER_S = 86400.0
 
 
 def prepare() -> None:
     """Call once in a process that will supervise."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, {*_WATCHED, signal.SIGPIPE, signal.SIGXFSZ})
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*WATCHED, signal.SIGPIPE, signal.SIGXFSZ})
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.adopt_orphans()
     null = os.open(os.devnull, os.O_RDWR)
@@ -85,6 +86,7 @@ def run(launcher: Launcher, task: Task, gpus: str | None, spawned: Callable[[Chi
         end[6] = end[6].encode(errors="backslashreplace").decode()
         with contextlib.suppress(OSError), open(launcher.stderr, "a", encoding="utf-8") as file:
             file.write(f"anyq: {end[6]}\n")
+    launcher.drop_empty_logs()
     return end
 
 
@@ -116,22 +118,32 @@ def _until_exit(child: Child, started_at: float, limits: Json, cpu_before_s: flo
             os.kill(child.pid, notice["signal"])
             notice = None
         wait_s = min(left_s - (notice["before_s"] if notice else 0), cpu_check_s, child.poll_s)
-        received = signal.sigtimedwait(_WATCHED, 0 if child.has_exited else wait_s)
+        wait_s, slept_at = min(wait_s, max(1, time_s / 100) if time_s else wait_s), time.monotonic()
+        received = signal.sigtimedwait(WATCHED, 0 if child.has_exited else wait_s)
+        if (frozen_s := time.monotonic() - slept_at - wait_s) > 1:  # The pool suspended the job, and us with it.
+            deadline += frozen_s + wait_s
         child.any_left()
         number = received.si_signo if received else signal.SIGCHLD
         if number in _PASSED_ON and not child.has_exited:
             os.kill(child.pid, number)
         elif number == CANCEL and not child.has_exited:
             return "cancelled", "it was cancelled"
-        elif number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) and child.wait_status != 0:
+        elif number in _ENDINGS and child.wait_status != 0:
             return "lost", f"it was interrupted from outside by {signal.Signals(number).name}"
         if child.has_exited:
+            if child.wait_status and (late := signal.sigtimedwait(_ENDINGS, _time_to_hear_s(child.wait_status))):
+                return "lost", f"it was interrupted from outside by {signal.Signals(late.si_signo).name}"
             return "exited", None
         if cpu_time_s:
             used_s = _reaped_cpu_s() - cpu_before_s + sum(each.cpu_s for each in child.members())
             if used_s >= cpu_time_s:
                 return "timed out", f"it reached its CPU time limit of {cpu_time_s} s"
             cpu_check_s = max(0.5, (cpu_time_s - used_s) / cpus)
+
+
+def _time_to_hear_s(wait_status: int) -> float:
+    """When a batch system signals all of a job's processes, the task may be gone before our own signal comes."""
+    return 0.5 if os.waitstatus_to_exitcode(wait_status) in (-signal.SIGTERM, 128 + signal.SIGTERM) else 0
 
 
 def _end_tree(child: Child, linger_s: float) -> None:
@@ -165,9 +177,9 @@ def _bring_back(launcher: Launcher, end: End) -> None:
     try:
         missing = scratch.bring_back() if end[1] in ("exited", "timed out") else []
     except OSError as error:
-        end[1], end[6] = "broken", f"cannot copy its output back ({explain(error)}); it is kept in {scratch.folder}"
+        end[1], end[6] = "broken", f"cannot copy its output back ({explain(error)}); it is kept in {scratch.keep()}"
         return
     if missing and end[1] == "exited" and end[4] == 0:
-        end[1], end[6] = "broken", f"it did not write {', '.join(missing)}; what it did write is in {scratch.folder}"
+        end[1], end[6] = "broken", f"it did not write {', '.join(missing)}; what it did write is in {scratch.keep()}"
     else:
-        scratch.remove()
+        scratch.finish()

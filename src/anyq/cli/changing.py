@@ -34,8 +34,15 @@ def _act(verb: str, arguments: Namespace) -> int:
         if not receipt["tasks"]:
             say(f"{name} has nothing that is {_NOTHING[verb]}; job {job} is {receipt['state']}")
             status |= verb == "retry" or (verb != "cancel" and receipt["state"] in FINAL_STATES)
+        elif verb == "retry" and receipt["state"] == "cancelled" and receipt["note"]:
+            say(f"{name} is cancelled again: {receipt['note']}")
+            status = 1
         elif not arguments.json:
-            running = f"; {receipt['running']:,} running will finish" if verb == "hold" and receipt["running"] else ""
+            running = (
+                f"; {receipt['running']:,} running will finish"
+                if verb == "hold" and receipt["running"] and task is None
+                else ""
+            )
             print(f"{name}: {counted(receipt['tasks'], 'task')} {_DONE[verb]}{running}")
     if arguments.json:
         text.print_json(receipts)

@@ -125,8 +125,24 @@ def pools(arguments: Namespace) -> int:
 
 def print_pools(found: list[Json]) -> None:
     columns = ("name", "kind", "state", "nodes", "cpus", "free_cpus", "gpus", "running", "pending", "reason")
-    heads = ("POOL", "KIND", "STATE", "NODES", "CORES", "FREE", "GPUS", "RUNNING", "PENDING", "NOTE")
+    heads: tuple[str, ...] = ("POOL", "KIND", "STATE", "NODES", "CORES", "FREE", "GPUS", "RUNNING", "PENDING", "NOTE")
     text.print_table(heads, [[pool[column] for column in columns] for pool in found])
+    used = [pool for pool in found if pool.get("pilots", {}).get("core_hours") or pool.get("budget_core_hours")]
+    if used:
+        print()
+        heads = ("POOL", "CORE-HOURS", "BUDGET", "IN PILOTS", "OF THAT IDLE", "PILOTS")
+        text.print_table(heads, [_usage_row(pool) for pool in used])
+
+
+def _usage_row(pool: Json) -> list[object]:
+    pilots = pool["pilots"]
+    hours = (pool["used_core_hours"], pool["budget_core_hours"], pilots["core_hours"], pilots["idle_core_hours"])
+    counts = {"running": pilots["running"], "pending": pilots["pending"], **pilots["ended"]}
+    return [
+        pool["name"],
+        *(None if each is None else f"{each:,.2f}" for each in hours),
+        text.tally({name: n for name, n in counts.items() if n}),
+    ]
 
 
 def nodes_options(parser: ArgumentParser) -> None:
@@ -151,6 +167,7 @@ def nodes(arguments: Namespace) -> int:
 
 def _node_row(kind: Json) -> list[object]:
     extras = [f"{name}={count}" for name, count in kind["resources"].items()]
+    extras += [f"quarantined: {','.join(kind['quarantined'])}"] if kind["quarantined"] else []
     extras += [kind["attributes"].get(name, "").strip('"') for name in ("Features", "GPUTypes")]
     return [
         *(kind[column] for column in ("pool", "class", "count", "up", "cpus")),

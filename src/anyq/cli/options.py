@@ -49,14 +49,20 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def add_needs(parser: argparse.ArgumentParser) -> None:
+def add_needs(parser: argparse.ArgumentParser, is_for_lease: bool = False) -> None:
     """What can be both submitted and edited."""
     size, time = _checked(parse_mib), _checked(parse_seconds)
-    add = parser.add_argument_group("what one task needs").add_argument
+    add = parser.add_argument_group("what it holds, in all" if is_for_lease else "what one task needs").add_argument
     add("--cpus", type=at_least(1), metavar="N", help="cores, over all its nodes (default 1)")
     add("--memory", dest="memory_mib", type=size, metavar="SIZE", help="as in 500M or 4G")
     add("--disk", dest="disk_mib", type=size, metavar="SIZE", help="scratch space")
     add("--gpus", type=_gpus, metavar="[TYPE:]N")
+    if is_for_lease:
+        add("--time", dest="time_s", type=time, metavar="TIME", help="as in 24h")
+        for name in ("--pool", "--queue", "--requires"):
+            add(name, action="append")
+        add("--account")
+        return
     add("--resource", action="append", type=_resource, metavar="NAME=N", help="a named counted resource")
     add("--time", dest="time_s", type=time, metavar="TIME", help="time limit, as in 90s, 1h30m or 2:00:00")
     add("--cpu-time", dest="cpu_time_s", type=time, metavar="TIME", help="limit on its processes' CPU time")
@@ -72,6 +78,14 @@ def add_needs(parser: argparse.ArgumentParser) -> None:
     add("--priority", type=int, metavar="N", help="higher goes first (default 0)")
     add("--nice", action="store_true", default=None, help="go after all other waiting jobs")
     add("--retries", type=at_least(0), metavar="N", help="try a failed task up to N more times")
+    add(
+        "--grow",
+        dest="growth",
+        type=float,
+        metavar="FACTOR",
+        help="a retry gets this times the memory or time it lacked",
+    )
+    add("--lease", type=at_least(0), metavar="ID", help="only in this lease")
     add("--name")
 
 
@@ -105,7 +119,14 @@ def overrides(arguments: argparse.Namespace) -> Overrides:
         request["resources"] = dict(given["resource"])
     if request.get("nodes", 1) > request.get("cpus", request.get("nodes", 1)):
         raise InputError(f"--cpus {request['cpus']} is fewer than --nodes; it is the total over all nodes")
-    found = {name: given[name] for name in (*_PLAIN, "account", "after", "throttle") if name in given}
+    for option in ("output", "error"):
+        if re.fullmatch(r"/dev/(stdout|stderr|tty|fd/\d+)|-", given.get(option, "")):
+            raise InputError(
+                f"--{option}: a task has no terminal; leave it out, and `anyq run` or `anyq logs` prints it"
+            )
+    found = {
+        name: given[name] for name in (*_PLAIN, "account", "after", "throttle", "growth", "lease") if name in given
+    }
     for option, key in (("pool", "pools"), ("queue", "queues")):
         if option in given:
             found[key] = [name.strip() for names in given[option] for name in names.split(",") if name.strip()]

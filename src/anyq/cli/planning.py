@@ -17,6 +17,7 @@ def plan_options(parser: ArgumentParser) -> None:
 def plan(arguments: Namespace) -> int:
     spec, notes = job_from(arguments)
     answer = Client().plan(spec)
+    notes = [*notes, *answer["notes"]]
     say(*notes)
     if arguments.json:
         text.print_json(answer | {"notes": notes})
@@ -26,10 +27,22 @@ def plan(arguments: Namespace) -> int:
         f"; they ask for {answer['shapes']} different things, and this is the first" if answer["shapes"] > 1 else ""
     )
     fields = {"format": answer["format"], "name": answer["name"], "tasks": tasks, **text.job_fields(answer)}
-    text.print_fields(fields | {"output": answer["first_task"]["stdout"]})
+    text.print_fields(
+        fields
+        | {
+            "partition": ", ".join(answer["queues"]),
+            "account": answer["account"],
+            "output": answer["first_task"]["stdout"],
+        }
+    )
     print()
     rows = [
-        (pool["name"], "yes" if pool["fits"] else "no", _start(pool["start_in_s"]), pool["reason"])
+        (
+            pool["name"],
+            ("in pilots" if pool["mode"] == "pilot" else "yes") if pool["fits"] else "no",
+            _start(pool["start_in_s"]),
+            pool["reason"],
+        )
         for pool in answer["pools"]
     ]
     text.print_table(("POOL", "FITS", "STARTS", "BECAUSE"), rows)

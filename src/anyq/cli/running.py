@@ -91,7 +91,7 @@ def logs(arguments: Namespace) -> int:
     (job, task), client, output = arguments.id, Client(), Output()
     status = client.status(job, task)
     is_many = task is None and status["tasks"] > 1
-    if arguments.follow:
+    if arguments.follow and status["state"] not in FINAL_STATES:
         following = status["next_task"] if is_many else task
         while True:
             _head(job, following, is_many)
@@ -102,11 +102,14 @@ def logs(arguments: Namespace) -> int:
     latest = {attempt["task"]: attempt for attempt in attempts if attempt["started_at"]}
     for index, attempt in latest.items():
         _head(job, index, is_many)
-        output.copy(attempt)
+        output.copy(client, job, attempt)
     paths = {attempt[stream] for attempt in latest.values() for stream in ("stdout", "stderr")} - {os.devnull}
     if not paths:
         say(f"the output of job {job} is discarded" if latest else f"{options.label(job, task)} has not started")
-    elif not any(map(os.path.exists, paths)):
+    elif (
+        not any(os.path.exists(path) or path.startswith(client.paths.state) for path in paths)
+        and status["state"] != "running"
+    ):
         say(f"{min(paths)} is not there")
         return int(status["state"] in FINAL_STATES)
     return 0

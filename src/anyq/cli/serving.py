@@ -3,6 +3,7 @@
 import os
 import time
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from anyq.cli import listing, options, text
 from anyq.cli.submitting import say
@@ -17,6 +18,8 @@ def server_options(parser: ArgumentParser) -> None:
     parser.add_argument("action", choices=("start", "stop", "status", "reload"))
     parser.add_argument("--foreground", action="store_true", help="with start: do not detach")
     parser.add_argument("--take-over", action="store_true", help="with start: the server on another host is dead")
+    parser.add_argument("--in-pool", metavar="NAME", help="with start: move into a batch job that renews itself")
+    parser.add_argument("--time", type=options.seconds, default=86400, help="of each such job (default 24h)")
     options.add_json(parser)
 
 
@@ -27,18 +30,23 @@ def server(arguments: Namespace) -> int:
 
         run(arguments.take_over)
         return 0
+    if arguments.action == "start" and arguments.take_over:
+        start_server(client.paths, take_over=True).close()
     try:
         status = client.call("GET", "/server")
     except NotRunning:
         if arguments.action != "start":
             return _absent(client, arguments)
-        start_server(client.paths, arguments.take_over).close()
+        start_server(client.paths).close()
         status = client.call("GET", "/server")
+    if arguments.action == "start" and arguments.in_pool:
+        move = client.call("POST", "/server/residence", {"pool": arguments.in_pool, "time_s": int(arguments.time)})
+        say(f"job {move['native_id']} of pool {arguments.in_pool} takes over from this server when it starts")
     if arguments.action == "reload":
         found = client.call("POST", "/server/reload")
         (text.print_json if arguments.json else listing.print_pools)(found)
     elif arguments.action == "stop":
-        _stop(client, status["pid"])
+        _stop(client, status)
         (text.print_json if arguments.json else print)({"running": False, "pid": None} if arguments.json else "stopped")
     elif arguments.json:
         text.print_json(status)
@@ -56,22 +64,22 @@ def server(arguments: Namespace) -> int:
 
 
 def _absent(client: Client, arguments: Namespace) -> int:
-    owner = os.readlink(client.paths.owner) if os.path.islink(client.paths.owner) else None
-    is_elsewhere = owner not in (None, os.uname().nodename)
+    if arguments.action == "stop":
+        Path(client.paths.residence).unlink(missing_ok=True)
     if arguments.json:
-        text.print_json({"running": False, "pid": None, "host": owner})
+        text.print_json({"running": False, "pid": None})
     else:
-        say(f"the server belongs to host {owner}" if is_elsewhere else "no server is running")
-    return int(arguments.action != "stop" or is_elsewhere)
+        say("no server is running")
+    return int(arguments.action != "stop")
 
 
-def _stop(client: Client, pid: int) -> None:
+def _stop(client: Client, status: text.Json) -> None:
     from anyq.agent.processes import is_alive, uptime_s
 
     client.call("POST", "/server/stop")
     client.close()
-    born_by_s = uptime_s()
-    while is_alive(pid, born_by_s):
+    born_by_s, is_here = uptime_s(), status["host"] == os.uname().nodename
+    while is_alive(status["pid"], born_by_s) if is_here else client.paths.owning_host() == status["host"]:
         if uptime_s() > born_by_s + STOP_TIMEOUT_S:
-            raise AnyqError(f"the server, process {pid}, has not stopped within {STOP_TIMEOUT_S} s")
+            raise AnyqError(f"the server, process {status['pid']}, has not stopped within {STOP_TIMEOUT_S} s")
         time.sleep(0.02)

@@ -55,7 +55,7 @@ def check(arguments: Namespace) -> int:
     config.read(client.paths.config)
     pools = client.call("POST", "/server/reload")
     deadline = time.monotonic() + arguments.timeout
-    probes = {pool["name"]: None if pool["state"] == "down" else _probe(client, pool["name"]) for pool in pools}
+    probes = {pool["name"]: None if pool["state"] != "up" else _probe(client, pool["name"]) for pool in pools}
     results = [_verdict(client, pool, probes[pool["name"]], deadline) for pool in pools]
     is_good = all(result["ok"] for result in results)
     if arguments.json:
@@ -75,6 +75,7 @@ def check(arguments: Namespace) -> int:
 
 def _probe(client: Client, pool: str) -> Json:
     wishes = {"name": "anyq-check", "pools": [pool], "priority": 2**30, "request": {"time_s": 60}}
+    wishes |= {"inputs": [os.path.join(client.paths.state, "heartbeat")]}  # Staged, so that any pool can take it.
     spec, _ = command_job(["/bin/sh", "-c", 'echo "$ANYQ_POOL"'], wishes, client.paths.state, os.environ)  # type: ignore[arg-type]
     return client.submit(spec)
 
@@ -84,6 +85,9 @@ def _verdict(client: Client, pool: Json, receipt: Json | None, deadline: float) 
     if receipt is None:
         return result
     job = receipt["id"]
+    if pool["kind"] == "agents" and not pool["nodes"]:
+        client.act("cancel", job)
+        return result | {"ok": True, "detail": "not tried, since no agent is connected"}
     status = client.status(job)
     while receipt["can_run"] and status["state"] not in (*FINAL_STATES, "held") and time.monotonic() < deadline:
         status = client.status(job, wait_s=0.5)

@@ -48,6 +48,11 @@ def job_from(arguments: Namespace) -> tuple[JobSpec, Iterable[str]]:
         spec, notes = command_job(arguments.after_dashes[1:], overrides, cwd, os.environ)
     else:
         raise InputError("name a job file, or give a command after --")
+    for dependency in spec.get("after", ()):  # In a task that Slurm runs, this is a native id and not an imitated one.
+        if str(dependency["job"]) == os.environ.get("SLURM_JOB_ID") and os.environ.get("ANYQ_JOB_ID", "").isdigit():
+            dependency["job"] = int(os.environ["ANYQ_JOB_ID"])
+    if "growth" in spec and not spec.get("retries"):
+        raise InputError("--grow applies to retries; give --retries too")
     spec["umask"] = os.umask(0o077)
     os.umask(spec["umask"])
     return spec, notes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 
+from anyq.agent import dial
 from anyq.client.http import Connection
 from anyq.errors import AnyqError, InputError, NotFoundError, UnavailableError
 from anyq.limits import MAX_REQUEST_BYTES
@@ -30,6 +31,16 @@ class NotRunning(UnavailableError):
         super().__init__("the server is stopped; jobs that are running go on, and any anyq command starts it again")
 
 
+def connect(paths: Paths) -> Connection:
+    """Raises OSError if no server is running, here or on another host that shares the state folder."""
+    if paths.owning_host() not in (None, os.uname().nodename):
+        from anyq.client.elsewhere import reach
+
+        if connection := reach(paths):
+            return connection
+    return Connection(dial.at_home(os.path.join(paths.state, "server.sock")))
+
+
 class Client:
     def __init__(self, may_start: bool = True) -> None:
         if os.environ.get("ANYQ_SERVER"):
@@ -46,11 +57,12 @@ class Client:
 
     def _connect(self) -> Connection:
         try:
-            return Connection(self.paths.state)
+            return connect(self.paths)
         except PermissionError as error:
             raise AnyqError(f"{self.paths.state} belongs to another user; set ANYQ_HOME to your own folder") from error
         except OSError as error:
-            was_stopped = self._was_connected and not os.path.islink(self.paths.owner)
+            is_moving = os.path.exists(self.paths.residence)
+            was_stopped = self._was_connected and not is_moving and not os.path.islink(self.paths.owner)
             if was_stopped or not self._may_start:
                 raise NotRunning from error
         from anyq.client.start import start_server
@@ -88,9 +100,9 @@ class Client:
             return json.loads(reply)
         raise UnavailableError(f"the server keeps going away; see {self.paths.log}")
 
-    def submit(self, spec: JobSpec) -> Json:
-        """A key of our own makes a lost answer harmless."""
-        receipt: Json = self.call("POST", "/jobs", {"key": os.urandom(12).hex(), **spec})
+    def submit(self, spec: JobSpec, wait_s: float | None = None) -> Json:
+        """With `wait_s`, the receipt has the job's `status` too. A key of our own makes a lost answer harmless."""
+        receipt: Json = self.call("POST", "/jobs", {"key": os.urandom(12).hex(), **spec}, wait_s=wait_s)
         return receipt
 
     def plan(self, spec: JobSpec) -> Json:

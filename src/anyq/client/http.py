@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import socket
-
-from anyq.paths import short_path
 
 
 class Connection:
     """Every method raises OSError if the server is not there, or goes away."""
 
-    def __init__(self, folder: str) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        try:
-            descriptor = os.open(folder, os.O_PATH)
-            try:
-                self._socket.connect(short_path(descriptor, "server.sock"))
-            finally:
-                os.close(descriptor)
-        except OSError:
-            self._socket.close()
-            raise
-        self._replies = self._socket.makefile("rb")
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._replies = connection.makefile("rb")
 
     def request(self, method: str, target: str, body: bytes, timeout_s: float) -> tuple[int, bytes]:
         self._socket.settimeout(timeout_s)

@@ -9,6 +9,7 @@ import sys
 import time
 from io import BufferedReader
 
+from anyq.client.api import connect
 from anyq.client.http import Connection
 from anyq.errors import AnyqError, InputError, UnavailableError
 from anyq.paths import Paths
@@ -26,7 +27,8 @@ def start_server(paths: Paths, take_over: bool = False) -> Connection:
             given_way_at = None
             while time.monotonic() < (deadline if given_way_at is None else given_way_at + 2):
                 try:
-                    return Connection(paths.state)
+                    if not take_over or paths.owning_host() == os.uname().nodename:
+                        return connect(paths)
                 except OSError:
                     pass
                 if given_way_at is not None:

@@ -5,5 +5,9 @@ tasks       the life of jobs, tasks and attempts
 control     what users do to jobs
 lanes       work on agents
 forwarding  work on batch pools
+pilots      the life of pilots
+provision   how many to ask for
+budget      core-hours spent and promised
+health      nodes that fail everything
 schedule    the pass that gives waiting tasks to capacity
 """

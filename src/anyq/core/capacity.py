@@ -29,6 +29,9 @@ class NodeTable:
         self.total: dict[str, Numbers] = {"cpus": np.zeros(0, np.int64)}
         self.free: dict[str, Numbers] = {"cpus": np.zeros(0, np.int64)}
         self.up: Mask = np.zeros(0, np.bool_)
+        self.barred: Mask = np.zeros(0, np.bool_)  # Suspected of failing everything.
+        self.ends_at: Scores = np.zeros(0)
+        self.last_gamble_at: Scores = np.zeros(0)  # Until then it takes tasks of unknown length.
         self.version = 0
         self.changed_in: Numbers = np.zeros(0, np.int64)  # The version in which each row got its present node.
         self._vacant: list[int] = []
@@ -52,6 +55,7 @@ class NodeTable:
             if resource not in self.total:
                 self.total[resource], self.free[resource] = np.zeros((2, len(self)), np.int64)
             self.total[resource][row] = self.free[resource][row] = amount
+        self.barred[row], self.ends_at[row], self.last_gamble_at[row] = False, np.inf, np.inf
         self.version += 1
         self.changed_in[row] = self.version
         return node
@@ -69,7 +73,8 @@ class NodeTable:
         old, extra = len(self), max(4, len(self) // 4)
         self.nodes += [None] * extra
         self._vacant += reversed(range(old, old + extra))
-        self.up, self.changed_in = np.pad(self.up, (0, extra)), np.pad(self.changed_in, (0, extra))
+        for name in ("up", "barred", "ends_at", "last_gamble_at", "changed_in"):
+            setattr(self, name, np.pad(getattr(self, name), (0, extra)))
         for columns in (self.total, self.free):
             for resource in columns:
                 columns[resource] = np.pad(columns[resource], (0, extra))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from heapq import heappush
 
-from anyq.core import forwarding, inventory, lanes, ranges, tasks
+from anyq.core import forwarding, health, inventory, lanes, ranges, tasks
 from anyq.core.model import Attempt, End, Job, Outcome, Stop, TaskState
 from anyq.core.ranges import Ranges
 from anyq.core.state import UNKNOWN_RUN_S, State
@@ -19,6 +19,8 @@ def restore(state: State, jobs: Iterable[Job], attempts: Iterable[Attempt]) -> N
             state.dependents.setdefault(parent, set()).add(job.id)
         if job.begin_at is not None:
             heappush(state.sleepers, (job.begin_at, job.id))
+        if job.pilot and job.pilot.pool in state.pools:
+            state.pools[job.pilot.pool].pilots[job.id] = job
         tasks.offer(state, job)
     for attempt in attempts:
         state.attempts[attempt.id] = state.attempts_of.setdefault(attempt.job, {})[attempt.id] = attempt
@@ -34,7 +36,7 @@ def submit(state: State, job: Job, parents: Mapping[int, Job], now: float) -> No
     counters.serial += job.size
     for _, key in job.parts:
         if key not in state.waiting:
-            state.shapes[key].run_s = UNKNOWN_RUN_S
+            state.shapes[key].run_s, state.shapes[key].longest_s = UNKNOWN_RUN_S, None
     _enter(state, job, [0, job.size], parents, now)
 
 
@@ -43,7 +45,7 @@ def retry(state: State, job: Job, span: Span, failed: Ranges, parents: Mapping[i
     again = failed + ranges.remove(job.cancelled, *span)
     if again:
         job.failed -= ranges.size(failed)
-        job.note, job.on_hold = "", False
+        job.note, job.on_hold, job.touched_after = "", False, state.counters.attempt
         _enter(state, job, again, parents, now)
     return ranges.size(again)
 
@@ -67,7 +69,7 @@ def cancel(state: State, job: Job, span: Span, now: float) -> int:
     for attempt in attempts:
         _stop(state, attempt, Stop.CANCEL)
     if idle or attempts:
-        job.note = ""
+        job.note, job.touched_after = "", state.counters.attempt
         tasks.changed(state, job, now)
     return ranges.size(idle) + len(attempts)
 
@@ -106,13 +108,13 @@ def edit(state: State, job: Job, parts: list[tuple[int, str]], now: float) -> No
     state.jobs[job.id] = job
     job.revision += 1
     queued = tasks.unqueue(job, 0, job.size)
-    job.parts = parts
+    job.parts, job.grown = parts, {}
     tasks.put(job, TaskState.QUEUED, queued)
     for attempt in _attempts_in(state, job, (0, job.size)):
         if attempt.started_at is None and attempt.stop is None:
             shape = state.shapes[parts[job.part_at(attempt.position)][1]]
-            if not _is_forwarded(state, attempt):
-                lanes.stop(state, attempt, Stop.RECALL)
+            if not _is_forwarded(state, attempt) or job.active > (job.throttle or job.size):
+                _stop(state, attempt, Stop.RECALL)
             elif shape.key != attempt.shape:
                 forwarding.reshape(state, attempt, shape)
     tasks.changed(state, job, now)
@@ -120,7 +122,8 @@ def edit(state: State, job: Job, parts: list[tuple[int, str]], now: float) -> No
 
 def is_in_contact(state: State, attempt: Attempt) -> bool:
     if _is_forwarded(state, attempt):
-        return state.pools[attempt.pool].problem is None
+        pool = state.pools[attempt.pool]  # The gate of one on this host is within reach, whatever the pool does.
+        return pool.problem is None or (attempt.started_at is None and not pool.terms.is_away)
     return lanes.is_in_contact(state, attempt)
 
 
@@ -130,9 +133,13 @@ def give_up(state: State, job: Job, span: Span, now: float) -> int:
     for attempt in attempts:
         if _is_forwarded(state, attempt):
             forwarding.abandon(state, state.pools[attempt.pool], attempt.id)
+            state.outbox.for_pool(attempt.pool).sweep = True
         else:
             lanes.abandon(state, attempt)
-        tasks.finish(state, attempt, End(attempt.id, Outcome.LOST, detail="given up by its owner"), now)
+        if attempt.started_at is None:
+            tasks.give_back(state, attempt)
+        else:
+            tasks.finish(state, attempt, End(attempt.id, Outcome.LOST, detail="given up by its owner"), now)
     if attempts:
         tasks.changed(state, job, now)
     return len(attempts)
@@ -140,9 +147,11 @@ def give_up(state: State, job: Job, span: Span, now: float) -> int:
 
 def committed(state: State, jobs: Iterable[Job]) -> None:
     """Let go of finished jobs, now that the store has them."""
-    for job in jobs:
-        if job.is_finished and job.id not in state.outbox.jobs:
-            state.jobs.pop(job.id, None)
+    finished = {job.id for job in jobs if job.is_finished and job.id not in state.outbox.jobs}
+    for number in finished:
+        state.jobs.pop(number, None)
+    if finished:
+        health.forget(state, finished)
 
 
 def _attempts_in(state: State, job: Job, span: Span) -> list[Attempt]:

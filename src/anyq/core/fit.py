@@ -10,7 +10,7 @@ from anyq.nodes import Amounts, NodeClass
 
 
 class Obstacle(Struct, frozen=True):
-    """`what` is "pool", "system", "software", "nodes", "queue", "refused", "time_s" or a resource."""
+    """`what` is "pool", "lease", "pilot", "system", "software", "nodes", "queue", "refused", "time_s" or a resource."""
 
     what: str
     needs: int = 0
@@ -35,10 +35,30 @@ def layout(demand: Demand, terms: PoolTerms) -> Layout:
     return Layout(piece, pieces, "nodes" in request)
 
 
+def may_use_pilots(demand: Demand) -> bool:
+    """A pilot's task has no native job of its own, and no node to itself."""
+    request = demand.request
+    needs_nodes = request.get("nodes", 1) > 1 or request.get("whole_node") or request.get("whole_memory")
+    return not (needs_nodes or demand.system or demand.is_pilot)
+
+
+def charge_of(demand: Demand, terms: PoolTerms) -> str:
+    """Tasks share a pilot only if the pool would charge and treat them alike."""
+    return repr((demand.account or terms.account, demand.native.get(terms.kind, [])))
+
+
 def pool_obstacle(shape: Shape, pool: Pool) -> Obstacle | None:
     demand, terms = shape.demand, pool.terms
-    if demand.pools and pool.name not in demand.pools:
+    is_crew = pool.name != pool.public_name
+    if demand.pools and pool.public_name not in demand.pools:
         return Obstacle("pool")
+    if demand.lease is not None and not is_crew:
+        return Obstacle("lease")
+    if is_crew and not may_use_pilots(demand):
+        return Obstacle("pilot")
+    is_open_ended = "time_s" not in demand.request and (terms.mode == "forward" or not may_use_pilots(demand))
+    if terms.forwards and terms.budget_core_s is not None and is_open_ended:
+        return Obstacle("refused", text="it has a budget, so it takes only jobs with a time limit")
     if demand.system not in (None, terms.kind):
         return Obstacle("system")
     for command in demand.software:
@@ -48,14 +68,16 @@ def pool_obstacle(shape: Shape, pool: Pool) -> Obstacle | None:
         return Obstacle("nodes", demand.request["nodes"], 1)
     if pool.name in shape.refused:
         return Obstacle("refused", text=shape.refused[pool.name][0])
-    if shape.verdict and pool.name in shape.verdict.refusals:
-        return Obstacle("refused", text=shape.verdict.refusals[pool.name])
+    if shape.verdict and pool.public_name in shape.verdict.refusals:
+        return Obstacle("refused", text=shape.verdict.refusals[pool.public_name])
     return None
 
 
 def class_obstacle(demand: Demand, terms: PoolTerms, kind: NodeClass) -> Obstacle | None:
     if terms.has_queues and demand.queues and kind.queue not in demand.queues:
         return Obstacle("queue")
+    if (kind.charge and kind.charge != charge_of(demand, terms)) or demand.lease not in (None, kind.lease):
+        return Obstacle("pilot")
     capacity = {"disk_mib": UNSTATED, **kind.capacity}
     least = layout(demand, terms).piece
     if demand.request.get("memory_per") == "node" and "nodes" not in demand.request:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from anyq.core import fit, inventory, placement, tasks
+from anyq.core import budget, fit, health, inventory, placement, tasks
 from anyq.core.model import Attempt, End, Job, Stop
 from anyq.core.placement import Holding
 from anyq.core.state import Forward, Pool, Shape, State
@@ -18,6 +18,8 @@ MIN_BACKLOG = 4
 STARTS_HALF_LIFE_S = 600
 MIN_PATIENCE_S, MAX_PATIENCE_S = 15, 180
 MAX_PAUSE_S = 600
+SLOW_S = 3
+MOVE_S = 5  # That room is kept for a job while it is withdrawn, which may be impossible for now.
 
 
 def max_jobs(pool: Pool) -> int:
@@ -26,9 +28,32 @@ def max_jobs(pool: Pool) -> int:
 
 def vacancies(pool: Pool, now: float) -> int:
     """How many more jobs the pool may be given now."""
-    if pool.problem is not None or now < pool.paused_until:
+    if pool.problem is not None or now < pool.paused_until or _is_slow(pool, now):
         return 0
     return max(0, min(max_jobs(pool) - len(pool.forwards), MAX_UNSENT - len(pool.unsent)))
+
+
+def _is_slow(pool: Pool, now: float) -> bool:
+    """Whether it has taken nothing for a while, although it has been offered something. It may be hanging."""
+    if not pool.unsent:
+        return False
+    return now - max(pool.last_taken_at, pool.forwards[min(pool.unsent)].attempt.assigned_at) > SLOW_S
+
+
+def has_backlog_room(pool: Pool, now: float) -> bool:
+    backlog = sum(not each.holding for pending in pool.pending.values() for each in pending.values())
+    return backlog < pool.terms.backlog and vacancies(pool, now) > 0
+
+
+def overtake(state: State, pool: Pool, job: Job, shape: Shape) -> None:
+    """Take jobs of lower priority out of the backlog. They go in again behind this one."""
+    fits = fit.fitting(state, shape)[pool.rows]
+    for key, pending in pool.pending.items():
+        lesser = [each.attempt for each in pending.values() if not each.holding and each.attempt.job > 0]
+        lesser = [each for each in lesser if not each.stop and state.jobs[each.job].order[:2] > job.order[:2]]
+        if lesser and job.id > 0 and (fits & fit.fitting(state, state.shapes[key])[pool.rows]).any():
+            for attempt in lesser:
+                stop(state, attempt, Stop.RECALL)
 
 
 def backlog_vacancies(pool: Pool, shape: Shape, now: float) -> int:
@@ -52,6 +77,8 @@ def _recent_starts(pool: Pool, now: float) -> float:
 def landing_rows(state: State, shape: Shape, pool: Pool, holding: Holding) -> list[int]:
     """Where the pool may put a job: if it has room now, only in that queue and on nodes that rank as high."""
     rows = pool.rows[fit.fitting(state, shape)[pool.rows]]
+    if not state.nodes.barred[rows].all():
+        rows = rows[~state.nodes.barred[rows]]
     if not holding:
         return rows.tolist()  # type: ignore[no-any-return]
     worst = placement.rank_of(shape, np.array([row for row, _ in holding])).min()
@@ -104,6 +131,7 @@ def described(state: State, pool: Pool, classes: list[NodeClass], native_max_job
             _expect(state, forward, [], 0)
         placement.release_moves(state)
     inventory.set_classes(state, pool, classes)
+    health.mark(state)
 
 
 def surveyed(state: State, pool: Pool, free: Mapping[str, Amounts], now: float) -> None:
@@ -128,8 +156,10 @@ def surveyed(state: State, pool: Pool, free: Mapping[str, Amounts], now: float) 
             _expect(state, forward, next(places, []), now)
 
 
-def accepted(state: State, pool: Pool, attempt: Attempt, native_id: str) -> None:
-    pool.unsent.discard(attempt.id)
+def accepted(state: State, pool: Pool, attempt: Attempt, native_id: str, now: float) -> None:
+    if attempt.id in pool.unsent:
+        pool.unsent.remove(attempt.id)
+        pool.last_taken_at = now
     if attempt.native_id != native_id:
         attempt.native_id = native_id
         state.outbox.attempts[attempt.id] = attempt
@@ -155,7 +185,13 @@ def started(state: State, pool: Pool, attempt: Attempt, node: str, at: float, no
 
 
 def ended(state: State, pool: Pool, end: End, now: float) -> None:
-    tasks.changed(state, tasks.finish(state, abandon(state, pool, end.attempt), end, now), now)
+    attempt = abandon(state, pool, end.attempt)
+    job = tasks.finish(state, attempt, end, now)
+    budget.spend(state, pool, attempt)
+    if attempt.node and not job.pilot:
+        health.note(health.record_of(state, pool.name, attempt.node), attempt)
+        health.judge(state, (pool.name, attempt.node), now)
+    tasks.changed(state, job, now)
 
 
 def withdrawn(state: State, pool: Pool, attempt: Attempt, now: float) -> None:
@@ -186,20 +222,23 @@ def set_back(pool: Pool, reason: str, now: float) -> None:
 
 
 def movable(state: State, pool: Pool, key: str, now: float) -> list[Forward]:
-    """The shape's pending jobs that we do not expect the pool to start soon, the most deserving first."""
+    """The shape's pending jobs that we do not expect the pool to start soon."""
     pending = pool.pending[key].values()
+    for forward in pending:
+        if forward.moving_to and now - forward.moving_since > MOVE_S:
+            placement.release_move(state, forward)
     overdue_before = now - patience_s(pool)
     if any(each.expected_since is not None and each.expected_since < overdue_before for each in pending):
         pool.stalled.add(key)
-    if key in pool.stalled or pool.problem is not None:
-        for forward in pending:
+    is_slow = _is_slow(pool, now)
+    for forward in pending:
+        if key in pool.stalled or pool.problem is not None or (is_slow and forward.attempt.id in pool.unsent):
             _expect(state, forward, [], now)
-    found = [each for each in pending if not each.holding and each.attempt.stop is None]
-    return sorted(found, key=lambda each: state.jobs[each.attempt.job].order)
+    return [each for each in pending if not each.holding and each.attempt.stop is None]
 
 
-def move(state: State, forward: Forward, holding: Holding) -> None:
-    forward.moving_to = holding
+def move(state: State, forward: Forward, holding: Holding, now: float) -> None:
+    forward.moving_to, forward.moving_since = holding, now
     placement.hold(state, holding)
     stop(state, forward.attempt, Stop.RECALL)
 

@@ -1,9 +1,12 @@
 """Which pools and nodes there are, and what the ClassAds say of them."""
 
+import math
+
 import numpy as np
+from msgspec.structs import replace
 
 from anyq.core import fit, placement, tasks
-from anyq.core.model import PoolTerms
+from anyq.core.model import CREW, PoolTerms
 from anyq.core.state import Pool, Shape, State, Verdict
 from anyq.nodes import NodeClass
 
@@ -13,12 +16,15 @@ REFUSAL_LASTS_S = 600
 def configure(state: State, terms: list[PoolTerms]) -> None:
     """Set the pools. One that has attempts must stay."""
     placement.release_moves(state)
+    crews = [replace(each, name=each.name + CREW, forwards=False, spans_nodes=False) for each in terms if each.forwards]
+    terms = [*terms, *crews]
     for name in state.pools.keys() - {each.name for each in terms}:
         set_classes(state, state.pools[name], [])
         state.agents = {key: agent for key, agent in state.agents.items() if key[0] != name}
     state.pools = {each.name: state.pools.get(each.name) or Pool(each) for each in terms}
     for each in terms:
         state.pools[each.name].terms = each
+        state.pools[each.name].is_described |= each.kind == "agents" or each in crews
     state.nodes.version += 1
 
 
@@ -45,14 +51,16 @@ def set_classes(state: State, pool: Pool, classes: list[NodeClass]) -> None:
     pool.rows = np.concatenate([np.zeros(0, np.int64), *pool.class_rows])
 
 
-def matched(shape: Shape, verdict: Verdict) -> None:
+def matched(state: State, shape: Shape, verdict: Verdict) -> None:
     shape.verdict = verdict
+    state.has_node_ranks |= verdict.node_rank is not None
+    state.rematch_at = min(state.rematch_at, verdict.expires_at or math.inf)
     fit.reconsider(shape)
 
 
 def unmatchable(state: State, shape: Shape, reason: str, now: float) -> None:
     """Its expressions cannot be evaluated, so its jobs need a person."""
-    matched(shape, Verdict(table=state.nodes, version=state.nodes.version, matches=np.zeros(0, np.bool_)))
+    matched(state, shape, Verdict(table=state.nodes, version=state.nodes.version, matches=np.zeros(0, np.bool_)))
     tasks.hold_shape(state, shape, list(shape.ready), reason, now)
 
 
@@ -66,7 +74,15 @@ def is_current(state: State, shape: Shape, now: float) -> bool:
 def unmatched(state: State, now: float) -> list[Shape]:
     """The shapes with tasks to place or move whose verdict is missing or out of date."""
     pending = {key: state.shapes[key] for pool in state.pools.values() for key in pool.pending}
-    return [shape for shape in (state.waiting | pending).values() if not is_current(state, shape, now)]
+    shapes = (state.waiting | pending).values()
+    found = [shape for shape in shapes if not is_current(state, shape, now)]
+    expiries = (shape.verdict.expires_at or math.inf for shape in shapes if shape.verdict)
+    state.matched_version, state.rematch_at = state.nodes.version, 0 if found else min(expiries, default=math.inf)
+    return found
+
+
+def may_be_unmatched(state: State, now: float) -> bool:
+    return state.matched_version != state.nodes.version or now >= state.rematch_at
 
 
 def forget_refusals(shape: Shape, before: float = float("inf")) -> None:

@@ -1,22 +1,28 @@
 """Work on agents: slots that hold a node's capacity, and attempts fetched ahead that hold none."""
 
+from collections.abc import Collection
+
 from msgspec import Struct
 
-from anyq.core import inventory, placement, tasks
-from anyq.core.model import Attempt, End, Job, Outcome, Stop
-from anyq.core.state import Agent, Lane, Shape, State
+from anyq.core import health, inventory, placement, tasks
+from anyq.core.model import CREW, Attempt, End, Job, Outcome, Stop
+from anyq.core.state import UNKNOWN_RUN_S, Agent, Lane, Shape, State
 from anyq.nodes import NodeClass
 
 AHEAD_S = 0.25  # Enough work to keep slots busy while a report is committed and answered.
 MAX_AHEAD = 4000
+GAMBLE_S = 1800  # A task of unknown length needs this much of a pilot's life, or half if that is less.
 SHORT_TASK_S = 0.5  # Fetching a longer task ahead saves nothing that counts.
 
 
 class Report(Struct, kw_only=True):
     started: list[tuple[int, float]] = []
     ended: list[End] = []
+    finishing: list[End] = []  # Ended, but not until their files are home. `deliver` follows.
     returned: list[int] = []
     closed: dict[str, int] = {}  # Slots, by shape.
+    is_draining: bool = False
+    lag_s: float | None = None
 
 
 class Holdings(Struct, kw_only=True):
@@ -26,6 +32,10 @@ class Holdings(Struct, kw_only=True):
     running: list[tuple[int, float]] = []
     queued: list[int] = []
     ended: list[End] = []
+    finishing: list[End] = []
+    is_draining: bool = False
+    life_s: float | None = None  # That it has left...
+    age_s: float = 0  # ...and has had.
 
 
 def lane_of(agent: Agent, shape: Shape, now: float) -> Lane:
@@ -43,6 +53,10 @@ def open_slots(state: State, lane: Lane, count: int, now: float) -> None:
 def give(state: State, lane: Lane, job: Job, count: int, now: float) -> None:
     attempts = tasks.assign(state, job, lane.shape, count, *lane.agent.key, now)
     lane.attempts.update({attempt.id: attempt for attempt in attempts})
+    lane.agent.idle_since = None
+    if pilot := lane.agent.pilot:
+        for attempt in attempts:
+            attempt.native_id = pilot.native_id
     state.outbox.for_agent(lane.agent.key).assign.extend(attempts)
     if lane.surplus > 0:
         state.fed[lane] = None
@@ -51,9 +65,14 @@ def give(state: State, lane: Lane, job: Job, count: int, now: float) -> None:
 def appetite(lane: Lane) -> int:
     """How many more attempts the lane should fetch ahead."""
     run_s = lane.shape.run_s
-    if run_s > SHORT_TASK_S or not lane.slots or lane.recalling:
+    if run_s > short_s(lane) or not lane.slots or lane.recalling:
         return 0
-    return min(MAX_AHEAD, lane.slots * (1 + int(AHEAD_S / max(run_s, 1e-6)))) - lane.surplus
+    ahead_s = AHEAD_S + 1.5 * lane.agent.lag_s
+    return min(MAX_AHEAD, lane.slots * (1 + int(ahead_s / max(run_s, 1e-6)))) - lane.surplus
+
+
+def short_s(lane: Lane) -> float:
+    return max(SHORT_TASK_S, 10 * lane.agent.lag_s)
 
 
 def recall_surplus(state: State, lane: Lane, count: int) -> None:
@@ -65,15 +84,17 @@ def recall_surplus(state: State, lane: Lane, count: int) -> None:
 def stop(state: State, attempt: Attempt, why: Stop) -> None:
     """Ask for an attempt back. It stays where it is until the agent answers, which may be after it reconnects."""
     agent = state.agents.get((attempt.pool, attempt.node or ""))
-    if agent is not None:
-        agent.lanes[attempt.shape].recalling += attempt.stop is None and attempt.started_at is None
+    if agent is not None and (lane := _lane_with(agent, attempt)):
+        lane.recalling += attempt.stop is None and attempt.started_at is None
         orders = state.outbox.for_agent(agent.key)
         (orders.kill if why is Stop.CANCEL else orders.recall).append(attempt.id)
     attempt.stop = why
     state.outbox.attempts[attempt.id] = attempt
 
 
-def connected(state: State, pool_name: str, kind: NodeClass, holdings: Holdings, now: float) -> None:
+def connected(
+    state: State, pool_name: str, kind: NodeClass, holdings: Holdings, now: float, pilot: Attempt | None = None
+) -> None:
     """Take an agent's word for what it has, and settle every attempt that it should have and does not."""
     pool, (name,) = state.pools[pool_name], kind.nodes
     key = (pool_name, name)
@@ -87,10 +108,14 @@ def connected(state: State, pool_name: str, kind: NodeClass, holdings: Holdings,
     for resource, column in state.nodes.free.items():
         column[agent.node.row] = state.nodes.total[resource][agent.node.row]
     state.nodes.up[agent.node.row] = True
-    pool.problem = None
+    agent.pilot, pool.problem = pilot, None
+    if holdings.life_s is not None:
+        ends_at = state.nodes.ends_at[agent.node.row] = now + holdings.life_s
+        state.nodes.last_gamble_at[agent.node.row] = ends_at - min(GAMBLE_S, (holdings.life_s + holdings.age_s) / 2)
+    health.mark(state)
 
     running = {attempt for attempt, _ in holdings.running}
-    has = running.union(holdings.queued, (end.attempt for end in holdings.ended))
+    has = running.union(holdings.queued, (end.attempt for end in holdings.ended + holdings.finishing))
     ours = {attempt.id: attempt for attempt in state.attempts.values() if (attempt.pool, attempt.node) == key}
     lost, never_arrived = [], []
     for attempt in ours.values():
@@ -112,7 +137,9 @@ def connected(state: State, pool_name: str, kind: NodeClass, holdings: Holdings,
             never_arrived.append(attempt.id)
     if fenced := sorted(running.union(holdings.queued).difference(ours)):
         state.outbox.for_agent(key).kill.extend(fenced)
-    reported(state, key, Report(started=holdings.running, ended=holdings.ended + lost, returned=never_arrived), now)
+    report = Report(started=holdings.running, ended=holdings.ended + lost, finishing=holdings.finishing)
+    report.returned, report.is_draining = never_arrived, holdings.is_draining
+    reported(state, key, report, now)
 
 
 def disconnected(state: State, key: tuple[str, str]) -> None:
@@ -124,21 +151,19 @@ def disconnected(state: State, key: tuple[str, str]) -> None:
 def reported(state: State, key: tuple[str, str], report: Report, now: float) -> None:
     agent = state.agents[key]
     touched: dict[int, Job] = {}
-    for number, at in report.started:
+    agent.lag_s = agent.lag_s if report.lag_s is None else report.lag_s
+    if report.is_draining and not agent.is_draining:
+        drain(state, agent)
+        if agent.pilot and (pilot := state.jobs[agent.pilot.job].pilot):
+            pilot.warned.add(agent.pilot.id)
+    for number, at in [*report.started, *((end.attempt, end.started_at or now) for end in report.finishing)]:
         attempt = state.attempts.get(number)
         if attempt is not None and attempt.started_at is None and (lane := _lane_with(agent, attempt)):
             lane.recalling -= attempt.stop is not None
             lane.moved_at = now
             tasks.start(state, attempt, at)
-    for end in report.ended:
-        attempt = state.attempts.get(end.attempt)
-        if attempt is not None and (lane := _lane_with(agent, attempt)):
-            _leave(lane, attempt)
-            lane.moved_at = now
-            touched[attempt.job] = tasks.finish(state, attempt, end, now)
-            if end.ended_at and end.started_at:
-                run_s, usual_s = end.ended_at - end.started_at, lane.shape.run_s
-                lane.shape.run_s = run_s if usual_s > SHORT_TASK_S else usual_s + (run_s - usual_s) / 16
+    _vacate(state, agent, report.finishing, now)
+    ended = _vacate(state, agent, report.ended, now)
     for number in report.returned:
         attempt = state.attempts.get(number)
         if attempt is not None and (lane := _lane_with(agent, attempt)):
@@ -151,15 +176,83 @@ def reported(state: State, key: tuple[str, str], report: Report, now: float) -> 
             state.nodes.charge([agent.node.row], lane.need, -count)
             state.fed[lane] = None
     agent.lanes = {shape: lane for shape, lane in agent.lanes.items() if lane.slots or lane.attempts}
+    if agent.pilot and (report.started or report.ended or report.finishing):
+        job = state.jobs[agent.pilot.job]
+        if job.pilot and agent.pilot.id not in job.pilot.worked:
+            job.pilot.worked.add(agent.pilot.id)
+            state.outbox.jobs[job.id] = job
+    _finish(state, key, ended, touched, now)
+
+
+def _vacate(state: State, agent: Agent, ends: list[End], now: float) -> list[End]:
+    """Take attempts that have ended out of their lanes, and return the ends that were news."""
+    news = []
+    for end in ends:
+        attempt = state.attempts.get(end.attempt)
+        if attempt is not None and (lane := _lane_with(agent, attempt)):
+            _leave(lane, attempt)
+            lane.moved_at = now
+            news.append(end)
+            if end.exit_code == 0 and end.ended_at and end.started_at:  # Or a node that fails all would be fed fastest.
+                run_s, usual_s = end.ended_at - end.started_at, lane.shape.run_s
+                lane.shape.run_s = run_s if usual_s == UNKNOWN_RUN_S else usual_s + (run_s - usual_s) / 16
+    return news
+
+
+def _finish(state: State, key: tuple[str, str], ends: list[End], touched: dict[int, Job], now: float) -> None:
+    if ends:
+        record, busy_core_s = health.record_of(state, *key), 0.0
+        for end in ends:
+            attempt = state.attempts[end.attempt]
+            touched[attempt.job] = tasks.finish(state, attempt, end, now)
+            health.note(record, attempt)
+            busy_core_s += ((end.ended_at or now) - (attempt.started_at or now)) * state.shapes[attempt.shape].need[
+                "cpus"
+            ]
+        if key[0].endswith(CREW) and key[0] in state.pools:
+            state.ledger(state.pools[key[0]]).busy_core_s += busy_core_s
+        if record.streak or state.suspects:
+            health.judge(state, key, now)
     for job in touched.values():
         tasks.changed(state, job, now)
+
+
+def drain(state: State, agent: Agent) -> None:
+    """Give it nothing more, and let it go when it has finished what is running."""
+    agent.is_draining = state.outbox.for_agent(agent.key).leave = True
+
+
+def remove(state: State, key: tuple[str, str], begun: Collection[int], detail: str, now: float) -> None:
+    """The agent and all its tasks' processes are known to be gone. `begun` is from its journals."""
+    pool, agent = state.pools[key[0]], state.agents.pop(key, None)
+    for attempt in [each for each in state.attempts.values() if (each.pool, each.node) == key]:
+        if attempt.started_at is None and attempt.id not in begun and state.jobs[attempt.job].rerunnable:
+            tasks.changed(state, tasks.give_back(state, attempt), now)
+        else:
+            tasks.changed(state, tasks.finish(state, attempt, End(attempt.id, Outcome.LOST, detail=detail), now), now)
+    if agent is not None:
+        for lane in agent.lanes.values():
+            state.fed.pop(lane, None)
+        placement.release_moves(state)
+        inventory.set_classes(state, pool, [each for each in pool.classes if key[1] not in each.nodes])
+
+
+def deliver(state: State, ends: list[End], now: float) -> None:
+    """Results that come by another way than their agent's reports: from its journals, or after their files."""
+    by_agent: dict[tuple[str, str], dict[int, End]] = {}
+    for end in ends:
+        if attempt := state.attempts.get(end.attempt):
+            by_agent.setdefault((attempt.pool, attempt.node or ""), {})[end.attempt] = end
+            abandon(state, attempt)
+    for key, own in by_agent.items():
+        _finish(state, key, list(own.values()), {}, now)
 
 
 def abandon(state: State, attempt: Attempt) -> None:
     """Stop expecting an attempt from its agent."""
     agent = state.agents.get((attempt.pool, attempt.node or ""))
-    if agent is not None:
-        _leave(agent.lanes[attempt.shape], attempt)
+    if agent is not None and (lane := _lane_with(agent, attempt)):
+        _leave(lane, attempt)
 
 
 def is_in_contact(state: State, attempt: Attempt) -> bool:

@@ -1,9 +1,11 @@
 """The records that the core decides on. The store keeps Demand, Job and Attempt as they are here."""
 
+import hashlib
 from bisect import bisect_right
 from enum import StrEnum
 from operator import itemgetter
 
+import msgspec
 from msgspec import Struct
 
 from anyq.core import ranges
@@ -12,6 +14,21 @@ from anyq.nodes import Amounts
 from anyq.spec import Condition, Request
 
 Order = tuple[bool, int, int]
+
+CREW = "/pilots"  # After a batch pool's name, it names the pool of the agents in its pilots.
+
+
+def digest_of(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+def public_name(pool: str) -> str:
+    return pool.removesuffix(CREW)
+
+
+def host_name(node: str) -> str:
+    """A host may have several agents, so their names go on after a "#"."""
+    return node.partition("#")[0]
 
 
 class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -30,6 +47,15 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
     software: list[str] = []
     software_here: list[str] = []
     native: dict[str, list[str]] = {}
+    is_staged: bool = False
+    folder: str | None = None  # If it is not staged: what a pool on another host must be seen to share.
+    lease: int | None = None
+    must_finish: bool = False  # It may not be rerun, and does not say how long it takes.
+    growth: float | None = None  # A retry gets this many times the memory or time that it ran out of.
+    is_pilot: bool = False
+
+    def text(self) -> str:
+        return msgspec.json.encode(self, order="deterministic").decode()
 
     def total(self) -> Amounts:
         request = self.request
@@ -55,6 +81,30 @@ class TaskState(StrEnum):
 FINAL_STATES = (TaskState.DONE, TaskState.FAILED, TaskState.CANCELLED)
 
 
+class Fate(StrEnum):
+    """How a pilot ended."""
+
+    FINISHED = "ran out of work"
+    NO_WORK = "found no work"
+    OUT_OF_TIME = "ran out of time"
+    PREEMPTED = "preempted"
+    NEVER_CONNECTED = "never connected"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class Pilot(Struct, kw_only=True, omit_defaults=True):
+    """Marks a job whose tasks are pilots. It has a negative id, and is forwarded like any other."""
+
+    pool: str
+    origin: str | None = None  # The shape that it was first meant for. A lease has none.
+    key: str | None = None  # Of the request for a lease.
+    connected: set[int] = set()  # Attempts, of those that are not over.
+    worked: set[int] = set()
+    warned: set[int] = set()
+    fate: Fate | None = None
+
+
 class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A task is a position from 0 up to `size`. It is in one of the range sets, in an attempt, done or failed."""
 
@@ -74,6 +124,8 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     begin_at: float | None = None
     after: list[tuple[int, Condition]] = []  # Those not yet met.
     on_hold: bool = False
+    pilot: Pilot | None = None
+    touched_after: int = 0  # The last attempt, of any job, before its owner last cancelled or retried tasks.
     note: str = ""  # Why anyq itself held or cancelled tasks.
 
     queued: dict[str, Ranges] = {}  # By shape.
@@ -85,6 +137,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     failed: int = 0
     failures: dict[int, int] = {}  # By position, for tasks that will be tried again.
     losses: dict[int, int] = {}
+    grown: dict[int, str] = {}  # Their shape, if it is no longer that of their part.
 
     @property
     def size(self) -> int:
@@ -97,6 +150,9 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     @property
     def is_finished(self) -> bool:
         return not (self.active or self.queued or self.held)
+
+    def shapes(self) -> set[str]:
+        return {shape for _, shape in self.parts}.union(self.grown.values())
 
     def part_at(self, position: int) -> int:
         return bisect_right(self.parts, position, key=itemgetter(0))
@@ -174,12 +230,28 @@ class Attempt(Struct, gc=False):
     result: TaskState | None = None  # What became of the task.
 
 
+class Ledger(Struct, omit_defaults=True):
+    """What a batch pool has been used for, and how its pilots have fared."""
+
+    core_s: float = 0  # Of native jobs that are over.
+    pilot_core_s: float = 0  # The pilots' part of that.
+    busy_core_s: float = 0  # Of the tasks in pilots.
+    fates: dict[Fate, int] = {}
+    failures: int = 0  # Of pilots, in a row.
+    failed_at: float = 0
+    error: str = ""
+    paused_until: float = 0
+    is_unreachable: bool = False  # The last failure was that of connecting.
+
+
 class Counters(Struct):
-    """The last of each that was handed out. None is ever used twice."""
+    """The last of each number that was handed out; none is ever used twice. And the pools' running totals."""
 
     job: int = 0
     attempt: int = 0
     serial: int = 0
+    pilot: int = 0
+    ledgers: dict[str, Ledger] = {}
 
 
 class PoolTerms(Struct, frozen=True, kw_only=True):
@@ -188,9 +260,18 @@ class PoolTerms(Struct, frozen=True, kw_only=True):
     name: str
     kind: str
     forwards: bool = False
+    is_away: bool = False
     spans_nodes: bool = False
     has_queues: bool = False
     shares_software: bool = True
     software: tuple[str, ...] = ()
     max_jobs: int = 1000
     backlog: int = 50
+    account: str | None = None
+    budget_core_s: float | None = None
+    mode: str = "forward"
+    max_pilots: int = 20
+    pilot_cpus: int | None = None
+    pilot_nodes: int = 1
+    pilot_time_s: float = 3600
+    pilot_idle_s: float = 20

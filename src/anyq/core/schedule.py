@@ -8,17 +8,17 @@ A job that is pending in a batch pool takes its turn too, and moves if there is 
 """
 
 from collections.abc import Iterator
-from heapq import heapify, heappop, heappush
+from heapq import heappop
 
 import numpy as np
 
-from anyq.core import fit, forwarding, inventory, lanes, placement, tasks
+from anyq.core import budget, fit, forwarding, health, inventory, lanes, pilots, placement, provision, tasks
 from anyq.core.capacity import Mask, Numbers
 from anyq.core.model import Job, Order
 from anyq.core.placement import Holding
 from anyq.core.state import UNKNOWN_RUN_S, Agent, Forward, Lane, Pool, Shape, State
 
-STALE_LANE_S = 1.0
+PROVISION_EVERY_S = 0.25
 MAX_ASSIGNED = 20_000  # In one pass, so that requests are answered in between.
 RESERVATION_CANDIDATES = 16
 
@@ -28,16 +28,32 @@ def run(state: State, now: float) -> None:
         if job := state.jobs.get(heappop(state.sleepers)[1]):
             job.begin_at = None
             tasks.changed(state, job, now)
+    health.review(state, now)
     if state.fed or state.waiting or any(pool.pending for pool in state.pools.values()):
         while _Pass(state, now).run():
             pass
+    if now >= state.provision_at and any(pool.terms.mode != "forward" or pool.pilots for pool in state.pools.values()):
+        pilots.choose_ways(state, now)
+        is_at_work = any(pool.pilots or pool.piloted for pool in state.pools.values())
+        state.provision_at = now + PROVISION_EVERY_S * is_at_work + len(state.waiting) / 1000
+        pilots.tend(state, now)
+        provision.run(state, now)
+
+
+def is_restless(state: State) -> bool:
+    """Whether time alone may bring a decision."""
+    has_pending = any(pool.pending or pool.pilots for pool in state.pools.values())
+    return bool(has_pending or state.waiting or state.fed or state.sleepers or state.suspects)
 
 
 class _Pass:
     def __init__(self, state: State, now: float) -> None:
         self.state, self.now, self.table = state, now, state.nodes
         self.last_attempt = state.counters.attempt + MAX_ASSIGNED
-        self.usable = self.table.up.copy()
+        self.usable = self.table.up & ~self.table.barred
+        for agent in state.agents.values():
+            if agent.is_draining:
+                self.usable[agent.node.row] = False
         self.on_agent = np.zeros(len(self.table), np.bool_)
         self.contested = np.zeros(len(self.table), np.bool_)  # Rows that more deserving work is waiting for.
         self.delay_s = np.zeros(len(self.table))
@@ -50,6 +66,8 @@ class _Pass:
                 self.delay_s[rows] = 1 + pool.prompt_wait_s + (0 if kind.is_default else 1e-3)
         self.places: dict[str, Iterator[tuple[Pool, Holding, int]]] = {}
         self.hungry: dict[str, list[Lane]] = {}
+        self.stuck: set[tuple[str, str]] = set()  # Shapes, and pools that they cannot leave.
+        self.outranking: dict[Pool, tuple[tuple[bool, int], Mask]] = {}  # The highest priority that waits for each.
         self.may_reserve = True
         self.has_deferred = False
         self.favourite: np.ndarray | None = None
@@ -58,31 +76,40 @@ class _Pass:
         """Say whether another pass could do more."""
         state, first_attempt = self.state, self.state.counters.attempt
         settling = inventory.is_settling(state, self.now)
-        turns: list[tuple[Order, str, int, Forward | None]] = []
-        for shape in list(state.waiting.values()):
+        self._learn_favourites()
+        moves = [
+            each
+            for pool in self.batch_pools
+            for key in pool.pending
+            for each in forwarding.movable(state, pool, key, self.now)
+        ]
+        moves.sort(key=lambda each: state.jobs[each.attempt.job].order, reverse=True)
+        blocked: list[tuple[Shape, Order]] = []
+        while state.counters.attempt < self.last_attempt and (turn := tasks.next_turn(state)):
+            job, shape = turn
+            while moves and state.jobs[moves[-1].attempt.job].order < job.order:
+                self._move(moves.pop())
             if shape.refused:
                 inventory.forget_refusals(shape, self.now - inventory.REFUSAL_LASTS_S)
-            job = tasks.first_in_line(state, shape)
-            if job and not (shape.demand.rank and (settling or not inventory.is_current(state, shape, 0))):
-                turns.append((job.order, shape.key, 0, None))
-        self._learn_favourites([state.shapes[key] for _, key, _, _ in turns])
-        for pool in self.batch_pools:
-            for key in pool.pending:
-                for each in forwarding.movable(state, pool, key, self.now):
-                    turns.append((state.jobs[each.attempt.job].order, key, each.attempt.id, each))
-        heapify(turns)
-        stuck: set[tuple[str, str]] = set()
-        while turns and state.counters.attempt < self.last_attempt:
-            order, key, _, forward = heappop(turns)
-            job, shape = state.jobs[order[-1]], state.shapes[key]
-            if forward is not None:
-                source = (key, forward.attempt.pool)
-                if source not in stuck and not tasks.startable(job, shape, 1) and not self._move(forward, shape):
-                    stuck.add(source)
-            elif self._serve(job, shape) and (following := tasks.first_in_line(state, shape)):
-                heappush(turns, (following.order, key, 0, None))
+            must_wait = shape.demand.rank and (settling or not inventory.is_current(state, shape, 0))
+            if not must_wait and self._serve(job, shape):
+                tasks.await_turn(state, shape, job.order)
+                continue
+            blocked.append((shape, job.order))
+            if self._has_nothing_left():
+                break
+        for shape, order in blocked:
+            tasks.await_turn(state, shape, order)
+        while moves:
+            self._move(moves.pop())
         self._settle_lanes()
         return self.has_deferred and first_attempt < state.counters.attempt < self.last_attempt
+
+    def _has_nothing_left(self) -> bool:
+        """Whether the rest of the line can be passed over, however long it is."""
+        if (self.usable & ((self.table.free["cpus"] > 0) | (self.on_agent & ~self.contested))).any():
+            return False
+        return not any(forwarding.has_backlog_room(pool, self.now) for pool in self.batch_pools)
 
     def _serve(self, job: Job, shape: Shape) -> bool:
         """Say whether the job got all that it may have, so that the next of its shape has a chance."""
@@ -115,12 +142,24 @@ class _Pass:
                 return
 
     def _open_rows(self, shape: Shape) -> Numbers:
-        rows = np.flatnonzero(fit.fitting(self.state, shape) & self.usable & (self.table.free["cpus"] > 0))
+        rows = self._lasting(shape, fit.fitting(self.state, shape) & self.usable & (self.table.free["cpus"] > 0))
         if self.favourite is not None:
             is_favourite = self._node_rank(shape, rows) >= self.favourite[rows]
             self.has_deferred |= not is_favourite.all()
             rows = rows[is_favourite]
         return rows
+
+    def _lasting(self, shape: Shape, mask: Mask) -> Numbers:
+        """The rows that have life enough left for a task."""
+        rows, needs_s = np.flatnonzero(mask), shape.expected_s
+        if needs_s is not None:
+            return rows[self.table.ends_at[rows] >= self.now + needs_s]
+        return rows[self.table.last_gamble_at[rows] >= (np.inf if shape.demand.must_finish else self.now)]
+
+    def _may_forward(self, shape: Shape, pool: Pool) -> bool:
+        if not forwarding.vacancies(pool, self.now) or pilots.choose_way(self.state, pool, shape, self.now):
+            return False
+        return budget.allows(self.state, pool, shape)
 
     def _places(self, shape: Shape, rows: Numbers) -> Iterator[tuple[Pool, Holding, int]]:
         """Each place with room, best first, for as long as it has any, and how many tasks it has room for."""
@@ -144,15 +183,15 @@ class _Pass:
                 ranked = np.array(ordered)
                 ranked = ranked[np.isin(ranked, pool.rows) & (placement.rank_of(shape, ranked) >= rank)]
                 for holding in placement.holdings(state, shape, pool, ranked):
-                    if not forwarding.vacancies(pool, self.now):
+                    if not self._may_forward(shape, pool):
                         break
                     yield pool, holding, 1
 
     def _fetch_ahead(self, job: Job, shape: Shape) -> None:
-        if job.throttle is not None or shape.run_s > lanes.SHORT_TASK_S:
+        if job.throttle is not None or shape.run_s == UNKNOWN_RUN_S:
             return
         if shape.key not in self.hungry:
-            rows = np.flatnonzero(fit.fitting(self.state, shape) & self.usable & self.on_agent & ~self.contested)
+            rows = self._lasting(shape, fit.fitting(self.state, shape) & self.usable & self.on_agent & ~self.contested)
             found = (self._agent(row).lanes.get(shape.key) for row in rows.tolist() if self._is_welcome(shape, row))
             self.hungry[shape.key] = [lane for lane in found if lane]
         hungry = self.hungry[shape.key]
@@ -164,29 +203,36 @@ class _Pass:
                 hungry.pop()
 
     def _join_backlogs(self, job: Job, shape: Shape) -> None:
-        fits = fit.fitting(self.state, shape)
-        left = {
-            pool: forwarding.backlog_vacancies(pool, shape, self.now)
-            for pool in self.batch_pools
-            if forwarding.vacancies(pool, self.now) and fits[pool.rows].any()
-        }
+        fits, left = fit.fitting(self.state, shape), {}
+        for pool in self.batch_pools:
+            if fits[pool.rows].any():
+                wanted = self.outranking.get(pool)
+                if wanted is None or wanted[0] == job.order[:2] or not (wanted[1] & fits)[pool.rows].any():
+                    forwarding.overtake(self.state, pool, job, shape)
+                    left[pool] = forwarding.backlog_vacancies(pool, shape, self.now) * self._may_forward(shape, pool)
         for turn in range(max(left.values(), default=0)):
             for pool, count in left.items():
-                if turn < count and tasks.startable(job, shape, 1):
+                if turn < count and tasks.startable(job, shape, 1) and budget.allows(self.state, pool, shape):
                     forwarding.send(self.state, pool, job, shape, [], self.now)
+        if tasks.startable(job, shape, 1):
+            self.outranking = dict.fromkeys(left, (job.order[:2], fits)) | self.outranking
 
-    def _move(self, forward: Forward, shape: Shape) -> bool:
+    def _move(self, forward: Forward) -> None:
+        attempt = forward.attempt
+        job, shape = self.state.jobs[attempt.job], self.state.shapes[attempt.shape]
+        if attempt.stop or (attempt.shape, attempt.pool) in self.stuck or tasks.startable(job, shape, 1):
+            return
         rows = self._open_rows(shape)
-        place = next(self._places(shape, rows[~np.isin(rows, self.state.pools[forward.attempt.pool].rows)]), None)
-        if place is None:
-            self._wait(self.state.jobs[forward.attempt.job], shape)
+        if place := next(self._places(shape, rows[~np.isin(rows, self.state.pools[attempt.pool].rows)]), None):
+            forwarding.move(self.state, forward, place[1], self.now)
         else:
-            forwarding.move(self.state, forward, place[1])
-        return place is not None
+            self.stuck.add((attempt.shape, attempt.pool))
+            self._wait(job, shape)
 
     def _wait(self, job: Job, shape: Shape) -> None:
         """Keep less deserving work from holding on to the agents that this job waits for."""
-        wanted = fit.fitting(self.state, shape) & self.on_agent
+        wanted = np.zeros_like(self.on_agent)
+        wanted[self._lasting(shape, fit.fitting(self.state, shape) & self.on_agent)] = True
         self.contested |= wanted
         if self.may_reserve and (shape.whole_node or shape.need != {"cpus": 1}) and wanted.any():
             row = self._row_to_reserve(job, shape, wanted & self.usable)
@@ -226,16 +272,17 @@ class _Pass:
             room = placement.room_in(state, shape, rows, shape.need) if len(rows) else rows
             if here := int(room[rows == row].sum()):
                 lanes.open_slots(state, lane, min(here, lane.surplus), self.now)
-            elif not lane.slots or quiet_s > STALE_LANE_S:
+            elif not lane.slots or quiet_s > 2 * lanes.short_s(lane) or not self.usable[row]:
                 shape.run_s = UNKNOWN_RUN_S
                 lanes.recall_surplus(state, lane, lane.surplus)
             elif not lane.recalling and (elsewhere := int(room[self.on_agent[rows]].sum())):
                 lanes.recall_surplus(state, lane, min(lane.surplus, elsewhere))
 
-    def _learn_favourites(self, shapes: list[Shape]) -> None:
+    def _learn_favourites(self) -> None:
         """For each agent, the highest Rank that it gives to waiting work that it has room for, and to any."""
-        if not any(shape.verdict and shape.verdict.node_rank is not None for shape in shapes):
+        if not self.state.has_node_ranks:
             return
+        shapes = [shape for shape in list(self.state.waiting.values()) if tasks.first_in_line(self.state, shape)]
         self.favourite, self.longed_for = np.full((2, len(self.table)), -np.inf)
         for shape in shapes:
             rows = np.flatnonzero(fit.fitting(self.state, shape) & self.on_agent)

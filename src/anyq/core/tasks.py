@@ -1,14 +1,20 @@
 """The life of a task: queued, assigned, running, and then done, failed, cancelled, held or queued again."""
 
+import math
 from collections.abc import Iterable
 from heapq import heappop, heappush
+from typing import Any
+
+from msgspec.structs import replace
 
 from anyq.core import ranges
-from anyq.core.model import Attempt, End, Job, Outcome, Stop, TaskState
+from anyq.core.model import Attempt, End, Job, Order, Outcome, Stop, TaskState
 from anyq.core.ranges import Ranges
 from anyq.core.state import Shape, State
+from anyq.limits import MAX_AMOUNT
 from anyq.spec import Condition
 
+MIN_TELLING_S = 60  # A task that was cut off sooner says nothing about how long its kind takes.
 MAX_LOSSES = 20  # A task that takes its node down with it must not do so for ever.
 
 
@@ -23,6 +29,10 @@ def put(job: Job, where: TaskState, positions: Ranges) -> None:
             part_stop, shape = job.parts[part]
             ranges.add(job.queued.setdefault(shape, []), start, min(stop, part_stop))
             start, part = part_stop, part + 1
+    if job.grown and where is TaskState.QUEUED:
+        for position, shape in job.grown.items():
+            if unqueue(job, position, position + 1):
+                ranges.add(job.queued.setdefault(shape, []), position, position + 1)
 
 
 def unqueue(job: Job, start: int, stop: int) -> Ranges:
@@ -41,6 +51,17 @@ def startable(job: Job, shape: Shape, at_most: int) -> int:
     return min(at_most, ranges.size(queued[: 2 * at_most]))
 
 
+def waiting_count(state: State, shape: Shape, at_most: int) -> int:
+    """How many tasks of this shape, of all jobs, could start now."""
+    count = 0
+    for number in shape.ready:
+        if count < at_most and number in state.jobs:
+            count += startable(state.jobs[number], shape, at_most - count)
+        elif count >= at_most:
+            break
+    return count
+
+
 def offer(state: State, job: Job) -> None:
     """Put the job in line for each shape that it has tasks of."""
     order = job.order
@@ -50,6 +71,29 @@ def offer(state: State, job: Job) -> None:
             shape.ready[job.id] = order
             heappush(shape.line, order)
             state.waiting[key] = shape
+            await_turn(state, shape, order)
+            if not shape.verdict or shape.verdict.expires_at or shape.verdict.version != state.nodes.version:
+                state.rematch_at = 0
+
+
+def await_turn(state: State, shape: Shape, order: Order) -> None:
+    if shape.turn is None or order < shape.turn:
+        shape.turn = order
+        heappush(state.turns, (order, shape.key))
+
+
+def next_turn(state: State) -> tuple[Job, Shape] | None:
+    """The most deserving job and shape. The shape has no other turn until `await_turn`."""
+    while state.turns:
+        order, key = heappop(state.turns)
+        shape = state.shapes.get(key)
+        if shape is not None and shape.turn == order:
+            shape.turn = None
+            if job := first_in_line(state, shape):
+                if job.order == order:
+                    return job, shape
+                await_turn(state, shape, job.order)
+    return None
 
 
 def first_in_line(state: State, shape: Shape) -> Job | None:
@@ -107,7 +151,11 @@ def finish(state: State, attempt: Attempt, end: End, now: float) -> Job:
     attempt.ended_at, attempt.outcome = end.ended_at or now, end.outcome
     attempt.exit_code, attempt.signal, attempt.detail = end.exit_code, end.signal, end.detail
     state.outbox.attempts[attempt.id] = attempt
-    if end.exit_code == 0 and end.outcome is Outcome.EXITED:
+    shape, run_s = state.shapes[attempt.shape], attempt.ended_at - (attempt.started_at or now)
+    is_done = end.exit_code == 0 and end.outcome is Outcome.EXITED
+    if run_s > (shape.longest_s or (-1 if is_done else MIN_TELLING_S)):
+        shape.longest_s = run_s
+    if is_done:
         result = TaskState.DONE
         job.done += 1
     else:
@@ -115,18 +163,32 @@ def finish(state: State, attempt: Attempt, end: End, now: float) -> Job:
         if result is TaskState.FAILED:
             job.failed += 1
         else:
+            _grow(state, job, attempt)
             put(job, result, [attempt.position, attempt.position + 1])
     attempt.result = result
     if (job.failures or job.losses) and result not in (TaskState.QUEUED, TaskState.HELD):
         job.failures.pop(attempt.position, None)
         job.losses.pop(attempt.position, None)
+        job.grown.pop(attempt.position, None)
     return job
+
+
+def _grow(state: State, job: Job, attempt: Attempt) -> None:
+    """Give the next attempt more of what this one ran out of, if the job asks for that."""
+    demand = state.shapes[attempt.shape].demand
+    request: dict[str, Any] = dict(demand.request)
+    lacked = {Outcome.OUT_OF_MEMORY: ["memory_mib"], Outcome.TIMED_OUT: ["time_s", "cpu_time_s"]}
+    if demand.growth and (names := request.keys() & lacked.get(attempt.outcome or Outcome.LOST, [])):
+        request |= {name: min(MAX_AMOUNT, math.ceil(request[name] * demand.growth)) for name in names}
+        job.grown[attempt.position] = state.derived_shape(replace(demand, request=request)).key
 
 
 def _after_mishap(job: Job, attempt: Attempt) -> TaskState:
     position = attempt.position
     if attempt.stop is Stop.CANCEL or attempt.outcome is Outcome.CANCELLED:
         return TaskState.CANCELLED
+    if job.pilot:
+        return TaskState.FAILED
     if attempt.outcome is Outcome.LOST:
         job.losses[position] = job.losses.get(position, 0) + 1
         if not job.rerunnable:

@@ -9,6 +9,7 @@ from anyq.formats.arrays import array_option
 from anyq.formats.body import SHELLS, add_software, is_capturable
 from anyq.formats.environment import captured
 from anyq.formats.templates import literal
+from anyq.limits import MAX_SCRIPT_BYTES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,9 +24,27 @@ def plain_command(argv: list[str], submission: Submission) -> JobSpec:
             if word.startswith("-") and word[1:].isalpha() and word.endswith("c"):
                 add_software(job, f"#!{' '.join(argv[: n + 1])}\n{argv[n + 1]}", submission.cwd)
                 break
+        else:
+            _look_into(job, next((word for word in argv[1:] if not word.startswith("-")), ""), argv[0], submission)
+    elif "/" in argv[0]:
+        _look_into(job, argv[0], None, submission)
     elif argv[0] in ("module", "conda", "mamba", "micromamba"):
         add_software(job, "#!/bin/sh\n" + " ".join(argv[:2]), submission.cwd)
     return job
+
+
+def _look_into(job: JobSpec, name: str, shell: str | None, submission: Submission) -> None:
+    """A script that is run as a command needs its software no less than one that is submitted."""
+    path = submission.absolute(name)
+    if os.path.isfile(path) and os.path.getsize(path) <= MAX_SCRIPT_BYTES:
+        try:
+            with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+                start = file.read(2)
+                text = start + file.read() if shell or start == "#!" else ""
+        except OSError:
+            return
+        if text:
+            add_software(job, f"#!{shell}\n{text}" if shell else text, submission.cwd)
 
 
 def plain_file(name: str, text: str, args: list[str], submission: Submission) -> JobSpec:

@@ -16,7 +16,19 @@ if TYPE_CHECKING:
     from anyq.formats.submission import Submission
     from anyq.spec import Command, JobSpec, Overrides, Part, Staging
 
-_JOB_KEYS = ("name", "priority", "nice", "retries", "hold", "after", "key", "pools", "queues", "account")
+_JOB_KEYS: tuple[str, ...] = (
+    "name",
+    "priority",
+    "nice",
+    "retries",
+    "hold",
+    "after",
+    "key",
+    "pools",
+    "queues",
+    "account",
+)
+_JOB_KEYS += ("growth", "lease")
 _REQUEST_ATTRIBUTES = {
     "cpus": "requestcpus",
     "memory_mib": "requestmemory",
@@ -92,6 +104,9 @@ def _override_streams(job: JobSpec, part: Part, submission: Submission) -> None:
     if "output" in overrides:
         command["stdout"] = _from_submit_folder(from_pattern(overrides["output"], symbols), part, submission)
         command.setdefault("stderr", command["stdout"])
+        if part["count"] > 1 and "{task" not in command["stdout"] and command["stdout"] != os.devnull:
+            command["append"] = True
+            submission.notes.append("--output has no %a, so all tasks append to one file")
         for variant in variants:
             variant.pop("stdout", None)
 

@@ -1,7 +1,7 @@
 """The standard attributes of job and node ads. docs/matching.md lists them."""
 
 from anyq.adtext import quote
-from anyq.core.model import Demand
+from anyq.core.model import Demand, host_name
 from anyq.matching.clauses import reads
 from anyq.nodes import Ad, NodeClass
 
@@ -54,7 +54,7 @@ def class_ad(kind: NodeClass, pool: str, pool_kind: str, site: Ad, requirements:
 
 def node_differences(kind: NodeClass, name: str, site: Ad, requirements: str | None) -> Ad:
     overridden, shared = {each.lower() for each in site}, {each.lower() for each in kind.ad}
-    names = {each: quote(name) for each in ("Name", "Machine") if each.lower() not in shared}
+    names = {each: quote(host_name(name)) for each in ("Name", "Machine") if each.lower() not in shared}
     return {
         each: both(text, requirements) if each.lower() == "requirements" else text
         for each, text in overlay(names, kind.nodes[name]).items()

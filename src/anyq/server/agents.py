@@ -1,199 +1,207 @@
 """The server's end of agents' connections."""
 
 import asyncio
-import json
+import secrets
+import socket
 import time
 from collections.abc import Callable
-from itertools import groupby
-from operator import attrgetter
-from typing import Any
+from typing import Protocol
 
 import msgspec
-from msgspec import Struct
 
-from anyq.adtext import quote
-from anyq.agent.recipe import Json
-from anyq.agent.service import PROTOCOL
-from anyq.config import LocalConfig, PoolConfig
-from anyq.core import lanes
-from anyq.core.state import AgentOrders, Outbox
+from anyq.agent.relay import Stream
+from anyq.agent.service import PROTOCOL, SILENCE_S
+from anyq.agent.supervisor import GRACE_S
+from anyq.config import AgentsConfig, BatchConfig, Config, LocalConfig
+from anyq.core import lanes, pilots
+from anyq.core.model import CREW, Attempt, host_name, public_name
+from anyq.core.state import Outbox
 from anyq.errors import UnavailableError
 from anyq.limits import MAX_REQUEST_BYTES
-from anyq.nodes import NodeClass
+from anyq.pools.adapter import PoolUnreachable
+from anyq.server import admission
+from anyq.server.admission import Hello
+from anyq.server.channel import Channel
+from anyq.server.connection import Connection
+from anyq.server.courier import Courier
+from anyq.server.door import Caller, join
 from anyq.server.engine import Engine, log
+from anyq.server.places import Afar
 
-MAX_RECIPES = 2000  # That an agent is asked to remember.
+Key = tuple[str, str]
 
-
-class Facts(Struct):
-    arch: str
-    release: dict[str, str]
-    cpus: int
-    memory_mib: int
-    disk_mib: int
-    gpus: list[str]
-    gpu_models: list[str]
+DEPOT_TIMEOUT_S = 60
+GRACE_MARGIN_S = GRACE_S + 5  # For a cut-off agent to have ended its tasks.
 
 
-class Hello(Struct):
-    protocol: int
-    instance: str
-    pool: str
-    node: str
-    pid: int
-    facts: Facts
-    sequence: int
-    holdings: lanes.Holdings
-
-
-class Update(Struct):
+class Update(msgspec.Struct):
     sequence: int
     report: lanes.Report
+
+
+class Refused(Exception):
+    pass
+
+
+class Surroundings(Protocol):
+    config: Config
+
+    def courier_of(self, pool: str) -> Courier | None: ...
+
+    def agents_changed(self) -> None: ...
+
+    def sharing_changed(self) -> None: ...
 
 
 _decode_update = msgspec.json.Decoder(Update).decode
 
 
-class Connection:
-    def __init__(self, hello: Hello, writer: asyncio.StreamWriter, gpus: list[str]) -> None:
-        self.pid, self.writer = hello.pid, writer
-        self.received, self.confirmed = hello.sequence, 0
-        self.recipes: set[str] = set()
-        self.welcome: Json | None = {"gpus": gpus}
-
-
 class Agents:
-    def __init__(self, engine: Engine, configured: Callable[[str], PoolConfig | None]) -> None:
-        self.engine, self.configured = engine, configured
-        self.connections: dict[tuple[str, str], Connection] = {}
-        self.on_change: Callable[[], None] = lambda: None
-        self._unconfirmed: set[tuple[str, str]] = set()
+    def __init__(self, engine: Engine, site: Surroundings) -> None:
+        self.engine, self.site = engine, site
+        self.connections: dict[Key, Connection] = {}
+        self._unconfirmed: set[Key] = set()
+        self._tickets: dict[str, asyncio.Future[socket.socket]] = {}
+        self._silent_since: dict[Key, float] = {}
 
     async def listen(self, path: str) -> asyncio.Server:
-        return await asyncio.start_unix_server(self._serve, path, limit=MAX_REQUEST_BYTES)
+        """For this host's own agents."""
+        return await asyncio.start_unix_server(lambda *stream: self.serve(None, stream), path, limit=MAX_REQUEST_BYTES)
 
     def restart(self) -> None:
         self.hang_up(lambda _: True)
 
     def hang_up(self, is_meant: Callable[[str], bool]) -> None:
         """The agents of these pools will call again, and be taken in afresh."""
-        for key in [key for key in self.connections if is_meant(key[0])]:
-            self.connections.pop(key).writer.close()
+        for key in [key for key in self.connections if is_meant(public_name(key[0]))]:
+            self.connections.pop(key).close()
             lanes.disconnected(self.engine.state, key)
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        key, connection = ("", ""), None
+    async def serve(self, caller: Caller | None, stream: Stream) -> None:
+        if caller is not None and caller.ticket is not None:
+            await self._take_depot(caller.ticket, stream)
+            return
+        (reader, writer), key, connection = stream, ("", ""), None
+        silence_s = SILENCE_S if caller else None
         try:
-            hello = msgspec.json.decode(await reader.readuntil(), type=Hello)
-            key, connection = (hello.pool, hello.node), self._admit(hello, writer)
-            while connection is not None:
-                update = _decode_update(await reader.readuntil())
-                if self.connections.get(key) is not connection:
-                    break
-                with self.engine.changing() as state:
-                    lanes.reported(state, key, update.report, time.time())
-                connection.received = update.sequence
-                self._unconfirmed.add(key)
-        except (asyncio.IncompleteReadError, ConnectionError, UnavailableError, asyncio.CancelledError):
+            async with asyncio.timeout(silence_s) as deadline:
+                key, connection = self._admit(caller, msgspec.json.decode(await reader.readuntil(), type=Hello), writer)
+                while True:
+                    update = _decode_update(await reader.readuntil())
+                    deadline.reschedule(silence_s and asyncio.get_running_loop().time() + silence_s)
+                    if self.connections.get(key) is not connection or key not in self.engine.state.agents:
+                        break
+                    with self.engine.changing() as state:
+                        connection.sort_out(update.sequence, update.report)
+                        lanes.reported(state, key, update.report, time.time())
+                    self._unconfirmed.add(key)
+        except Refused as refusal:
+            writer.write(msgspec.json.encode({"refused": str(refusal)}) + b"\n")
+        except (asyncio.IncompleteReadError, OSError, UnavailableError, asyncio.CancelledError):
             pass
         except (msgspec.DecodeError, asyncio.LimitOverrunError) as error:
             log.error("an agent sent something malformed: %s", error)
         finally:
             writer.close()
-            if connection is not None and self.connections.get(key) is connection:
-                del self.connections[key]
-                lanes.disconnected(self.engine.state, key)
-                self.on_change()
+            if connection is not None:
+                connection.close()
+                if self.connections.get(key) is connection:
+                    self._lose(key)
 
-    def _admit(self, hello: Hello, writer: asyncio.StreamWriter) -> Connection | None:
-        config, key = self.configured(hello.pool), (hello.pool, hello.node)
-        if not isinstance(config, LocalConfig) or (hello.protocol, hello.instance) != (
-            PROTOCOL,
-            self.engine.store.instance,
-        ):
-            writer.write(b'{"refused": "it belongs to another pool, store or release"}\n')
-            return None
-        kind, gpus = _node_class(hello, config)
+    def _lose(self, key: Key) -> None:
+        del self.connections[key]
         with self.engine.changing() as state:
-            lanes.connected(state, hello.pool, kind, hello.holdings, time.time())
+            lanes.disconnected(state, key)
+            is_guest = isinstance(self.site.config.pools.get(key[0]), AgentsConfig)
+            if is_guest and not any((each.pool, each.node) == key for each in state.attempts.values()):
+                lanes.remove(state, key, (), "", time.time())
+        self.site.agents_changed()
+
+    def _admit(self, caller: Caller | None, hello: Hello, writer: asyncio.StreamWriter) -> tuple[Key, Connection]:
+        engine, config, now = self.engine, self.site.config.pools.get(hello.pool), time.time()
+        role, pool, number = (
+            caller.who.split(":") if caller and caller.who.count(":") == 2 else ("local", hello.pool, "")
+        )
+        if (hello.protocol, hello.instance, hello.pool) != (PROTOCOL, engine.store.instance, pool):
+            raise Refused("it belongs to another pool, store or release")
+        pilot: Attempt | None = None
+        if role == "pilot" and isinstance(config, BatchConfig):
+            pilot = engine.state.attempts.get(int(number))
+            if pilot is None or pilot.pool != pool or not hello.node.endswith(f"#{number}"):
+                raise Refused("its pilot is over")
+            job, demand = engine.state.jobs[pilot.job], engine.state.shapes[pilot.shape].demand
+            kind, gpus = admission.in_pilot(engine.state, hello, engine.state.pools[pool], config, job, demand)
+        elif (role == "agent" and isinstance(config, AgentsConfig)) or (
+            caller is None and isinstance(config, LocalConfig)
+        ):
+            kind, gpus = admission.machine(hello, config)
+        else:
+            raise Refused(f"pool {pool} takes no such agent")
+        key = (pool + CREW if pilot else pool, hello.node)
+        courier = self.site.courier_of(pool)
+        if isinstance(config, AgentsConfig) and hello.facts.depot:
+            place = Afar(lambda: self._open_depot(key), DEPOT_TIMEOUT_S, folder=hello.facts.depot)
+            courier = Courier(engine, place, not config.shares_software, self.site.sharing_changed)
+        welcome = {"gpus": gpus, "grace_s": config.disconnect_grace if caller else None}
+        connection = Connection(engine, key, hello.pid, writer, welcome, courier)
+        connection.on_confirmable = lambda: self._confirm(key)
+        with engine.changing() as state:
+            if pilot:
+                pilots.connected(state, pilot, host_name(hello.node), now)
+            connection.sort_out(hello.sequence, hello.holdings)
+            lanes.connected(state, key[0], kind, hello.holdings, now, pilot)
         if key in self.connections:
-            self.connections[key].writer.close()
-        connection = self.connections[key] = Connection(hello, writer, gpus)
+            self.connections[key].close()
+        self.connections[key] = connection
+        self._silent_since.pop(key, None)
         self._unconfirmed.add(key)
-        self.on_change()
-        return connection
+        self.site.agents_changed()
+        return key, connection
+
+    def _confirm(self, key: Key) -> None:
+        self._unconfirmed.add(key)
+        self.engine.wake()
 
     def prepare(self, outbox: Outbox) -> Callable[[], None]:
         """Orders go only over the connection that they were made for: a new one has settled them already."""
         keys, self._unconfirmed = self._unconfirmed | outbox.agents.keys(), set()
-        messages = [
-            (connection, self._message(connection, outbox.agents.get(key)))
-            for key in keys
-            if (connection := self.connections.get(key))
-        ]
+        sends = [self.connections[key].prepare(outbox.agents.get(key)) for key in keys if key in self.connections]
 
         def send() -> None:
-            for connection, message in messages:
-                if not connection.writer.is_closing():
-                    connection.writer.write(message)
+            for each in sends:
+                each()
 
         return send
 
-    def _message(self, connection: Connection, orders: AgentOrders | None) -> bytes:
-        message: Json = {
-            "epoch": self.engine.store.epoch,
-            "confirmed": connection.received,
-            **(connection.welcome or {}),
-        }
-        connection.welcome = None
-        if orders is not None:
-            if len(connection.recipes) > MAX_RECIPES:
-                connection.recipes.clear()
-                message["forget"] = True
-            recipes, assigned = {}, list[Any]()
-            for (number, shape), attempts in groupby(orders.assign, attrgetter("job", "shape")):
-                book = self.engine.cookbook(self.engine.state.jobs[number])
-                for part, alike in groupby(attempts, lambda attempt, book=book: book.part_at(attempt.position)):  # type: ignore[misc]
-                    key = f"{number}.{book.revision}.{part}"
-                    if key not in connection.recipes:
-                        connection.recipes.add(key)
-                        recipes[key] = book.recipe(part)
-                    assigned.append((shape, key, [book.task(part, each.position, each.id) for each in alike]))
-            message |= {"recipes": recipes, "assign": assigned, "open": orders.open}
-            message |= {"recall": orders.recall, "kill": orders.kill}
-        return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+    def expire(self) -> None:
+        """Give up on agents that have been cut off for longer than their pool's grace, if it has one."""
+        graces = {name: pool.disconnect_grace for name, pool in self.site.config.pools.items() if pool.disconnect_grace}
+        state, now = self.engine.state, time.monotonic()
+        attempts = [each for each in state.attempts.values() if public_name(each.pool) in graces] if graces else []
+        on_agents = (
+            each for each in attempts if each.pool in state.pools and not state.pools[each.pool].terms.forwards
+        )
+        silent = {(each.pool, each.node or "") for each in on_agents} - self.connections.keys()
+        self._silent_since = {key: self._silent_since.get(key, now) for key in silent}
+        for key, since in self._silent_since.items():
+            if now - since > graces[public_name(key[0])] + GRACE_MARGIN_S:
+                with self.engine.changing() as state:
+                    lanes.remove(state, key, (), "its agent was cut off for longer than the pool's grace", time.time())
 
+    async def _open_depot(self, key: Key) -> Channel:
+        """An agent can only dial out, so we ask it to."""
+        if key not in self.connections:
+            raise PoolUnreachable("its agent is out of contact")
+        ticket = secrets.token_hex(16)
+        self._tickets[ticket] = asyncio.get_running_loop().create_future()
+        self.connections[key].write({"dial": ticket})
+        try:
+            return Channel(await asyncio.wait_for(self._tickets[ticket], DEPOT_TIMEOUT_S))
+        finally:
+            del self._tickets[ticket]
 
-def _node_class(hello: Hello, config: LocalConfig) -> tuple[NodeClass, list[str]]:
-    """The node as its configuration has it, and the names of its GPUs."""
-    facts = hello.facts
-    if isinstance(config.gpus, int):
-        gpus = facts.gpus[: config.gpus] if config.gpus <= len(facts.gpus) else list(map(str, range(config.gpus)))
-    else:
-        gpus = facts.gpus if config.gpus is None else list(dict.fromkeys(map(str, config.gpus)))
-    capacity = {
-        **{name.lower(): count for name, count in config.resources.items()},
-        "cpus": config.cpus or facts.cpus,
-        "memory_mib": int(config.memory or facts.memory_mib),
-        "disk_mib": int(config.disk or facts.disk_mib),
-        "gpus": len(gpus),
-    }
-    model_words = [word for model in facts.gpu_models for word in model.lower().replace("-", " ").split()]
-    ad = {
-        "Arch": quote(facts.arch),
-        "OpSys": '"LINUX"',
-        "Features": quote(",".join(config.features)),
-        "GPUTypes": quote(config.gpu_type or ",".join(model_words)),
-        **_release_ad(facts.release),
-        **({"Rank": config.rank} if config.rank else {}),
-    }
-    return NodeClass(name=hello.node, capacity=capacity, ad=ad, nodes={hello.node: {}}), gpus
-
-
-def _release_ad(release: dict[str, str]) -> dict[str, str]:
-    major = release.get("VERSION_ID", "").partition(".")[0]
-    if not major.isdigit() or "ID" not in release:
-        return {}
-    spellings = {"rhel": "RedHat", "centos": "CentOS", "almalinux": "AlmaLinux", "opensuse-leap": "openSUSE"}
-    name = spellings.get(release["ID"], release["ID"].capitalize())
-    return {"OpSysName": quote(name), "OpSysMajorVer": str(int(major)), "OpSysAndVer": quote(name + major)}
+    async def _take_depot(self, ticket: str, stream: Stream) -> None:
+        if ticket in self._tickets and not self._tickets[ticket].done():
+            ours, theirs = socket.socketpair()
+            self._tickets[ticket].set_result(theirs)
+            await join(stream, await asyncio.open_connection(sock=ours))

@@ -1,10 +1,11 @@
 """The HTTP routes. Each one only translates between HTTP and the desk or the views."""
 
+import base64
 import json
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from litestar import Litestar, Request, Response, get, patch, post
+from litestar import Litestar, Request, Response, delete, get, patch, post
 from litestar.exceptions import HTTPException
 from litestar.params import FromPath, FromQuery, QueryParameter
 
@@ -12,7 +13,9 @@ from anyq.core.model import TaskState
 from anyq.errors import AnyqError, InputError
 from anyq.limits import MAX_REQUEST_BYTES
 from anyq.server.desk import Desk, Verb
-from anyq.server.engine import Engine, log
+from anyq.server.engine import Engine, forever, log
+from anyq.server.leases import Leases
+from anyq.server.residence import Residence
 from anyq.server.site import Site
 from anyq.server.views import Views
 from anyq.spec import JobSpec, Overrides
@@ -20,7 +23,13 @@ from anyq.spec import JobSpec, Overrides
 Body = TypeVar("Body")
 AnyRequest = Request[Any, Any, Any]
 Reply = Response[bytes]
+Seconds = Annotated[float, QueryParameter(ge=0, le=3600)]
 Limit = Annotated[int | None, QueryParameter(ge=0, le=2**40)]
+
+
+class Move(msgspec.Struct):
+    pool: str
+    time_s: Annotated[int, msgspec.Meta(ge=10, le=2**31)]
 
 
 def reply(content: object, status: int = 200) -> Reply:
@@ -37,11 +46,16 @@ async def body(request: AnyRequest, kind: type[Body]) -> Body:
 
 def create(engine: Engine, site: Site) -> Litestar:
     desk = Desk(engine, site)
-    views = Views(engine, site, desk)
+    views, leases, residence = Views(engine, site, desk), Leases(desk), Residence(desk)
+    site.loops.append(forever("the server's own job", residence.keep))
 
     @post("/jobs")
-    async def submit(request: AnyRequest) -> Reply:
-        return reply(await desk.submit(await body(request, JobSpec)))
+    async def submit(request: AnyRequest, wait_s: Seconds = 0) -> Reply:
+        """With `wait_s`, the receipt has the job's `status` once it has ended or that time is up."""
+        receipt = await desk.submit(await body(request, JobSpec))
+        if wait_s and receipt["can_run"]:
+            receipt["status"] = await views.wait(receipt["id"], None, wait_s, until_change=False)
+        return reply(receipt)
 
     @post("/plans")
     async def plan(request: AnyRequest) -> Reply:
@@ -68,7 +82,7 @@ def create(engine: Engine, site: Site) -> Litestar:
     async def status(
         job: FromPath[int],
         task: FromQuery[int | None] = None,
-        wait_s: Annotated[float, QueryParameter(ge=0, le=3600)] = 0,
+        wait_s: Seconds = 0,
         until_change: FromQuery[bool] = False,
     ) -> Reply:
         return reply(await views.wait(job, task, wait_s, until_change))
@@ -101,9 +115,42 @@ def create(engine: Engine, site: Site) -> Litestar:
         return reply(await views.pools())
 
     @post("/server/stop")
-    async def stop() -> Reply:
+    async def stop(hand_over: FromQuery[bool] = False) -> Reply:
+        if not hand_over:
+            await residence.move_out()
         engine.stopping.set()
         return reply(views.server())
+
+    @post("/server/residence")
+    async def move_in(request: AnyRequest) -> Reply:
+        wish = await body(request, Move)
+        return reply({"native_id": await residence.move_in(wish.pool, wish.time_s)})
+
+    @get("/jobs/{job:int}/output")
+    async def output(
+        job: FromPath[int], attempt: FromQuery[int], stream: FromQuery[Literal["stdout", "stderr"]], offset: Limit = 0
+    ) -> Reply:
+        return reply(base64.b64encode(await views.output(job, attempt, stream, offset or 0)).decode())
+
+    @get("/pools/{pool:str}/login")
+    async def login(pool: FromPath[str]) -> Reply:
+        return reply(site.login(pool))
+
+    @post("/invitations")
+    async def invite(request: AnyRequest) -> Reply:
+        return reply(await site.invitation((await body(request, dict[str, str | None])).get("pool")))
+
+    @post("/leases")
+    async def create_lease(request: AnyRequest) -> Reply:
+        return reply(await leases.create(await body(request, Overrides)))
+
+    @get("/leases")
+    async def list_leases() -> Reply:
+        return reply(leases.listing())
+
+    @delete("/leases/{lease:int}", status_code=200)
+    async def release(lease: FromPath[int]) -> Reply:
+        return reply(await leases.release(lease))
 
     def failure(request: AnyRequest, error: Exception) -> Reply:
         if isinstance(error, AnyqError):
@@ -114,7 +161,10 @@ def create(engine: Engine, site: Site) -> Litestar:
         return reply({"error": f"the server met an internal error ({error!r}); see {engine.paths.log}"}, 500)
 
     return Litestar(
-        [submit, plan, jobs, show, edit, status, why, act, pools, nodes, server, reload, stop],
+        [
+            *(submit, plan, jobs, show, edit, status, why, act, output, create_lease, list_leases, release),
+            *(pools, nodes, login, invite, server, reload, stop, move_in),
+        ],
         exception_handlers={Exception: failure},
         request_max_body_size=MAX_REQUEST_BYTES,
         openapi_config=None,

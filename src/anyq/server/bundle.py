@@ -9,16 +9,22 @@ from pathlib import Path
 import anyq.agent
 
 
-def build(folder: str) -> str:
-    """Return its path. Its name follows its content, since jobs that an earlier release queued still need theirs."""
+def packed(invitation: str | None = None) -> bytes:
+    """With an invitation in it, running it joins a pool."""
     sources = {f"anyq/agent/{path.name}": path.read_bytes() for path in Path(anyq.agent.__file__).parent.glob("*.py")}
-    sources |= {"anyq/__init__.py": b"", "__main__.py": b"from anyq.agent.main import main\nmain()\n"}
+    sources |= {"anyq/__init__.py": b"", "__main__.py": b"from anyq.agent.main import main\nmain(%a)\n" % invitation}
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as bundle:
         for name, content in sorted(sources.items()):
             bundle.writestr(zipfile.ZipInfo(name), content)
-    path = Path(folder, f"agent-{hashlib.sha256(archive.getvalue()).hexdigest()[:12]}.pyz")
-    if not path.exists() or path.read_bytes() != archive.getvalue():
-        path.with_suffix(".partial").write_bytes(archive.getvalue())
+    return archive.getvalue()
+
+
+def build(folder: str) -> str:
+    """Return its path. Its name follows its content, since jobs that an earlier release queued still need theirs."""
+    content = packed()
+    path = Path(folder, f"agent-{hashlib.sha256(content).hexdigest()[:12]}.pyz")
+    if not path.exists() or path.read_bytes() != content:
+        path.with_suffix(".partial").write_bytes(content)
         os.replace(path.with_suffix(".partial"), path)
     return str(path)

@@ -2,31 +2,45 @@
 
 import asyncio
 import math
+import os
+import string
 import time
 from typing import Literal
 
 import msgspec
 import numpy as np
 
+from anyq.agent.recipe import Json
 from anyq.core import control, fit, inventory
-from anyq.core.model import Demand, Job
+from anyq.core.model import Demand, Job, digest_of
 from anyq.core.state import Shape
 from anyq.errors import AnyqError, InputError, NotFoundError
 from anyq.limits import MAX_SHAPES_PER_JOB
 from anyq.matching import ads
-from anyq.server import explain, validation
+from anyq.matching.messages import Clause
+from anyq.server import misfits, validation
 from anyq.server.edits import apply_edit
 from anyq.server.engine import Engine
+from anyq.server.logout import ends_with_login
 from anyq.server.recipes import ALIASES, FIRST_ALIAS
 from anyq.server.site import Site
-from anyq.spec import Condition, JobSpec, Overrides
-from anyq.store.database import digest_of
+from anyq.spec import Command, Condition, JobSpec, Overrides, Part
 
 Verb = Literal["cancel", "hold", "release", "retry"]
 
 _REQUEST_ATTRIBUTES = {"requestcpus": ("cpus", 1), "requestmemory": ("memory_mib", 1)}
 _REQUEST_ATTRIBUTES |= {"requestdisk": ("disk_mib", 1024), "requestgpus": ("gpus", 1)}
-_JOB_WIDE = ("pools", "queues", "account", "system", "system_reason", "software", "software_here", "native")
+_JOB_WIDE: tuple[str, ...] = (
+    "pools",
+    "queues",
+    "account",
+    "system",
+    "system_reason",
+    "software",
+    "software_here",
+    "native",
+)
+_JOB_WIDE += ("lease", "growth")
 _SETTINGS = ("priority", "nice", "throttle", "retries", "rerunnable")
 
 
@@ -41,6 +55,7 @@ class Desk:
     def __init__(self, engine: Engine, site: Site) -> None:
         self.engine, self.site = engine, site
         self._retrying = asyncio.Lock()
+        self._ends_with_login = ends_with_login()
 
     async def shaped(self, spec: JobSpec) -> Shaped:
         """Check a job, and give each of its shapes a verdict. Nothing is kept."""
@@ -48,18 +63,20 @@ class Desk:
         for name in spec.get("pools", ()):
             if name not in self.site.config.pools:
                 raise InputError(f"there is no pool {name!r}; the pools are {', '.join(self.site.config.pools)}")
+        if "lease" in spec and self.engine.lease(spec["lease"]) is None:
+            raise InputError(f"there is no lease {spec['lease']}")
         job_wide = {name: value for name, value in spec.items() if name in _JOB_WIDE}
         shaped, by_statement, stop = Shaped([], {}), dict[str, Shape](), 0
         for part in spec["parts"]:
             stated = {
                 name: value for name, value in part.items() if name in ("request", "requirements", "rank", "attributes")
             }
-            demand = Demand(owner=self.site.owner, **job_wide, **stated)  # type: ignore[arg-type]
+            demand = Demand(owner=self.site.owner, **job_wide, **stated, **self._reliance(spec, part))  # type: ignore[arg-type]
             statement = _encoded(demand)
             if statement not in by_statement:
                 if len(by_statement) == MAX_SHAPES_PER_JOB:
                     raise InputError(f"its tasks ask for more than {MAX_SHAPES_PER_JOB:,} different things; split it")
-                by_statement[statement] = await self._shape(demand, statement)
+                by_statement[statement] = await self.shape(demand, statement)
             shape, stop = by_statement[statement], stop + part["count"]
             shaped.shapes[shape.key] = shape
             if shaped.parts and shaped.parts[-1][1] == shape.key:
@@ -67,8 +84,24 @@ class Desk:
             shaped.parts.append((stop, shape.key))
         return shaped
 
-    async def _shape(self, demand: Demand, statement: str) -> Shape:
-        shape = self.engine.state.shapes.get(digest_of(statement))
+    def _reliance(self, spec: JobSpec, part: Part) -> dict[str, object]:
+        """The folder is left out while no pool could care, since each would make a shape of its own."""
+        commands = (
+            [part["command"] | variant for variant in part.get("variants", ()) or [Command()]]
+            if self._has_away_pools()
+            else [part["command"]]
+        )
+        found: dict[str, object] = {"is_staged": all("staging" in command for command in commands)}
+        found["must_finish"] = not spec.get("rerunnable", True) and "time_s" not in part.get("request", {})
+        if not found["is_staged"] and self._has_away_pools():
+            found["folder"] = os.path.commonpath({_fixed_part(command["cwd"]) for command in commands})
+        return found
+
+    def _has_away_pools(self) -> bool:
+        return any(pool.is_away for pool in self.site.config.pools.values())
+
+    async def shape(self, demand: Demand, statement: str | None = None) -> Shape:
+        shape = self.engine.state.shapes.get(digest_of(statement or _encoded(demand)))
         if shape is None:
             demand = await self._evaluated(demand)
             key = digest_of(_encoded(demand))
@@ -113,7 +146,7 @@ class Desk:
                 )
             self.engine.batch.add_blob(_encoded(shape.demand))
 
-    async def submit(self, spec: JobSpec) -> dict[str, object]:
+    async def submit(self, spec: JobSpec) -> Json:
         engine = self.engine
         shaped = await self.shaped(spec)
         key = spec.get("key")
@@ -121,7 +154,8 @@ class Desk:
             key = spec["key"] = _printable(key)
             if earlier := engine.keys.get(key) or engine.store.job_with_key(key):
                 await engine.durable()
-                return {"id": earlier, "is_new": False, "can_run": True, "warnings": []}
+                job = engine.job(earlier)
+                return {"id": earlier, "is_new": False, **await self._prospects(job, list(job.queued))}
         name = _printable(spec["name"])
         after = self._dependencies(spec, name)
         parents = {number: engine.job(number) for number, _ in after}
@@ -135,7 +169,7 @@ class Desk:
             if key is not None:
                 engine.keys[key] = job.id
         await engine.durable()
-        return {"id": job.id, "is_new": True, **await self._prospects(job, shaped)}
+        return {"id": job.id, "is_new": True, **await self._prospects(job, list(shaped.shapes))}
 
     def _dependencies(self, spec: JobSpec, name: str) -> list[tuple[int, Condition]]:
         after = [(self._job_number(each["job"]), each["until"]) for each in spec.get("after", ())]
@@ -153,28 +187,46 @@ class Desk:
         except NotFoundError as error:
             raise InputError(f"it depends on job {number}, and there is no such job in anyq") from error
 
-    async def _prospects(self, job: Job, shaped: Shaped) -> dict[str, object]:
+    async def _prospects(self, job: Job, keys: list[str]) -> Json:
         """Whether any pool can ever run the job, and what its owner should hear at once."""
-        warnings, can_run = [], True
+        warnings, can_run = self._warnings(job), True
+        for key in keys:
+            if fit.fitting(self.engine.state, self.engine.shape(key)).any():
+                continue
+            shape = self.engine.shape(key)
+            clauses, state = await self.explained(shape), self.engine.state
+            if not np.any(fit.fitting(state, shape)) and not misfits.awaits_lease(state, shape):
+                pools = state.public_pools()
+                can_run = any(misfits.may_yet_fit(shape, pool) for pool in pools)
+                what = f"job {job.id}" if len(keys) == 1 else f"some tasks of job {job.id}"
+                reasons = "".join(f"\n  {pool.name}: {misfits.misfit(state, shape, pool, clauses)}" for pool in pools)
+                warnings.append(f"no pool can run {what}{' at present' if can_run else ''}:{reasons}")
+                break
+        warnings += misfits.caveats(self.engine.state, self.engine.shape(keys[0])) if keys else []
+        return {"can_run": can_run, "warnings": warnings}
+
+    async def explained(self, shape: Shape) -> list[Clause]:
+        """Assess the shape when pools have had a moment to answer, and return the clauses that rule nodes out."""
+        await self.site.settled()
+        if shape.demand.folder is not None:
+            await self.site.assess(shape)
+            await self.site.probed()
+        self.engine.wake()
+        return await self.site.assess(shape, explain=True)
+
+    def _warnings(self, job: Job) -> list[str]:
+        warnings, stated = [], self.site.config.server.logout_ends_processes
         if self.site.config_has_changed():
             warnings.append(f"{self.engine.paths.config} has changed; `anyq server reload` puts it in force")
         if job.cancelled and job.note:
             warnings.append(f"job {job.id} is cancelled: {job.note}")
-        for key in shaped.shapes:
-            if fit.fitting(self.engine.state, self.engine.shape(key)).any():
-                continue
-            await self.site.settled()
-            shape = self.engine.shape(key)
-            clauses, state = await self.site.assess(shape, explain=True), self.engine.state
-            self.engine.wake()
-            if not np.any(fit.fitting(state, shape)):
-                pools = state.pools.values()
-                can_run = any(not pool.is_described and not fit.pool_obstacle(shape, pool) for pool in pools)
-                what = f"job {job.id}" if len(shaped.shapes) == 1 else f"some tasks of job {job.id}"
-                reasons = "".join(f"\n  {pool.name}: {explain.misfit(state, shape, pool, clauses)}" for pool in pools)
-                warnings.append(f"no pool can run {what}{' at present' if can_run else ''}:{reasons}")
-                break
-        return {"can_run": can_run, "warnings": warnings}
+        if (self._ends_with_login if stated is None else stated) and not os.path.exists(self.engine.paths.residence):
+            pool = next((name for name, each in self.site.drivers.items() if not each.config.is_away), None)
+            remedy = f"`anyq server start --in-pool {pool}`" if pool else "`loginctl enable-linger`, with a new login,"
+            warnings.append(
+                f"logging out ends the server, and waiting work stalls until your next command; {remedy} avoids that"
+            )
+        return warnings
 
     async def act(self, verb: Verb, number: int, index: int | None, force: bool) -> dict[str, object]:
         engine = self.engine
@@ -190,7 +242,7 @@ class Desk:
         span = engine.cookbook(job).span_of(index)
         parents = {each: engine.job(each) for each, _ in job.after}
         failed, retried = engine.store.failures(number, span) if verb == "retry" and job.failed else ([], [])
-        for _, key in job.parts:
+        for key in job.shapes():
             engine.shape(key)
         with engine.changing() as state:
             if verb == "retry":
@@ -204,7 +256,7 @@ class Desk:
                 given_up = control.give_up(state, job, span, now)
                 count += given_up if verb == "retry" else 0
         await engine.durable()
-        return {"id": number, "tasks": count, "state": job.state, "running": job.running}
+        return {"id": number, "tasks": count, "state": job.state, "running": job.running, "note": job.note}
 
     async def edit(self, number: int, changes: Overrides) -> dict[str, object]:
         engine = self.engine
@@ -226,10 +278,20 @@ class Desk:
             control.edit(state, job, shaped.parts, time.time())
             engine.keep_spec(job, spec)
         await engine.durable()
-        return {"id": number, "running": job.running, **await self._prospects(job, shaped)}
+        return {"id": number, "running": job.running, **await self._prospects(job, list(shaped.shapes))}
 
 
 _INSTEAD = {"requirements": "; use --requires", "rank": "; use --rank"}
+
+
+def _fixed_part(template: str) -> str:
+    """The deepest folder that is the same for all tasks."""
+    fixed = ""
+    for text, field, _, _ in string.Formatter().parse(template):
+        fixed += text
+        if field is not None:
+            return os.path.dirname(fixed)
+    return fixed
 
 
 def _printable(text: str) -> str:
@@ -238,6 +300,6 @@ def _printable(text: str) -> str:
 
 def _encoded(demand: Demand) -> str:
     try:
-        return msgspec.json.encode(demand, order="deterministic").decode()
+        return demand.text()
     except UnicodeEncodeError as error:
         raise InputError(f"{error.object!a} is not valid UTF-8") from error

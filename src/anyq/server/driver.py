@@ -2,26 +2,24 @@
 
 import asyncio
 import contextlib
-import sys
 import time
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable
 
 import msgspec
 
-from anyq.agent.spool import Spool
 from anyq.config import BatchConfig
-from anyq.core import fit, forwarding
-from anyq.core.model import Attempt, Demand, End, Stop
+from anyq.core import fit, forwarding, lanes, pilots
+from anyq.core.model import CREW, Attempt, End, Outcome, Stop
 from anyq.core.state import Pool, PoolOrders
-from anyq.matching import ads
-from anyq.pools.adapter import Adapter, JobRefused, NativeJob, NativeRequest, NativeState, PoolFull, PoolUnreachable
-from anyq.server import reconcile
+from anyq.pools import registry
+from anyq.pools.adapter import JobRefused, NativeJob, NativeState, PoolFull, PoolUnreachable
+from anyq.server import places, reconcile
+from anyq.server.courier import Courier
+from anyq.server.door import Door
 from anyq.server.engine import Engine, forever, log, wait_for
-
-Result = TypeVar("Result")
-Nodes = dict[str, list[str]]
+from anyq.server.handover import Handover, Nodes, tag_prefix
+from anyq.server.ssh import NeedsLogin, Ssh
+from anyq.server.way_in import WayIn
 
 SPOOL_EVERY_S = 0.25
 DESCRIBE_EVERY_S = 600
@@ -29,77 +27,67 @@ IDLE_SURVEY_EVERY_S = 600
 CANCEL_EVERY_S = 1.0
 CANCELS_PER_CALL = 500
 MAX_FALSE_STARTS = 3
+WAY_IN_WAIT_S = 10
 _WAITING = (NativeState.PENDING, NativeState.HELD)
 
 
 class Driver:
-    def __init__(self, engine: Engine, name: str, config: BatchConfig, adapter: Adapter, bundle: str) -> None:
-        self.engine, self.name, self.config, self.adapter, self.bundle = engine, name, config, adapter, bundle
-        self.spool = Spool(f"{engine.paths.state}/pools/{name}/{engine.store.instance}")
+    def __init__(
+        self, engine: Engine, name: str, config: BatchConfig, bundle: str, door: Door, on_news: Callable[[str], None]
+    ) -> None:
+        """`on_news` is told when the pool's nodes, or the folders that it shares, turn out otherwise."""
+        self.engine, self.name, self.config, self.door, self.on_news = engine, name, config, door, on_news
+        instance = engine.store.instance
+        self.ssh = Ssh(name, config.ssh, config.ssh_options, engine.paths.state) if config.ssh else None
+        folders = (f"{engine.paths.state}/pools/{name}/{instance}", f"{config.folder}/{instance}/{name}")
+        self.place = places.of_pool(config, self.ssh, *folders, bundle)
+        self.adapter = registry.make_adapter(config.kind, self.place.runner, tag_prefix(instance, name))
+        self.handover = Handover(engine, name, config, self.adapter, self.place)
+        self.way_in = WayIn(door, self.place, config)
+        self.courier = None
+        if config.is_away and isinstance(self.place, places.Afar):
+            self.courier = Courier(engine, self.place, not config.shares_software, lambda: on_news("folders"))
         self.described_at = float("-inf")
         self.is_idle = False  # No survey is due unless somebody wants one.
         self.surveyed = asyncio.Event()
         self._unsent: asyncio.Queue[tuple[Attempt, Nodes, bool]] = asyncio.Queue()
         self._sending: set[int] = set()  # Not yet with the pool, so their absence there means nothing.
+        self._orderless: set[int] = set()  # Nothing there could run them, so they need no gate.
         self._stopping: set[int] = set()
-        self._results: dict[int, End] = {}  # That wait for the pool's word.
+        self._results: dict[int, End] = {}  # That wait for the pool's word, or for their files.
+        self._verdicts: dict[int, End] = {}
         self._unsure_since: dict[int, float] = {}
         self._to_cancel: dict[str, None] = {}
+        self._lost_strays: set[str] = set()
         self._false_starts = 0
-        self._spool_due, self._survey_due, self._cancel_due = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._files = ThreadPoolExecutor(1, f"spool-{name}")
+        self._spool_due, self._survey_due, self._cancel_due, self._ends_due = (asyncio.Event() for _ in range(4))
         self._loops: list[asyncio.Task[None]] = []
-        self._has_recovered = False
+        self._must_sweep = True
 
     @property
     def pool(self) -> Pool:
         return self.engine.state.pools[self.name]
 
     def start(self) -> None:
-        steps = (self._survey, self._submit, self._watch_spool, self._cancel)
-        self._loops = [forever(f"{self.name}{step.__name__}", step) for step in steps]
+        steps = (self._survey, self._submit, self._watch_spool, self._record_ends, self._cancel, self.way_in.keep_open)
+        self._loops = [forever(f"pool {self.name}", step) for step in steps]
 
     def stop(self) -> None:
         for loop in self._loops:
             loop.cancel()
-        self._files.shutdown(wait=False)
-
-    def tag(self, attempt: int) -> str:
-        return f"{tag_prefix(self.engine.store.instance, self.name)}{attempt}"
-
-    def nodes_of(self, rows: list[int]) -> Nodes:
-        nodes: Nodes = {}
-        for row in rows:
-            if node := self.engine.state.nodes.nodes[row]:
-                nodes.setdefault(node.kind.name, []).append(node.name)
-        return nodes
-
-    def native_request(self, attempt: int, name: str, demand: Demand, nodes: Nodes) -> NativeRequest:
-        is_native = ads.is_native(demand, self.config.site_ad()) and not self.config.requirements
-        return NativeRequest(
-            tag=self.tag(attempt),
-            name=name,
-            argv=[sys.executable, "-I", "-S", self.bundle, "forwarded", self.spool.folder, str(attempt)],
-            folder=self.spool.folder,
-            log=self.spool.path("logs", attempt),
-            request=demand.request,
-            nodes=nodes,
-            requirements=demand.requirements if is_native else None,
-            rank=demand.rank if is_native else None,
-            attributes=demand.attributes,
-            account=demand.account or self.config.account,
-            extra=[*demand.native.get(self.config.kind, ()), *self.config.options],
-        )
+        self.place.close()
 
     def prepare(self, orders: PoolOrders) -> Callable[[], None]:
-        sending = [(attempt, self.nodes_of(rows), False) for attempt, rows in orders.submit]
-        sending += [(attempt, self.nodes_of(rows), True) for attempt, rows in orders.update]
+        sending = [(attempt, self.handover.nodes_of(rows), False) for attempt, rows in orders.submit]
+        sending += [(attempt, self.handover.nodes_of(rows), True) for attempt, rows in orders.update]
         self._sending.update(attempt.id for attempt, _ in orders.submit)
+        self._orderless.update(attempt.id for attempt, _ in orders.submit)
 
         def carry_out() -> None:
             for each in sending:
                 self._unsent.put_nowait(each)
             self._stopping.update(attempt.id for attempt in orders.stop)
+            self._must_sweep |= orders.sweep
             self._spool_due.set()
             self._survey_due.set()
 
@@ -108,9 +96,6 @@ class Driver:
     def want_survey(self) -> None:
         """One comes at once, unless the last was within the interval."""
         self._survey_due.set()
-
-    async def _in_spool(self, call: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._files, call, *arguments)
 
     async def _submit(self) -> None:
         attempt, nodes, is_update = await self._unsent.get()
@@ -128,24 +113,25 @@ class Driver:
 
     async def _hand_over(self, attempt: Attempt, nodes: Nodes, is_update: bool) -> None:
         job, shape = self.engine.state.jobs[attempt.job], self.engine.state.shapes[attempt.shape]
-        request = self.native_request(attempt.id, job.name, shape.demand, nodes)
-        book = self.engine.cookbook(job)
-        part = book.part_at(attempt.position)
-        order = {
-            "instance": self.engine.store.instance,
-            "pool": self.name,
-            "recipe": book.recipe(part, self.config.kind),
-            "task": book.task(part, attempt.position, attempt.id),
-            "passed_variables": self.adapter.passed_variables,
-            "id_variable": self.adapter.id_variable,
-            "node_variable": self.adapter.node_variable,
-        }
         try:
-            await self._in_spool(self.spool.create)
+            await self.place.call("create")
+            if job.pilot:
+                self.way_in.is_wanted.set()
+                with contextlib.suppress(TimeoutError):  # If it stays shut, the pilot will say so.
+                    await asyncio.wait_for(self.way_in.is_open.wait(), WAY_IN_WAIT_S)
+            if attempt.id not in self.pool.forwards:
+                return
+            request = self.handover.request(attempt.id, job.name, shape.demand, nodes)
+            order = await self.handover.order(attempt, self.courier, self.door)
             if is_update and attempt.native_id:
                 await self.adapter.update(attempt.native_id, request)
-            await self._in_spool(self._place_order, attempt, order)
-            if not is_update:
+            if attempt.id not in self.pool.forwards:
+                return
+            self._orderless.discard(attempt.id)
+            await self.place.call("write", "orders", attempt.id, order)
+            if attempt.id not in self.pool.forwards:  # Withdrawn meanwhile, so its claim may be gone already.
+                await self.place.call("discard", [attempt.id])
+            elif not is_update:
                 self._accepted(attempt, await self.adapter.submit(request))
         except (JobRefused, PoolFull, PoolUnreachable, OSError) as error:
             log.warning("pool %s did not take attempt %d: %s", self.name, attempt.id, error)
@@ -157,15 +143,10 @@ class Driver:
                         forwarding.set_back(self.pool, str(error), time.time())
             await self._withdraw([attempt.id])
 
-    def _place_order(self, attempt: Attempt, order: dict[str, Any]) -> None:
-        """This runs in turn with `discard`, so that no order outlives its claim."""
-        if attempt.id in self.engine.state.attempts:
-            self.spool.write("orders", attempt.id, order)
-
     def _accepted(self, attempt: Attempt, native_id: str) -> None:
         if attempt.id in self.pool.forwards:
             with self.engine.changing() as state:
-                forwarding.accepted(state, self.pool, attempt, native_id)
+                forwarding.accepted(state, self.pool, attempt, native_id, time.time())
         elif attempt.started_at is None:
             self._cancel_soon([native_id])
         elif attempt.native_id is None:  # It has run and ended before the pool's answer came.
@@ -173,93 +154,139 @@ class Driver:
             with self.engine.changing() as state:
                 state.outbox.attempts[attempt.id] = attempt
 
-    async def _withdraw(self, numbers: Collection[int]) -> list[Attempt]:
+    async def _withdraw(self, numbers: Collection[int]) -> None:
         """Close the gate on attempts, and requeue those that had not passed it."""
-        won = await self._in_spool(self.spool.withdraw, numbers) if numbers else []
-        attempts = [self.pool.forwards[number].attempt for number in won if number in self.pool.forwards]
-        if attempts:
-            with self.engine.changing() as state:
-                for attempt in attempts:
-                    forwarding.withdrawn(state, self.pool, attempt, time.time())
+        placed = [number for number in numbers if number not in self._orderless]
+        self._requeue([number for number in numbers if number in self._orderless])
+        if placed and (attempts := self._requeue(await self.place.call("withdraw", placed))):
             await self._let_go(attempts)
             self._cancel_soon([attempt.native_id for attempt in attempts if attempt.native_id])
+
+    def _requeue(self, numbers: list[int]) -> list[Attempt]:
+        self._orderless.difference_update(numbers)
+        attempts = [self.pool.forwards[number].attempt for number in numbers if number in self.pool.forwards]
+        for attempt in attempts:
+            with self.engine.changing() as state:
+                forwarding.withdrawn(state, self.pool, attempt, time.time())
         return attempts
 
     async def _let_go(self, attempts: list[Attempt]) -> None:
         """The spool is the only record of these attempts until their end is committed."""
         for attempt in attempts:
-            self._results.pop(attempt.id, None)
-            self._unsure_since.pop(attempt.id, None)
+            for notes in (self._results, self._verdicts, self._unsure_since):
+                notes.pop(attempt.id, None)
         await self.engine.durable()
-        await self._in_spool(self.spool.discard, [attempt.id for attempt in attempts])
+        await self.place.call("discard", [attempt.id for attempt in attempts])
+
+    async def _sweep(self) -> None:
+        """Remove the orders of attempts that are no longer ours: from before a restart, or given up by a person."""
+        await self.place.call("create")
+        left = await self.place.call("attempts")
+        stale = [each for each in left if each not in self.pool.forwards]
+        await self.engine.durable()
+        await self.place.call("discard", stale)
+        self._stopping.update(number for number, each in self.pool.forwards.items() if each.attempt.stop)
+        self._must_sweep = False
 
     async def _watch_spool(self) -> None:
-        if not self._has_recovered:
-            await self._in_spool(self.spool.create)
-            left = await self._in_spool(self.spool.attempts)
-            await self.engine.durable()
-            await self._in_spool(self.spool.discard, [each for each in left if each not in self.pool.forwards])
-            self._stopping.update(number for number, each in self.pool.forwards.items() if each.attempt.stop)
-            self._has_recovered = True
         forwards = self.pool.forwards
+        if self.pool.pilots:
+            self.way_in.is_wanted.set()
         stopping = [forwards[each].attempt for each in self._stopping if each in forwards]
         await self._withdraw([each.id for each in stopping if each.started_at is None and each.stop])
+        if self._must_sweep:
+            await self._sweep()
         await self._read_spool()
         for attempt in stopping:
             if attempt.id in forwards and attempt.stop is Stop.CANCEL and attempt.started_at and attempt.native_id:
                 self._cancel_soon([attempt.native_id])
                 self._stopping.discard(attempt.id)
         self._stopping = {each for each in self._stopping if each in forwards and forwards[each].attempt.stop}
-        await wait_for(self._spool_due, SPOOL_EVERY_S if forwards else None)
+        await wait_for(self._spool_due, SPOOL_EVERY_S * (4 if self.ssh else 1) if forwards else None)
 
     async def _read_spool(self) -> None:
         forwards = self.pool.forwards
         if not forwards:
             return
         unstarted = [number for number, each in forwards.items() if each.attempt.started_at is None]
-        news = await self._in_spool(self.spool.news, unstarted, forwards.keys() - self._results.keys())
+        news = await self.place.call("news", unstarted, list(forwards.keys() - self._results.keys()))
         for number, native_id, node, started_at, _ in news["claims"]:
             if number in forwards:
                 self._false_starts = 0
                 with self.engine.changing() as state:
                     if native_id:
-                        forwarding.accepted(state, self.pool, forwards[number].attempt, native_id)
+                        forwarding.accepted(state, self.pool, forwards[number].attempt, native_id, time.time())
                     forwarding.started(state, self.pool, forwards[number].attempt, node, started_at, time.time())
         for result in msgspec.convert([each for each in news["results"] if each], list[End]):
             if result.attempt in forwards and forwards[result.attempt].attempt.started_at is not None:
                 self._results[result.attempt] = result
-        await self._end(
-            [
-                result
-                for number, result in self._results.items()
-                if number in forwards
-                and (forwards[number].attempt.stop is Stop.CANCEL or not reconcile.needs_the_pools_word(result))
-            ]
+        self._decide(
+            result
+            for number, result in self._results.items()
+            if number in forwards
+            and (forwards[number].attempt.stop is Stop.CANCEL or not reconcile.needs_the_pools_word(result))
         )
 
-    async def _end(self, ends: list[End]) -> None:
-        ends = [end for end in ends if end.attempt in self.pool.forwards]
-        if ends:
-            attempts = [self.pool.forwards[end.attempt].attempt for end in ends]
+    def _decide(self, ends: Iterable[End]) -> None:
+        self._verdicts = {end.attempt: end for end in ends} | self._verdicts
+        if self._verdicts:
+            self._ends_due.set()
+
+    async def _record_ends(self) -> None:
+        """Apart from the other loops, since it may have files to fetch."""
+        self._verdicts = {number: end for number, end in self._verdicts.items() if number in self.pool.forwards}
+        if not self._verdicts:
+            await wait_for(self._ends_due, None)
+            return
+        attempts = {number: self.pool.forwards[number].attempt for number in self._verdicts}
+        ends = [reconcile.as_meant(end, attempts[number].stop) for number, end in self._verdicts.items()]
+        for end in [end for end in ends if attempts[end.attempt].job < 0]:
+            await self._record_pilot(end)
+        ends = [end for end in ends if attempts[end.attempt].job > 0]
+        for end in await self.courier.bring_home(ends) if self.courier else ends:
+            if end.attempt in self.pool.forwards:
+                with self.engine.changing() as state:
+                    forwarding.ended(state, self.pool, end, time.time())
+        await self._let_go(list(attempts.values()))
+        if self.courier:
+            await self.courier.clear([end.attempt for end in ends])
+
+    async def _record_pilot(self, end: End) -> None:
+        """First the results that its agents could not deliver."""
+        suffix, crew = f"#{end.attempt}", self.name + CREW
+        inside = [
+            each.id
+            for each in self.engine.state.attempts.values()
+            if each.pool == crew and (each.node or "").endswith(suffix)
+        ]
+        left = await self.place.call("leftovers", end.attempt, inside)
+        results = msgspec.convert(left["ended"], list[End])
+        if self.courier:
+            known = {result.attempt for result in results}
+            await self.courier.bring_home([End(each, Outcome.LOST) for each in left["begun"] if each not in known])
+            results = await self.courier.bring_home(results)
+        if end.attempt in self.pool.forwards:
             with self.engine.changing() as state:
-                for attempt, end in zip(attempts, ends, strict=True):
-                    forwarding.ended(state, self.pool, reconcile.as_meant(end, attempt.stop), time.time())
-            await self._let_go(attempts)
+                lanes.deliver(state, results, time.time())
+                pilots.ended(state, self.pool, end, left["begun"], left["printed"], time.time())
+        if self.courier:
+            await self.engine.durable()
+            await self.courier.clear(inside)
 
     async def _survey(self) -> None:
         self._survey_due.clear()
         try:
             await self._look()
-        except PoolUnreachable as error:
+        except (PoolUnreachable, OSError) as error:
             if self.pool.problem != str(error):
                 log.warning("pool %s does not answer: %s", self.name, error)
-            self.pool.problem = str(error)
+            self.pool.problem, self.pool.needs_a_person = str(error), isinstance(error, NeedsLogin)
         finally:
             self.engine.wake()
             self.surveyed.set()
             self.surveyed = asyncio.Event()
         await asyncio.sleep(self.config.poll_interval)
-        if not self.pool.forwards and not self.is_wanted():
+        if not self.pool.forwards and not self.pool.needs_a_person and not self.is_wanted():
             self.is_idle = True
             await wait_for(self._survey_due, IDLE_SURVEY_EVERY_S)
             self.is_idle = False
@@ -288,29 +315,40 @@ class Driver:
                 self.described_at = time.monotonic()
                 wanted = self.config.partitions
                 classes = [kind for kind in description.classes if not wanted or kind.queue in wanted]
+                is_news = classes != self.pool.classes
                 forwarding.described(state, self.pool, classes, description.max_jobs)
+                if is_news:
+                    self.on_news("nodes")
             if not self.pool.classes or (not self.config.partitions and free.keys() - self.pool.rows_by_name.keys()):
                 self.described_at = min(self.described_at, time.monotonic() - DESCRIBE_EVERY_S * 0.9)
             forwarding.surveyed(state, self.pool, free, time.time())
         await self._read_spool()
         await self._reconcile(before, listing)
+        if not self.pool.forwards or description is not None:  # A job that was turned away may have left its log.
+            self._must_sweep = True
+            self._spool_due.set()
 
     async def _reconcile(self, before: dict[int, float | None], listing: list[NativeJob]) -> None:
         """`before` has the attempts that were with the pool before it was asked, and when each had started."""
         forwards = self.pool.forwards
         by_tag = {job.tag: job for job in listing}
-        ours = {self.tag(number) for number in forwards}
-        self._cancel_soon([job.id for job in listing if job.tag not in ours and job.state in _WAITING])
+        ours = {self.handover.tag(number) for number in forwards}
+        strays = [job for job in listing if job.tag not in ours]
+        lost = {job.id for job in strays if job.state is NativeState.LOST}  # One in an error state may stay queued.
+        self._cancel_soon([*(job.id for job in strays if job.state in _WAITING), *(lost - self._lost_strays)])
+        self._lost_strays = lost
         attempts = [forwards[number].attempt for number in before if number in forwards]
-        if missing := [each.native_id for each in attempts if each.native_id and self.tag(each.id) not in by_tag]:
+        if missing := [
+            each.native_id for each in attempts if each.native_id and self.handover.tag(each.id) not in by_tag
+        ]:
             with contextlib.suppress(PoolUnreachable):  # The listing has said that they are gone; this only adds how.
                 by_id = {job.id: job for job in await self.adapter.history(missing)}
                 by_tag = {
-                    self.tag(each.id): by_id[each.native_id] for each in attempts if each.native_id in by_id
+                    self.handover.tag(each.id): by_id[each.native_id] for each in attempts if each.native_id in by_id
                 } | by_tag
         ends, stillborn = [], {}
         for attempt in [each for each in attempts if each.id in forwards]:
-            native = by_tag.get(self.tag(attempt.id))
+            native = by_tag.get(self.handover.tag(attempt.id))
             if native is not None:
                 self._accepted(attempt, native.id)
                 forwards[attempt.id].reason, forwards[attempt.id].start_at = native.reason, native.start_at
@@ -319,7 +357,7 @@ class Driver:
                     stillborn[attempt.id] = native
             elif before[attempt.id] is not None or (native is not None and native.state not in _WAITING):
                 ends.append(self._conclude(attempt, native))
-        await self._end([end for end in ends if end])
+        self._decide(end for end in ends if end)
         for number, native in stillborn.items():
             await self._bury(number, native)
 
@@ -335,17 +373,19 @@ class Driver:
 
     async def _bury(self, number: int, native: NativeJob | None) -> None:
         """The pool is done with a job that we have not seen pass the gate."""
-        printed = await self._in_spool(self.spool.log_tail, number)
-        if not await self._in_spool(self.spool.withdraw, [number]) or number not in self.pool.forwards:
+        printed = await self.place.call("log_tail", number)
+        if not await self.place.call("withdraw", [number]) or number not in self.pool.forwards:
             return
         attempt = self.pool.forwards[number].attempt
         with self.engine.changing() as state:
             if native is not None and native.state is NativeState.CANCELLED and attempt.stop is None:
                 attempt.stop = Stop.CANCEL
+                if attempt.job < 0:  # Or another would take its place at once.
+                    forwarding.set_back(self.pool, f"pilot {native.id} was cancelled in the pool", time.time())
                 state.jobs[attempt.job].note = f"its job {native.id} was cancelled in pool {self.name}"
             elif attempt.native_id is not None and attempt.stop is None:
                 cause = printed or (native and native.reason) or "no cause given"
-                reason = f"a job ended before anyq's wrapper ran ({cause}); its nodes must share {self.spool.folder}"
+                reason = f"a job ended before anyq's wrapper ran ({cause}); its nodes must share {self.place.folder}"
                 self._false_starts += 1
                 forwarding.set_back(self.pool, reason, time.time())
                 if self._false_starts >= MAX_FALSE_STARTS:
@@ -369,8 +409,3 @@ class Driver:
             with contextlib.suppress(PoolUnreachable):
                 await self.adapter.cancel(ids)
             await asyncio.sleep(CANCEL_EVERY_S)
-
-
-def tag_prefix(instance: str, pool: str) -> str:
-    """Two pools may be the same cluster, and must not take each other's jobs for strays."""
-    return f"anyq-{instance}-{pool.encode().hex() if not pool.isalnum() else pool}-"

@@ -5,9 +5,10 @@ import copy
 from anyq.errors import InputError
 from anyq.formats.overrides import override_needs
 from anyq.formats.sizes import resize_variables
+from anyq.formats.templates import literal
 from anyq.spec import JobSpec, Overrides
 
-_JOB_WIDE = {"name", "priority", "nice", "retries", "throttle", "pools", "queues", "account"}
+_JOB_WIDE = {"name", "priority", "nice", "retries", "throttle", "pools", "queues", "account", "growth", "lease"}
 _PER_PART = {"request", "requirements", "rank", "attributes"}
 
 
@@ -18,10 +19,14 @@ def apply_edit(spec: JobSpec, changes: Overrides) -> JobSpec:
     edited.update({name: value for name, value in changes.items() if name in _JOB_WIDE})  # type: ignore[typeddict-item]
     if edited.get("throttle") == 0:
         del edited["throttle"]
+    if edited.get("lease") == 0:
+        del edited["lease"]
     for part in edited["parts"]:
         if "requirements" in changes:  # At submission it is added to the file's, but an edit must be able to undo.
             part.pop("requirements", None)
         override_needs(part, changes)
+        if "name" in changes and "SLURM_JOB_NAME" in part["command"].get("env", {}):
+            part["command"]["env"]["SLURM_JOB_NAME"] = literal(changes["name"])
         if "request" in changes:
             request = part["request"]
             cpus, nodes = request.get("cpus", 1), request.get("nodes", 1)

@@ -8,11 +8,13 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
+from anyq.agent.recipe import Json, Task
 from anyq.core import control, schedule
-from anyq.core.model import Job
+from anyq.core.model import FINAL_STATES, Attempt, Job
 from anyq.core.state import Outbox, Shape, State
 from anyq.errors import NotFoundError, UnavailableError
 from anyq.paths import Paths
+from anyq.pools.adapter import PoolUnreachable
 from anyq.server.recipes import Cookbook
 from anyq.spec import JobSpec
 from anyq.store.database import Batch, Deposed, Store
@@ -35,8 +37,8 @@ class Outlet(Protocol):
 
 
 class Engine:
-    def __init__(self, paths: Paths, store: Store) -> None:
-        self.paths, self.store = paths, store
+    def __init__(self, paths: Paths, store: Store, is_owner: Callable[[], bool]) -> None:
+        self.paths, self.store, self._is_owner = paths, store, is_owner
         self.state = State()
         self.batch = Batch()
         self.keys: dict[str, int] = {}  # Idempotency keys that are not in the store yet.
@@ -48,6 +50,8 @@ class Engine:
         self._cookbooks: dict[int, Cookbook] = {}
         self._writer = ThreadPoolExecutor(1, "commit")
         self._shapes_allowed = 1000
+        self._last_commit = Outbox()
+        self._chores: set[asyncio.Task[None]] = set()
 
     def wake(self) -> None:
         self._awake.set()
@@ -79,10 +83,17 @@ class Engine:
                 _resolve(future)
 
     def job(self, number: int) -> Job:
-        job = self.state.jobs.get(number) or (self.store.job(number) if 0 < number <= self.state.counters.job else None)
-        if job is None:
+        job = self.state.jobs.get(number) or self._last_commit.jobs.get(number)
+        job = job or (self.store.job(number) if 0 < number <= self.state.counters.job else None)
+        if job is None or number < 0:
             raise NotFoundError(f"there is no job {number}")
         return job
+
+    def lease(self, number: int) -> Job | None:
+        job = self.state.jobs.get(-number) or (
+            self.store.job(-number) if 0 < number <= self.state.counters.pilot else None
+        )
+        return job if job and job.pilot and not job.pilot.origin else None
 
     def shape(self, key: str) -> Shape:
         return self.state.shapes.get(key) or self.state.shape(key, self.store.demand(key))
@@ -93,6 +104,26 @@ class Engine:
             found = self._cookbooks[job.id] = Cookbook(job, self.store.spec(job.id), self.paths)
         return found
 
+    def forwarded_to(self, attempt: Attempt) -> str | None:
+        """The kind of batch system in which the attempt is a native job."""
+        pool = self.state.pools.get(attempt.pool)
+        return pool.terms.kind if pool and pool.terms.forwards else None
+
+    def recipe_and_task(self, attempt: Attempt) -> tuple[Json, Task]:
+        """With the attempt's own limits, which may have grown."""
+        recipe, task = self.cookbook(self.job(attempt.job)).for_attempt(attempt, self.forwarded_to(attempt))
+        request = self.shape(attempt.shape).demand.request
+        return recipe | {name: value for name, value in request.items() if name in ("time_s", "cpu_time_s")}, task
+
+    def recently_ended(self, job: int, position: int) -> list[Attempt]:
+        """Whoever waits for a task asks about it just after its commit."""
+        found = self._last_commit.attempts.values() if len(self._last_commit.attempts) < 100 else ()
+        return [each for each in found if (each.job, each.position) == (job, position) and each.result in FINAL_STATES]
+
+    def in_background(self, chore: Coroutine[Any, Any, None]) -> None:
+        self._chores.add(task := asyncio.create_task(chore))
+        task.add_done_callback(self._chores.discard)
+
     def keep_spec(self, job: Job, spec: JobSpec) -> None:
         self.batch.add_spec(job.id, spec)
         self._cookbooks[job.id] = Cookbook(job, spec, self.paths)
@@ -100,8 +131,9 @@ class Engine:
     def load(self) -> None:
         """Start from what the store has, forgetting all that it does not."""
         self.state, self.batch, self.keys, self._cookbooks = State(counters=self.store.counters()), Batch(), {}, {}
+        self._last_commit = Outbox()
         jobs, attempts = self.store.unfinished_jobs(), self.store.open_attempts()
-        for key in {key for job in jobs for _, key in job.parts} | {attempt.shape for attempt in attempts}:
+        for key in {key for job in jobs for key in job.shapes()} | {attempt.shape for attempt in attempts}:
             self.shape(key)
         for outlet in self.outlets:
             outlet.restart()
@@ -121,9 +153,7 @@ class Engine:
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            state = self.state
-            is_busy = state.waiting or state.fed or state.sleepers or any(each.pending for each in state.pools.values())
-            tick = loop.call_later(TICK_S, self.wake) if is_busy else None
+            tick = loop.call_later(TICK_S, self.wake) if schedule.is_restless(self.state) else None
             await self._awake.wait()
             self._awake.clear()
             if tick:
@@ -152,12 +182,13 @@ class Engine:
         batch.add_outbox(outbox, state.counters)
         actions = [outlet.prepare(outbox) for outlet in self.outlets]
         if batch:
-            await asyncio.get_running_loop().run_in_executor(self._writer, self.store.commit, batch)
+            await asyncio.get_running_loop().run_in_executor(self._writer, self._commit, batch)
         if self.state is not state:  # It was loaded while this commit was under way, and may lack it.
             self._discard(None)
             return
         for action in actions:
             action()
+        self._last_commit = outbox
         control.committed(state, outbox.jobs.values())
         for _, key, _, _ in batch.specs:
             self.keys.pop(key, None)
@@ -166,6 +197,11 @@ class Engine:
                 if not only_at_end or number not in state.jobs:
                     _resolve(future)
         self._tidy()
+
+    def _commit(self, batch: Batch) -> None:
+        if not self._is_owner():
+            raise Deposed
+        self.store.commit(batch)
 
     def _tidy(self) -> None:
         if len(self._cookbooks) > MAX_COOKBOOKS:
@@ -196,9 +232,15 @@ def forever(name: str, step: Callable[[], Coroutine[Any, Any, None]]) -> asyncio
     """Repeat `step`. A failure is logged, and ends only that turn."""
 
     async def repeat() -> None:
+        last_problem = None
         while True:
             try:
                 await step()
+            except (PoolUnreachable, OSError) as error:
+                if str(error) != last_problem:
+                    log.warning("%s: %s", name, error)
+                last_problem = str(error)
+                await asyncio.sleep(2 * PAUSE_AFTER_FAILURE_S)
             except Exception:
                 log.exception("%s failed", name)
                 await asyncio.sleep(PAUSE_AFTER_FAILURE_S)

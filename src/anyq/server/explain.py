@@ -1,138 +1,96 @@
-"""Says in plain words why a pool cannot run a shape, and what a job is waiting for."""
+"""Says in plain words what a job is waiting for."""
 
 import time
 
 import numpy as np
 
-from anyq.core import control, fit, forwarding, placement, ranges
-from anyq.core.fit import Obstacle
-from anyq.core.model import Attempt, Job, Outcome, Stop
+from anyq.core import budget, control, fit, forwarding, pilots, placement, ranges
+from anyq.core.model import CREW, Attempt, Job, Outcome, Stop, public_name
 from anyq.core.state import Pool, Shape, State
-from anyq.matching.messages import Clause
-from anyq.units import counted, show_mib, show_seconds
+from anyq.server.misfits import MAX_LISTED, amount, listed
+from anyq.units import counted, show_seconds
 
-MAX_LISTED = 6
+MIN_BUDGET_S = 35
 _UNTIL = {"done": "succeed", "ended": "end", "failed": "fail", "started": "start"}
 
 
-def amount(resource: str, count: int) -> str:
-    if resource.endswith("_mib"):
-        return f"{show_mib(count)} of {resource.removesuffix('_mib')}"
-    return (
-        counted(count, {"cpus": "core", "gpus": "GPU"}[resource])
-        if resource in ("cpus", "gpus")
-        else f"{count} {resource}"
-    )
-
-
-def listed(words: list[str]) -> str:
-    more = len(words) - MAX_LISTED
-    return ", ".join(words[:MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
-
-
-def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str | None:
-    """Why the pool could not run the shape even if it were empty; None if it could."""
-    if fit.fitting(state, shape)[pool.rows].any():
+def mode(state: State, shape: Shape, pool: Pool, tasks: int) -> str | None:
+    if not pool.terms.forwards:
         return None
-    if obstacle := fit.pool_obstacle(shape, pool):
-        return _pool_obstacle(shape, pool, obstacle)
-    if not pool.classes:
-        return pool.problem or ("it has no node that you may use" if pool.is_described else "it has not answered yet")
-    obstacles = [fit.class_obstacle(shape.demand, pool.terms, kind) for kind in pool.classes]
-    if all(each and each.what == "queue" for each in obstacles):
-        known = listed(list(dict.fromkeys(kind.queue or "" for kind in pool.classes)))
-        return f"it has no partition {' or '.join(shape.demand.queues)}; it has {known} (choose one with --queue)"
-    reasons: dict[str, list[str]] = {}
-    largest: dict[str, Obstacle] = {}
-    for each in obstacles:
-        if each and each.has >= largest.setdefault(each.what, each).has:
-            largest[each.what] = each
-    for kind, rows, obstacle in zip(pool.classes, pool.class_rows, obstacles, strict=True):
-        if obstacle is None:
-            reasons.setdefault(_ruled_out(state, shape, pool, rows, clauses), []).append(kind.name)
-        elif obstacle.what != "queue":
-            reasons.setdefault(_shortfall(largest[obstacle.what]), []).append(kind.name)
-    if len(reasons) == 1:
-        where = f" in partition {' or '.join(shape.demand.queues)}" if "queue" in largest else ""
-        return next(iter(reasons)) + where
-    return "; ".join(f"on {listed(names)}: {reason}" for reason, names in list(reasons.items())[:MAX_LISTED])
+    return "pilot" if shape.demand.lease or pilots.suits(state, pool, shape, tasks, time.time()) else "forward"
 
 
-def _pool_obstacle(shape: Shape, pool: Pool, obstacle: Obstacle) -> str:
-    demand = shape.demand
-    if obstacle.what == "pool":
-        return f"the job asks for pool {' or '.join(demand.pools)}"
-    if obstacle.what == "system":
-        return f"the job needs a {demand.system} pool" + (f": {demand.system_reason}" if demand.system_reason else "")
-    if obstacle.what == "software":
-        hint = f'if its nodes have it, set software = ["{obstacle.text}"] for this pool'
-        return f"the job uses `{obstacle.text}`, which it would not find there ({hint})"
-    if obstacle.what == "nodes":
-        return f"needs {obstacle.needs} nodes; a task in this pool has one"
-    return obstacle.text
+def quarantined(state: State, pool: Pool) -> dict[str, str]:
+    return {host: record.reason for (name, host), record in state.suspects.items() if name == pool.name}
 
 
-def _shortfall(obstacle: Obstacle) -> str:
-    what, needs, has = obstacle.what, obstacle.needs, obstacle.has
-    if what == "time_s":
-        return f"needs {show_seconds(needs)}; the longest time allowed is {show_seconds(has)}"
-    if what == "nodes":
-        return f"needs {needs} nodes; at most {has} are allowed"
-    largest = (
-        "no node has any" if not has else f"the largest node has {show_mib(has) if what.endswith('_mib') else has}"
-    )
-    return f"needs {amount(what, needs)}; {largest}"
+def pilot_trouble(state: State, pool: Pool) -> str | None:
+    ledger, now = state.ledger(pool), time.time()
+    if pool.terms.budget_core_s is not None and budget.left_core_s(state, pool) < MIN_BUDGET_S and not pool.forwards:
+        return f"its budget of {pool.terms.budget_core_s / 3600:g} core-hours is spent"
+    if not ledger.failures:
+        return None
+    trouble = f"{counted(ledger.failures, 'pilot')} in a row came to nothing; the last {ledger.error}"
+    if pilots.falls_back(state, pool, now):
+        return f"jobs are forwarded instead of run in pilots, since {trouble}"
+    pause = f"; the next is tried in {show_seconds(ledger.paused_until - now)}, or at `anyq server reload`"
+    return trouble + (pause if now < ledger.paused_until else "")
 
 
-def _ruled_out(state: State, shape: Shape, pool: Pool, rows: np.ndarray, clauses: list[Clause]) -> str:
-    """For a class that is large enough."""
-    matches = state.nodes.fitted(shape.verdict.matches, shape.verdict.version) if shape.verdict else None
-    if matches is not None and matches[rows].any():
-        plan = fit.layout(shape.demand, pool.terms)
-        most = max(pieces for _, pieces in fit.rows_by_queue(shape, pool, matches).values())
-        noun = "nodes" if plan.one_per_node else "ranks"
-        return f"needs {plan.pieces} {noun}; the most that one partition can give it is {most}"
-    failing = [(clause, np.frombuffer(clause.fails, np.bool_)) for clause in clauses]
-    failing = [(clause, fails[rows]) for clause, fails in failing if len(fails) > rows.max() and fails[rows].any()]
-    if not failing:
-        return "its nodes have just changed"
-    decisive = [clause for clause, fails in failing if fails.all()][:1] or [clause for clause, _ in failing]
-    return " or ".join(map(_clause, decisive[:3]))
+def _usable_rows(state: State, shape: Shape, pool: Pool) -> np.ndarray:
+    return pool.rows[(fit.fitting(state, shape) & state.nodes.up & ~state.nodes.barred)[pool.rows]]
 
 
-def _clause(clause: Clause) -> str:
-    text = clause.text if len(clause.text) < 200 else clause.text[:197] + "..."
-    if not clause.of_job:
-        return f"the node's requirement `{text}` is not met by the job"
-    found = "; ".join(f"{name} is {' or '.join(values)[:100]}" for name, values in list(clause.values.items())[:3])
-    return f"`{text}` is not true" + (f" ({found})" if found else "")
+def _has_room(state: State, shape: Shape, pool: Pool) -> bool:
+    rows = _usable_rows(state, shape, pool)
+    rows = rows[state.nodes.ends_at[rows] >= time.time() + (shape.expected_s or 0)]
+    return len(rows) > 0 and next(placement.holdings(state, shape, pool, rows), None) is not None
 
 
 def start_in_s(state: State, shape: Shape, pool: Pool) -> float | None:
     """None when there is nothing to judge by."""
-    rows = pool.rows[(fit.fitting(state, shape) & state.nodes.up)[pool.rows]]
-    if pool.problem is not None or not len(rows):
+    if pool.terms.forwards and _has_room(state, shape, state.pools[pool.name + CREW]):
+        return 0
+    if pool.problem is not None or not len(_usable_rows(state, shape, pool)):
         return None
-    if shape.key not in pool.stalled and next(placement.holdings(state, shape, pool, rows), None):
+    if shape.key not in pool.stalled and _has_room(state, shape, pool):
         return round(pool.prompt_wait_s + max(0, pool.paused_until - time.time()), 1)
     return pool.backlog_wait_s and round(pool.backlog_wait_s, 1)
 
 
 def delay(state: State, shape: Shape, pool: Pool) -> str:
     """What stands between the shape and a pool that fits it."""
-    now = time.time()
-    rows = pool.rows[(fit.fitting(state, shape) & state.nodes.up)[pool.rows]]
+    if not pool.terms.forwards:
+        return _delay(state, shape, pool)
+    crew = state.pools[pool.name + CREW]
+    if _has_room(state, shape, crew):
+        return "a pilot has room now"
+    if shape.demand.lease:
+        return "the lease has no room, or too little time left"
+    remarks = [pilot_trouble(state, pool)]
+    if shape.key in pool.piloted:
+        own = [each for job in pool.pilots.values() for each in state.attempts_of.get(job.id, {}).values()]
+        remarks += [line.replace(" task", " pilot", 1).rstrip(".") for line in whereabouts(state, own)]
+    elif not budget.allows(state, pool, shape) and not pilots.suits(state, pool, shape, 1, time.time()):
+        left_hours = max(0, budget.left_core_s(state, pool)) / 3600
+        return f"what is left of its budget, {left_hours:.3g} core-hours, is too little"
+    is_told_better = any(remarks) and shape.key in pool.piloted and pool.problem is None
+    return "; ".join(filter(None, [None if is_told_better else _delay(state, shape, pool), *remarks]))
+
+
+def _delay(state: State, shape: Shape, pool: Pool) -> str:
+    now, rows = time.time(), _usable_rows(state, shape, pool)
     if pool.problem is not None:
-        return f"it does not answer: {pool.problem}"
+        return pool.problem if pool.needs_a_person else f"it does not answer: {pool.problem}"
     if now < pool.paused_until:
         return f"it is paused for {show_seconds(pool.paused_until - now)}: {pool.pause_reason}"
     if not len(rows):
-        return "the nodes that fit are down, drained or out of contact"
+        return "the nodes that fit are down, drained, quarantined or out of contact"
     if pool.terms.forwards and len(pool.forwards) >= forwarding.max_jobs(pool):
         return f"it has {counted(len(pool.forwards), 'job')} of yours, which is its limit"
     if shape.key in pool.stalled:
         return "it seems to have room, but is not starting such jobs"
-    if next(placement.holdings(state, shape, pool, rows), None):
+    if _has_room(state, shape, pool):
         return "it has room now"
     for resource, needs in fit.layout(shape.demand, pool.terms).piece.items():
         most = max(0, int(state.nodes.free[resource][rows].max()))
@@ -183,15 +141,15 @@ def whereabouts(state: State, attempts: list[Attempt]) -> list[str]:
         places.setdefault(_place(state, attempt), []).append(attempt)
     lines = []
     for place, found in places.items():
-        native = [each.native_id for each in found if each.native_id]
+        native = list(dict.fromkeys(each.native_id for each in found if each.native_id))
         ids = f" (native {'id' if len(native) == 1 else 'ids'} {listed(native)})" if native else ""
         lines.append(f"{counted(len(found), 'task')} {'is' if len(found) == 1 else 'are'} {place}{ids}.")
     return lines
 
 
 def _place(state: State, attempt: Attempt) -> str:
-    pool = f"pool {attempt.pool}"
-    if not control.is_in_contact(state, attempt):
+    pool = f"{'a pilot of ' * attempt.pool.endswith(CREW)}pool {public_name(attempt.pool)}"
+    if not control.is_in_contact(state, attempt) and attempt.job > 0:
         return f"out of contact in {pool}; if you are sure that it is over, use `anyq retry --force {attempt.job}`"
     if attempt.stop is Stop.CANCEL:
         return f"being cancelled in {pool}"

@@ -15,8 +15,9 @@ from sqlalchemy.exc import DBAPIError
 
 from anyq.errors import AnyqError
 from anyq.paths import Paths, short_path
-from anyq.server import api, ownership
+from anyq.server import api
 from anyq.server.engine import Engine, log
+from anyq.server.ownership import Ownership
 from anyq.server.site import Site
 from anyq.store.database import Store
 
@@ -34,19 +35,28 @@ def run(take_over: bool) -> None:
     os.chdir("/")
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
-    with ownership.own(paths, take_over):
+    owner = Ownership(paths, take_over)
+    try:
         try:
             store = Store(paths.database)
         except DBAPIError as error:
             raise AnyqError(f"cannot open {paths.database}: {error.orig}") from error
         try:
-            uvloop.run(_serve(Engine(paths, store)))
+            uvloop.run(_serve(Engine(paths, store, owner.is_held), owner))
         finally:
+            if not owner.is_held():
+                log.error("another server has taken over")
+                os._exit(1)  # Even closing the store would write to it.
             store.close()
+    finally:
+        owner.release()
 
 
-async def _serve(engine: Engine) -> None:
+async def _serve(engine: Engine, owner: Ownership) -> None:
     site, loop = Site(engine), asyncio.get_running_loop()
+    owner.keep_beating(
+        lambda: loop.call_soon_threadsafe(site.knocked), lambda: loop.call_soon_threadsafe(engine.stopping.set)
+    )
     folder = os.open(engine.paths.state, os.O_PATH)
     for name in ("server.sock", "agents.sock"):
         with contextlib.suppress(FileNotFoundError):

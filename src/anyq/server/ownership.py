@@ -1,12 +1,20 @@
-"""Keeps a state folder to one server, although a lock on a shared home may hold only within one host."""
+"""Keeps a state folder to one server, although a lock on a shared home may hold only within one host.
+
+A lock decides within a host. Between hosts, a symbolic link names the owner, since making one is atomic even over NFS.
+The owner keeps touching a file; once that has been still for DEAD_S, whoever makes a link named after its last touch
+has the folder. The old owner, if it was only frozen, must win that same link before it commits again.
+"""
 
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
 
 from anyq.errors import AnyqError
-from anyq.paths import Paths
+from anyq.paths import BEAT_S, DEAD_S, Paths
 
 
 class AlreadyRunning(AnyqError):
@@ -14,26 +22,84 @@ class AlreadyRunning(AnyqError):
         super().__init__("a server is running already")
 
 
-@contextlib.contextmanager
-def own(paths: Paths, take_over: bool) -> Iterator[None]:
-    """A symbolic link names the owning host, since making one is atomic even over NFS. A lock decides within it."""
-    host, folder, link = os.uname().nodename, paths.state, paths.owner
-    with open(os.path.join(folder, f"lock.{host}"), "w") as lock:
+class Ownership:
+    def __init__(self, paths: Paths, take_over: bool) -> None:
+        self.paths, self.host = paths, os.uname().nodename
+        self._lock = os.open(os.path.join(paths.state, f"lock.{self.host}"), os.O_RDWR | os.O_CREAT, 0o600)
+        self._beating = threading.Lock()
+        self._is_lost = False
         try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError) as error:
+            os.close(self._lock)
             raise AlreadyRunning from error
-        if take_over and os.path.islink(link):
-            os.unlink(link)
+        if not self._acquire(take_over):
+            os.close(self._lock)
+            raise AlreadyRunning
+        self._beat_at = _now()
+
+    def _acquire(self, take_over: bool) -> bool:
+        if not os.path.islink(self.paths.owner):
+            Path(self.paths.heartbeat).touch()
+            with contextlib.suppress(FileExistsError):
+                os.symlink(self.host, self.paths.owner)
+        stamp, age_s = self.paths.last_beat()
+        is_ours = self.paths.owning_host() == self.host
+        if not take_over and (not (is_ours or age_s > DEAD_S) or (age_s > DEAD_S / 2 and not self._claim(stamp))):
+            return False
+        Path(self.paths.heartbeat).touch()
+        if not is_ours:
+            Path(new := f"{self.paths.owner}.{self.host}").unlink(missing_ok=True)
+            os.symlink(self.host, new)
+            os.replace(new, self.paths.owner)
+        Path(self.paths.contact).unlink(missing_ok=True)
+        return True
+
+    def _claim(self, stamp: int) -> bool:
+        for old in Path(self.paths.state).glob("succession.*"):
+            if old.lstat().st_mtime < time.time() - 86400:
+                old.unlink(missing_ok=True)
+        link = os.path.join(self.paths.state, f"succession.{stamp}")
         with contextlib.suppress(FileExistsError):
-            os.symlink(host, link)
-        if (owner := os.readlink(link)) != host:
-            raise AnyqError(
-                f"{folder} is in use by a server on {owner}. Work there, or stop it there with `anyq server stop`. "
-                f"If you are sure that it no longer runs, `anyq server start --take-over` moves it here."
-            )
-        try:
-            yield
-        finally:
-            if os.readlink(link) == host:
-                os.unlink(link)
+            os.symlink(self.host, link)
+        return os.readlink(link) == self.host
+
+    def is_held(self) -> bool:
+        """It costs nothing unless the heartbeat is late."""
+        return self._beat() if _now() - self._beat_at > DEAD_S / 2 else not self._is_lost
+
+    def _beat(self) -> bool:
+        with self._beating:
+            began_at = _now()
+            is_late = began_at - self._beat_at > DEAD_S / 2
+            self._is_lost |= (
+                is_late and not self._claim(self.paths.last_beat()[0])
+            ) or self.paths.owning_host() != self.host
+            if not self._is_lost:
+                os.utime(self.paths.heartbeat)
+                self._beat_at = began_at
+            return not self._is_lost
+
+    def keep_beating(self, on_knock: Callable[[], object], on_loss: Callable[[], object]) -> None:
+        def beat() -> None:
+            while True:
+                time.sleep(BEAT_S)
+                with contextlib.suppress(OSError):
+                    if not self._beat():
+                        on_loss()
+                        return
+                    os.unlink(self.paths.knock)  # Unlike a look, this is not answered from an NFS client's cache.
+                    on_knock()
+
+        threading.Thread(target=beat, daemon=True).start()
+
+    def release(self) -> None:
+        with self._beating:
+            if not self._is_lost and self.paths.owning_host() == self.host:
+                os.unlink(self.paths.owner)
+            self._is_lost = True
+        os.close(self._lock)
+
+
+def _now() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from itertools import accumulate
 
 from anyq.agent.recipe import Json, Task
-from anyq.core.model import Job
+from anyq.core.model import Attempt, Job
 from anyq.errors import NotFoundError
 from anyq.paths import Paths
 from anyq.spec import JobSpec
@@ -52,11 +52,17 @@ class Cookbook:
         command = dict(stated["variants"][variant]) if "variants" in stated else None
         return Task(attempt, self.index_at(position), alias(self.serial + position), step, command)
 
+    def for_attempt(self, attempt: Attempt, forwarded_to: str | None) -> tuple[Json, Task]:
+        part = self.part_at(attempt.position)
+        recipe, task = self.recipe(part, forwarded_to), self.task(part, attempt.position, attempt.id)
+        if recipe["is_native"] and attempt.native_id and attempt.native_id.isdigit():
+            task = task._replace(alias=int(attempt.native_id))
+        return recipe, task
+
     def recipe(self, part: int, forwarded_to: str | None = None) -> Json:
         """`forwarded_to` is the kind of pool, if the task is a native job there."""
         spec, stated = self.spec, self.spec["parts"][part]
         shared = {name: value for name, value in spec.items() if name in ("script", "executables", "umask", "notice")}
-        limits = {name: value for name, value in stated.get("request", {}).items() if name in ("time_s", "cpu_time_s")}
         return {
             "job": self.id,
             "alias": alias(self.serial),
@@ -65,5 +71,4 @@ class Cookbook:
             "environment": spec.get("environment", {}),
             "is_native": forwarded_to == spec["format"],
             **shared,
-            **limits,
         }

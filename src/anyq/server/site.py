@@ -3,20 +3,21 @@
 import asyncio
 import contextlib
 import os
-import pwd
-import subprocess
-import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
 
 from anyq import config as configuration
-from anyq.config import BatchConfig, Config, LocalConfig, PoolConfig
+from anyq.agent.processes import boot_id
+from anyq.agent.recipe import Json
+from anyq.agent.relay import Stream
+from anyq.config import AgentsConfig, BatchConfig, Config, LocalConfig, PoolConfig
 from anyq.core import fit, inventory
-from anyq.core.capacity import Node
-from anyq.core.model import PoolTerms
+from anyq.core.capacity import Mask, Node
+from anyq.core.model import Attempt, PoolTerms, public_name
 from anyq.core.state import Outbox, Shape, Verdict
 from anyq.errors import AnyqError, InputError
 from anyq.matching import ads
@@ -29,12 +30,16 @@ from anyq.pools.adapter import JobRefused
 from anyq.pools.runner import LocalRunner
 from anyq.server import bundle
 from anyq.server.agents import Agents
-from anyq.server.driver import Driver, tag_prefix
+from anyq.server.courier import Courier
+from anyq.server.door import Caller, Door, join
+from anyq.server.driver import Driver
 from anyq.server.engine import Engine, forever, log, wait_for
+from anyq.server.local_agents import LocalAgents
 
 SETTLE_S = 5.0
 VOLATILE_VERDICT_S = 5.0
 AGENT_RESTART_S = 1.0
+_PLAIN_TERMS = ("max_jobs", "backlog", "account", "mode", "max_pilots", "pilot_cpus", "pilot_nodes")
 
 
 class Site:
@@ -42,16 +47,17 @@ class Site:
         self.engine = engine
         self.config = Config({})
         self.config_stamp: tuple[int, int] | None = None
-        self.owner = _user_name()
+        self.owner = LocalRunner().user
         self.host = os.uname().nodename
         self.bundle = bundle.build(engine.paths.state)
         self.matcher = Matcher(self._group_nodes)
-        self.agents = Agents(engine, lambda name: self.config.pools.get(name))
+        self.agents = Agents(engine, self)
+        self.door = Door(engine.paths, self._receive)
         self.drivers: dict[str, Driver] = {}
-        self._local_agents: dict[str, subprocess.Popen[bytes]] = {}
+        self.loops: list[asyncio.Task[None]] = []
+        self._local_agents = LocalAgents(engine, self.bundle)
         self._agents_changed, self._matching_due = asyncio.Event(), asyncio.Event()
-        self.agents.on_change = self._agents_changed.set
-        self._loops: list[asyncio.Task[None]] = []
+        self._looked_for_wants_at = 0.0
         engine.outlets += [self.agents, self]
 
     async def read_config(self) -> Config:
@@ -59,7 +65,7 @@ class Site:
         path = self.engine.paths.config
         config = configuration.read(path)
         if not config.pools:
-            return configuration.for_systems(await registry.detect(LocalRunner()))
+            return Config(configuration.for_systems(await registry.detect(LocalRunner())), config.server)
         written = {
             f"pools.{name}.{key}": text
             for name, pool in config.pools.items()
@@ -77,30 +83,36 @@ class Site:
         self.config_stamp = self._stamp()
         self.config = await self.read_config()
         self.engine.load()
-        self._loops = [forever("local agents", self._keep_agents), forever("matching", self._keep_matched)]
+        self.loops += [forever("local agents", self._keep_agents), forever("matching", self._keep_matched)]
 
     async def stop(self) -> None:
-        for loop in self._loops:
+        for loop in self.loops:
             loop.cancel()
         for driver in self.drivers.values():
             driver.stop()
         self.agents.restart()
+        self.door.close()
         await self.matcher.close()
 
     async def reload(self) -> None:
         stamp, config = self._stamp(), await self.read_config()
         old = self.config.pools
         replaced = {name for name in old if name not in config.pools or config.pools[name].kind != old[name].kind}
-        if busy := sorted(replaced & {attempt.pool for attempt in self.engine.state.attempts.values()}):
+        if busy := sorted(replaced & {public_name(attempt.pool) for attempt in self.engine.state.attempts.values()}):
             raise AnyqError(f"pool {busy[0]} still has tasks, so it cannot be removed; wait for them or cancel them")
         changed = {name for name in old if old[name] != config.pools.get(name)}
+        if config.server.listen != self.config.server.listen:
+            changed |= self.drivers.keys()
+            self.door.close()
         self.config, self.config_stamp = config, stamp
         self.agents.hang_up(changed.__contains__)
         with self.engine.changing() as state:
-            inventory.configure(state, [pool.terms for name, pool in state.pools.items() if name not in replaced])
+            inventory.configure(state, [pool.terms for pool in state.public_pools() if pool.name not in replaced])
             for name in changed - replaced:
                 state.pools[name].is_described = False
                 state.nodes.changed_in[state.pools[name].rows] = state.nodes.version
+            for ledger in state.counters.ledgers.values():  # A person has seen to it, so pilots get a fresh chance.
+                ledger.failures, ledger.paused_until, ledger.is_unreachable = 0, 0, False
             self._apply(changed)
 
     def config_has_changed(self) -> bool:
@@ -120,34 +132,42 @@ class Site:
             self.drivers.pop(name).stop()
         for name, pool in self.config.pools.items():
             if isinstance(pool, BatchConfig) and name not in self.drivers:
-                runner = LocalRunner(timeout_s=pool.command_timeout)
-                adapter = registry.make_adapter(pool.kind, runner, tag_prefix(self.engine.store.instance, name))
-                self.drivers[name] = Driver(self.engine, name, pool, adapter, self.bundle)
+                self.drivers[name] = Driver(
+                    self.engine, name, pool, self.bundle, self.door, partial(self._driver_has_news, name)
+                )
                 self.drivers[name].start()
+        self.door.listen = self.config.server.listen
         inventory.configure(self.engine.state, [self._terms(name, pool) for name, pool in self.config.pools.items()])
         self.engine.state.settling_until = time.time() + SETTLE_S
         self._agents_changed.set()
 
     def _terms(self, name: str, pool: PoolConfig) -> PoolTerms:
-        terms = PoolTerms(name=name, kind=pool.kind, software=tuple(pool.software))
+        terms = PoolTerms(name=name, kind=pool.kind, software=tuple(pool.software), is_away=pool.is_away)
+        if isinstance(pool, BatchConfig | AgentsConfig):
+            terms = replace(terms, shares_software=pool.shares_software or not pool.is_away)
         if not isinstance(pool, BatchConfig):
             return terms
         return replace(
             terms,
             forwards=True,
             spans_nodes=self.drivers[name].adapter.spans_nodes,
-            has_queues=pool.kind == "slurm",
-            max_jobs=pool.max_jobs,
-            backlog=pool.backlog,
+            has_queues=self.drivers[name].adapter.has_queues,
+            budget_core_s=None if pool.budget_core_hours is None else pool.budget_core_hours * 3600,
+            pilot_time_s=pool.pilot_time,
+            pilot_idle_s=pool.pilot_idle,
+            **{key: getattr(pool, key) for key in _PLAIN_TERMS},
         )
 
     def prepare(self, outbox: Outbox) -> Callable[[], None]:
         actions = [self.drivers[name].prepare(orders) for name, orders in outbox.pools.items() if name in self.drivers]
-        if inventory.unmatched(self.engine.state, time.time()):
+        now = time.time()
+        if inventory.may_be_unmatched(self.engine.state, now):
             self._matching_due.set()
-        for driver in self.drivers.values():
-            if driver.is_idle and driver.is_wanted():
-                driver.want_survey()
+        if abs(now - self._looked_for_wants_at) > 0.4:
+            self._looked_for_wants_at = now
+            for driver in self.drivers.values():
+                if driver.is_idle and driver.is_wanted():
+                    driver.want_survey()
 
         def carry_out() -> None:
             for action in actions:
@@ -175,15 +195,19 @@ class Site:
         if state is not self.engine.state:
             return []
         rank, node_rank = (np.frombuffer(each) if each else None for each in (answer.rank, answer.node_rank))
+        matches, refusals = np.frombuffer(answer.matches, np.bool_).copy(), {}
+        if not shape.demand.is_staged and not shape.demand.is_pilot:
+            refusals = self._keep_to_shared_folders(shape.demand.folder, matches)
         verdict = Verdict(
             table=state.nodes,
             version=version,
-            matches=np.frombuffer(answer.matches, np.bool_),
+            matches=matches,
             rank=rank,
             node_rank=node_rank,
-            expires_at=time.time() + VOLATILE_VERDICT_S if answer.is_volatile else None,
+            expires_at=time.time() + VOLATILE_VERDICT_S if answer.is_volatile or refusals else None,
+            refusals=refusals,
         )
-        inventory.matched(shape, verdict)
+        inventory.matched(state, shape, verdict)
         for name in self.drivers:
             try:
                 self.native_script(shape, name, "job")
@@ -192,12 +216,46 @@ class Site:
         fit.reconsider(shape)
         return answer.clauses
 
+    def _keep_to_shared_folders(self, folder: str | None, matches: Mask) -> dict[str, str]:
+        """Rule out the nodes that are not seen to share the folder, and say which pools that leaves none."""
+        state, verdicts = self.engine.state, dict[str, list[bool | None]]()
+        for name, driver in self.drivers.items():
+            if driver.courier:
+                verdicts[name] = [folder is not None and driver.courier.shares(folder)]
+        for key, connection in self.agents.connections.items():
+            if (
+                key[0] in self.config.pools
+                and key in state.agents
+                and (row := state.agents[key].node.row) < len(matches)
+            ):
+                courier = connection.courier
+                verdicts.setdefault(key[0], []).append(
+                    courier is None or (folder is not None and courier.shares(folder))
+                )
+                matches[row] &= bool(verdicts[key[0]][-1])
+        words = "the job relies on its folder, which this pool {} share; name its files with --input and --fetch"
+        return {
+            name: words.format("has not been seen to" if None in found else "does not")
+            for name, found in verdicts.items()
+            if not any(found)
+        }
+
+    async def probed(self) -> None:
+        """Give questions about shared folders a moment to be answered."""
+        couriers = {driver.courier for driver in self.drivers.values()} | {
+            each.courier for each in self.agents.connections.values()
+        }
+        await asyncio.gather(*(courier.probed(SETTLE_S) for courier in couriers if courier))
+
+    def rows_for(self, shape: Shape, pool: str) -> list[int]:
+        rows = self.engine.state.pools[pool].rows
+        return rows[fit.fitting(self.engine.state, shape)[rows]].tolist()  # type: ignore[no-any-return]
+
     def native_script(self, shape: Shape, pool: str, name: str) -> str | None:
-        state, driver = self.engine.state, self.drivers.get(pool)
-        rows = state.pools[pool].rows[fit.fitting(state, shape)[state.pools[pool].rows]]
-        if driver is None or not len(rows):
+        driver, rows = self.drivers.get(pool), self.rows_for(shape, pool)
+        if driver is None or not rows:
             return None
-        return driver.adapter.script(driver.native_request(0, name, shape.demand, driver.nodes_of(rows.tolist())))
+        return driver.adapter.script(driver.handover.request(0, name, shape.demand, driver.handover.nodes_of(rows)))
 
     async def _keep_matched(self) -> None:
         await wait_for(self._matching_due, None)
@@ -210,44 +268,82 @@ class Site:
             self.engine.wake()
 
     def class_ad(self, name: str, kind: NodeClass) -> Ad:
-        pool = self.config.pools[name]
+        if (pool := self.config.pools.get(name)) is None:
+            return kind.ad  # That of a pilot's agent is whole already.
         return ads.class_ad(kind, name, pool.kind, pool.site_ad(), pool.requirements)
 
     def _group_nodes(self, nodes: list[Node]) -> list[NodeGroup]:
         groups: dict[int, NodeGroup] = {}
         site_ads = {name: pool.site_ad() for name, pool in self.config.pools.items()}
         for node in nodes:
-            pool, site = self.config.pools[node.pool], site_ads[node.pool]
             if id(node.kind) not in groups:
                 groups[id(node.kind)] = NodeGroup(self.class_ad(node.pool, node.kind), {})
-            groups[id(node.kind)].rows[node.row] = ads.node_differences(node.kind, node.name, site, pool.requirements)
+            pool = self.config.pools.get(node.pool)
+            differences = (
+                ads.node_differences(node.kind, node.name, site_ads[node.pool], pool.requirements) if pool else {}
+            )
+            groups[id(node.kind)].rows[node.row] = differences
         return list(groups.values())
 
     async def _keep_agents(self) -> None:
-        """Start an agent for each local pool that has none. It gives way if an earlier one is still alive."""
-        missing = [
-            name
-            for name, pool in self.config.pools.items()
-            if isinstance(pool, LocalConfig) and (name, self.host) not in self.agents.connections
-        ]
-        for name in missing:
-            earlier = self._local_agents.get(name)
-            if earlier is None or earlier.poll() is not None:
-                if earlier is not None and earlier.returncode > 0:
-                    self.engine.state.pools[name].problem = f"its agent does not start; see {self.engine.paths.log}"
-                self._local_agents[name] = self._start_agent(name)
-        await wait_for(self._agents_changed, AGENT_RESTART_S if missing else None)
+        pools = self.config.pools
+        local = [name for name, pool in pools.items() if isinstance(pool, LocalConfig)]
+        missing = [name for name in local if (name, self.host) not in self.agents.connections]
+        self._local_agents.start(missing)
+        self.agents.expire()
+        if any(isinstance(pool, AgentsConfig) for pool in pools.values()):
+            await self._open_door()
+        has_timer = missing or any(pool.disconnect_grace for pool in pools.values())
+        await wait_for(self._agents_changed, AGENT_RESTART_S if has_timer else None)
 
-    def _start_agent(self, pool: str) -> subprocess.Popen[bytes]:
-        log.info("starting the agent of pool %s", pool)
-        state, instance = self.engine.paths.state, self.engine.store.instance
-        arguments = [f"{state}/agents.sock", f"{state}/agents/{instance}/{self.host}/{pool}", instance, pool, self.host]
-        command = [sys.executable, "-I", "-S", self.bundle, "agent", *arguments]
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, cwd="/", start_new_session=True)
+    async def _open_door(self) -> None:
+        try:
+            await self.door.open()
+        except AnyqError as error:
+            log.error("%s", error)
 
+    def knocked(self) -> None:
+        self.engine.in_background(self._open_door())
 
-def _user_name() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:  # As in a container that was given a bare user id.
-        return str(os.geteuid())
+    async def _receive(self, caller: Caller, stream: Stream) -> None:
+        if caller.who == "client":
+            await join(stream, await self.door.to_api())
+        else:
+            await self.agents.serve(caller, stream)
+
+    def agents_changed(self) -> None:
+        self._agents_changed.set()
+
+    def sharing_changed(self) -> None:
+        self.engine.state.nodes.version += 1
+        self.engine.wake()
+
+    def _driver_has_news(self, pool: str, about: str) -> None:
+        if about == "folders":
+            self.sharing_changed()
+        else:  # Its pilots have their nodes' ads.
+            self.agents.hang_up(pool.__eq__)
+
+    def courier_of(self, pool: str) -> Courier | None:
+        return self.drivers[pool].courier if pool in self.drivers else None
+
+    def courier_for(self, attempt: Attempt) -> Courier | None:
+        connection = self.agents.connections.get((attempt.pool, attempt.node or ""))
+        return connection.courier if connection else self.courier_of(public_name(attempt.pool))
+
+    async def invitation(self, name: str | None) -> Json:
+        open_pools = [each for each, pool in self.config.pools.items() if isinstance(pool, AgentsConfig)]
+        if name not in open_pools and (name is not None or len(open_pools) != 1):
+            hint = (
+                f"name one of {', '.join(open_pools)} with --pool" if open_pools else "add one to anyq.toml and reload"
+            )
+            raise InputError(f'agents join a pool of kind = "agents"; {hint}')
+        name = name or open_pools[0]
+        credentials = self.door.credentials(f"agent:{name}:{os.urandom(4).hex()}")
+        whereabouts = {"addresses": [await self.door.open()], "home": [boot_id(), self.bundle]}
+        return credentials | whereabouts | {"instance": self.engine.store.instance, "pool": name}
+
+    def login(self, name: str) -> Json:
+        if name not in self.drivers or (ssh := self.drivers[name].ssh) is None:
+            raise InputError(f"there is no pool {name!r} that is reached by ssh")
+        return {"host": self.host, "argv": ssh.login_command()}

@@ -25,6 +25,8 @@ def check(spec: JobSpec) -> None:
     _within("the array's throttle", spec.get("throttle", 1), 1, MAX_AMOUNT)
     _within("the umask", spec.get("umask", 0), 0, 0o777)
     _within("the length of the key", len(spec.get("key", "-")), 1, 1000)
+    if not 1 < spec.get("growth", 2) <= 100:
+        raise InputError("the factor by which a retry grows must be above 1, and at most 100")
     if "notice" in spec:
         _within("the notice's signal", spec["notice"]["signal"], 1, 64)
         _within("the notice's lead", spec["notice"]["before_s"], 0, MAX_AMOUNT)

@@ -1,6 +1,7 @@
 """Requests that change nothing. Their answers are what `--json` prints."""
 
 import asyncio
+import contextlib
 import os
 import time
 from collections import Counter
@@ -9,13 +10,14 @@ from anyq import __version__
 from anyq.agent import recipe as recipes
 from anyq.agent.recipe import Json
 from anyq.core import control, fit, ranges
-from anyq.core.capacity import UNSTATED
-from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState
-from anyq.core.state import Pool, Shape
-from anyq.server import explain
+from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name, public_name
+from anyq.core.state import Shape
+from anyq.pools.adapter import PoolUnreachable
+from anyq.server import census, explain, misfits
 from anyq.server.desk import Desk
 from anyq.server.engine import Engine
 from anyq.server.recipes import Cookbook
+from anyq.server.shipments import Shipment
 from anyq.server.site import Site
 from anyq.spec import JobSpec, Request
 from anyq.units import counted
@@ -59,7 +61,8 @@ class Views:
             "config": paths.config if self.site.config_stamp else None,
             "state": paths.state,
             "agents": [
-                {"pool": key[0], "node": key[1], "pid": each.pid} for key, each in self.site.agents.connections.items()
+                {"pool": public_name(key[0]), "node": host_name(key[1]), "pid": each.pid}
+                for key, each in self.site.agents.connections.items()
             ],
         }
 
@@ -81,7 +84,12 @@ class Views:
             return view | {"next_task": book.index_at(0)}
         position = book.span_of(index)[0]
         active = [each for each in self.engine.state.attempts_of.get(number, {}).values() if each.position == position]
-        last = next(reversed(active or self.engine.store.attempts_of(number, (position, position + 1), None)), None)
+        tries = (
+            active
+            or self.engine.recently_ended(number, position)
+            or self.engine.store.attempts_of(number, (position, position + 1), None)
+        )
+        last = tries[-1] if tries else None
         state = _task_state(job, position, last) if job.size > 1 else job.state
         view["next_task"] = book.index_at(position + 1) if position + 1 < job.size else None
         return view | {"state": state, "counts": {state: 1}, "attempt": last and self._attempt(book, last)}
@@ -124,19 +132,11 @@ class Views:
         return view | {"attempts": await asyncio.to_thread(lambda: [self._attempt(book, each) for each in attempts])}
 
     def _attempt(self, book: Cookbook, attempt: Attempt) -> Json:
-        pool = self.engine.state.pools.get(attempt.pool)
-        part = book.part_at(attempt.position)
-        recipe, task = (
-            book.recipe(part, pool.terms.kind if pool else None),
-            book.task(part, attempt.position, attempt.id),
-        )
-        if recipe["is_native"] and attempt.native_id and attempt.native_id.isdigit():
-            task = task._replace(alias=int(attempt.native_id))
-        command, values = (
-            recipes.command_of(recipe, task),
-            recipes.fields(recipe, task, attempt.pool, attempt.node or "", ""),
-        )
+        pool, node = public_name(attempt.pool), attempt.node and host_name(attempt.node)
+        recipe, task = book.for_attempt(attempt, self.engine.forwarded_to(attempt))
+        command, values = recipes.command_of(recipe, task), recipes.fields(recipe, task, pool, node or "", "")
         has_started = attempt.started_at is not None
+        courier = self.site.courier_for(attempt) if has_started and attempt.outcome is None else None
         if attempt.outcome is None:
             state = (
                 ("running" if has_started else "assigned")
@@ -148,8 +148,10 @@ class Views:
             "attempt": attempt.id,
             "state": attempt.outcome or state,
             "result": attempt.result,
-            "pool": attempt.pool,
-            "node": attempt.node,
+            "pool": pool,
+            "node": node,
+            "in_pilot": attempt.pool != pool,
+            "abroad": list(Shipment(recipe, task, pool, node or "").streams) if courier else [],
             "native_id": attempt.native_id,
             "exit_code": attempt.exit_code,
             "signal": attempt.signal,
@@ -178,22 +180,28 @@ class Views:
             "rank": first.demand.rank,
             "attributes": first.demand.attributes,
             "first_task": _first_task(Cookbook(job, spec, self.engine.paths), 0),
-            "pools": await self._pool_prospects(first, spec["name"]),
+            "pools": await self._pool_prospects(first, spec["name"], job.size),
+            "notes": misfits.caveats(self.engine.state, first),
+            "queues": first.demand.queues,
+            "account": first.demand.account,
         }
 
-    async def _pool_prospects(self, shape: Shape, name: str | None) -> list[Json]:
+    async def _pool_prospects(self, shape: Shape, name: str | None, tasks: int) -> list[Json]:
         """With the job's `name`, also the scripts that batch pools would get."""
-        clauses, state = await self.site.assess(shape, explain=True), self.engine.state
+        clauses, state = await self.desk.explained(shape), self.engine.state
         prospects = []
-        for pool in state.pools.values():
-            misfit = explain.misfit(state, shape, pool, clauses)
+        for pool in state.public_pools():
+            misfit = misfits.misfit(state, shape, pool, clauses)
+            mode = explain.mode(state, shape, pool, tasks)
+            is_forwarded = name is not None and mode == "forward"
             prospects.append(
                 {
                     "name": pool.name,
                     "fits": misfit is None,
                     "reason": misfit or explain.delay(state, shape, pool),
                     "start_in_s": explain.start_in_s(state, shape, pool),
-                    "native_script": None if name is None else self.site.native_script(shape, pool.name, name),
+                    "mode": None if misfit else mode,
+                    "native_script": self.site.native_script(shape, pool.name, name or "") if is_forwarded else None,
                 }
             )
         return prospects
@@ -218,7 +226,7 @@ class Views:
             if job.failed
             else []
         )
-        for cause, count in Counter(map(explain.ending, failures)).most_common(explain.MAX_LISTED):
+        for cause, count in Counter(map(explain.ending, failures)).most_common(misfits.MAX_LISTED):
             example = next(book.index_at(each.position) for each in failures if explain.ending(each) == cause)
             others = f" and {counted(count - 1, 'other')}" if count > 1 else ""
             lines.append(
@@ -226,74 +234,28 @@ class Views:
             )
         shapes += [engine.shape(each.shape) for each in attempts if each.started_at is None]
         shapes.sort(key=lambda shape: bool(fit.fitting(engine.state, shape).any()))
-        pools = await self._pool_prospects(shapes[0], None) if shapes else []
+        pools = await self._pool_prospects(shapes[0], None, job.counts()[TaskState.QUEUED]) if shapes else []
+        if shapes and misfits.awaits_lease(engine.state, shapes[0]):
+            lines, pools = [*lines, f"It waits for room in lease {shapes[0].demand.lease}."], []
         if pools and not any(pool["fits"] for pool in pools):
             lines.append("No pool can run it as it is. `anyq edit` changes what it asks for.")
         return {**{key: view[key] for key in ("id", "name", "state", "counts")}, "reasons": lines, "pools": pools}
 
     async def pools(self) -> list[Json]:
         await self.site.refresh()
-        attempts = self.engine.state.attempts.values()
-        tasks = Counter((attempt.pool, attempt.started_at is not None) for attempt in attempts)
-        return [
-            {
-                "name": pool.name,
-                "kind": pool.terms.kind,
-                **_condition(pool),
-                "nodes": len(pool.rows_by_name),
-                **self._capacity([rows[0] for rows in pool.rows_by_name.values()]),
-                "running": tasks[pool.name, True],
-                "pending": tasks[pool.name, False],
-                "usual_wait_s": pool.backlog_wait_s,
-            }
-            for pool in self.engine.state.pools.values()
-        ]
+        return census.pools(self.engine.state)
 
     async def nodes(self) -> list[Json]:
         await self.site.refresh()
-        table = self.engine.state.nodes
-        return [
-            {
-                "pool": pool.name,
-                "class": kind.name,
-                "count": len(rows),
-                "up": int(table.up[rows].sum()),
-                "nodes": list(kind.nodes),
-                "cpus": 0,
-                "memory_mib": None,
-                "disk_mib": None,
-                "gpus": 0,
-                **{name: amount for name, amount in kind.capacity.items() if name in _STATED},
-                "resources": {name: amount for name, amount in kind.capacity.items() if name not in _STATED},
-                "free_cpus": self._capacity(rows.tolist())["free_cpus"],
-                "max_time_s": kind.max_time_s,
-                "attributes": self.site.class_ad(pool.name, kind),
-            }
-            for pool in self.engine.state.pools.values()
-            for kind, rows in zip(pool.classes, pool.class_rows, strict=True)
-        ]
+        return census.nodes(self.engine.state, self.site)
 
-    def _capacity(self, rows: list[int]) -> Json:
-        table, view = self.engine.state.nodes, {}
-        for resource in ("cpus", "memory_mib", "gpus"):
-            known = resource in table.total
-            view[resource] = int(table.total[resource][rows].sum()) if known else 0
-            view[f"free_{resource}"] = (
-                int((table.free[resource][rows].clip(0, UNSTATED) * table.up[rows]).sum()) if known else 0
-            )
-        return view
-
-
-def _condition(pool: Pool) -> Json:
-    if pool.problem is not None:
-        return {"state": "down", "reason": pool.problem}
-    if time.time() < pool.paused_until:
-        return {"state": "paused", "reason": pool.pause_reason}
-    return (
-        {"state": "up", "reason": None}
-        if pool.is_described
-        else {"state": "unknown", "reason": "it has not answered yet"}
-    )
+    async def output(self, number: int, attempt_id: int, stream: str, offset: int) -> bytes:
+        """More of what a task is writing elsewhere; nothing if that cannot be had just now."""
+        attempt = self.engine.state.attempts_of.get(number, {}).get(attempt_id)
+        if attempt is not None and (courier := self.site.courier_for(attempt)):
+            with contextlib.suppress(PoolUnreachable, OSError):
+                return await courier.tail(attempt, stream, offset)
+        return b""
 
 
 def _task_state(job: Job, position: int, last: Attempt | None) -> TaskState:

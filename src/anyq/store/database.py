@@ -1,11 +1,12 @@
 """Commits batches of changes, and answers questions about what has been committed."""
 
-import hashlib
 import json
+import os
 import secrets
 import threading
 from collections.abc import Collection, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
@@ -14,7 +15,7 @@ from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.sql.elements import ClauseElement
 
 from anyq.core import ranges
-from anyq.core.model import FINAL_STATES, Attempt, Counters, Demand, Job, TaskState
+from anyq.core.model import FINAL_STATES, Attempt, Counters, Demand, Job, TaskState, digest_of
 from anyq.core.state import Outbox
 from anyq.errors import AnyqError
 from anyq.spec import JobSpec
@@ -24,6 +25,8 @@ from anyq.store.upgrade import upgrade
 Row = tuple[Any, ...]
 RETRIED = TaskState.QUEUED
 
+# One process has the file to itself, and keeps the log's index in its own memory, since NFS cannot share a mapping.
+_OPENING = {"uri": "true", "vfs": "unix-excl"}
 _decode_job = msgspec.json.Decoder(Job).decode
 
 
@@ -41,7 +44,7 @@ class Batch(Struct):
     jobs: list[Row] = []
     attempts: list[Row] = []
     dropped: list[Row] = []
-    counters: Row = ()
+    counters: str = ""
 
     def add_blob(self, body: str) -> str:
         digest = digest_of(body)
@@ -57,20 +60,19 @@ class Batch(Struct):
         self.jobs = [(job.id, job.serial, job.state, msgspec.json.encode(job).decode()) for job in outbox.jobs.values()]
         self.attempts = list(map(msgspec.structs.astuple, outbox.attempts.values()))
         self.dropped = [(number,) for number in outbox.dropped]
-        self.counters = msgspec.structs.astuple(counters)
+        self.blobs |= outbox.demands
+        self.counters = msgspec.json.encode(counters).decode()
 
     def __bool__(self) -> bool:
-        return bool(self.jobs or self.attempts or self.dropped or self.specs)
-
-
-def digest_of(body: str) -> str:
-    return hashlib.blake2b(body.encode(), digest_size=12).hexdigest()
+        return bool(self.jobs or self.attempts or self.dropped or self.specs or self.blobs)
 
 
 class Store:
     def __init__(self, path: str) -> None:
         """Open the store and start a new epoch: from now on, no earlier server can commit."""
-        self._engine = create_engine(URL.create("sqlite", database=path), pool_size=0)
+        self._engine = create_engine(
+            URL.create("sqlite", database=f"file:{quote(os.fsencode(path))}", query=_OPENING), pool_size=0
+        )
         event.listen(self._engine, "connect", _set_up_connection)
         self._writer = self._engine.connect()
         self._readers = threading.local()
@@ -78,14 +80,13 @@ class Store:
             self._writer.exec_driver_sql("BEGIN IMMEDIATE")
             upgrade(self._writer)
             if not self._writer.execute(server.update().values(epoch=server.c.epoch + 1)).rowcount:
-                first = {column.name: 0 for column in server.c} | {"instance": secrets.token_hex(5), "epoch": 1}
+                first = {"instance": secrets.token_hex(5), "epoch": 1, "counters": "{}"}
                 self._writer.execute(server.insert().values(first))
             found = self._writer.execute(select(server.c.instance, server.c.epoch)).one()
         self.instance: str = found.instance
         self.epoch: int = found.epoch
         # Compiled once, for rows as tuples: Core's own handling of parameters costs more than the database does.
-        counters: dict[str, Any] = {name: bindparam(name) for name in ("last_job", "last_attempt", "last_serial")}
-        self._fence = self._sql(server.update().values(counters).where(server.c.epoch == bindparam("ours")))
+        self._fence = self._sql(server.update().values(counters=bindparam("c")).where(server.c.epoch == bindparam("e")))
         self._writes = {
             "blobs": self._sql(insert(blobs).on_conflict_do_nothing()),
             "specs": self._upsert(specs, fixed=2),
@@ -113,7 +114,7 @@ class Store:
     def commit(self, batch: Batch) -> None:
         with self._writer.begin():
             self._writer.exec_driver_sql("BEGIN IMMEDIATE")
-            if not self._writer.exec_driver_sql(self._fence, (*batch.counters, self.epoch)).rowcount:
+            if not self._writer.exec_driver_sql(self._fence, (batch.counters, self.epoch)).rowcount:
                 raise Deposed
             for name, sql in self._writes.items():
                 if rows := list(batch.blobs.items()) if name == "blobs" else getattr(batch, name):
@@ -129,19 +130,25 @@ class Store:
         return self._reader().execute(query).all()
 
     def counters(self) -> Counters:
-        return Counters(*self._rows(select(server.c.last_job, server.c.last_attempt, server.c.last_serial))[0])
+        return msgspec.json.decode(self._rows(select(server.c.counters))[0][0], type=Counters)
 
     def job(self, number: int) -> Job | None:
         rows = self._reader().exec_driver_sql(self._job, (number,)).all()
         return _decode_job(rows[0][0]) if rows else None
 
     def jobs(self, states: Collection[str], limit: int | None = None) -> list[Job]:
-        """The newest `limit`, oldest first."""
-        query = select(jobs.c.record).where(jobs.c.state.in_(states)).order_by(jobs.c.id.desc()).limit(limit)
+        """Users' jobs: the newest `limit`, oldest first."""
+        query = (
+            select(jobs.c.record).where(jobs.c.state.in_(states), jobs.c.id > 0).order_by(jobs.c.id.desc()).limit(limit)
+        )
         return [_decode_job(row[0]) for row in reversed(self._rows(query))]
 
     def unfinished_jobs(self) -> list[Job]:
-        return self.jobs([state for state in TaskState if state not in FINAL_STATES])
+        states = [state for state in TaskState if state not in FINAL_STATES]
+        return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.state.in_(states)))]
+
+    def pilots(self) -> list[Job]:
+        return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.id < 0))]
 
     def job_with_key(self, key: str) -> int | None:
         return next((row.job for row in self._rows(select(specs.c.job).where(specs.c.key == key))), None)

@@ -12,9 +12,7 @@ server = Table(
     metadata,
     Column("instance", Text, primary_key=True),  # Tells this store's native jobs from any other's.
     Column("epoch", BigInteger, nullable=False),
-    Column("last_job", BigInteger, nullable=False),
-    Column("last_attempt", BigInteger, nullable=False),
-    Column("last_serial", BigInteger, nullable=False),
+    Column("counters", Text, nullable=False),  # core.model.Counters
 )
 
 # JSON that many jobs share, by digest: demands and environments.

@@ -53,6 +53,8 @@ class _Reader:
         self._sort_unread_options()
         self._read_policy()
         self._read_waits()
+        if re.search(r"(?m)^[^#\n]*\bscontrol\s+requeue\b", self._text) and job.get("rerunnable", True):
+            job.setdefault("native", {}).setdefault("slurm", []).append("--requeue")
         job["environment"] = exported(directives, submission)
         hosts = directives.get("nodelist", self._hosts) or directives.get("nodefile", self._hosts_in_file) or []
         layout = Layout(directives, submission.overrides.get("request", {}), len(hosts))

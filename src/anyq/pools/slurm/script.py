@@ -17,7 +17,7 @@ _SHORT = {
     "p": "partition", "q": "qos", "t": "time", "w": "nodelist", "W": "wait", "x": "exclude",
 }  # fmt: skip
 # With these there would not be exactly one job, on this cluster, that runs our command once.
-_FORBIDDEN = {"array", "wrap", "wait", "requeue", "test-only", "clusters", "cluster", "error"}
+_FORBIDDEN = {"array", "wrap", "wait", "test-only", "clusters", "cluster", "error"}
 _LISTS = {"exclude", "gres"}
 _UPDATE_FIELDS = {
     "job-name": "JobName", "partition": "Partition", "constraint": "Features", "exclude": "ExcNodeList",
@@ -65,6 +65,8 @@ def _options(job: NativeRequest, cluster: Cluster) -> Options:
     if "time_s" in request:
         hours, minutes = divmod(max(1, share(request["time_s"], 60)), 60)  # Slurm counts whole minutes; 0 is no limit.
         own["time"] = f"{hours:02}:{minutes:02}:00"
+    if "requeue" in extra:  # The gate turns the rerun away, and anyq counts it as a loss and queues the task itself.
+        del own["no-requeue"]
     if job.account:
         own["account"] = job.account
     for name, value in extra.items():

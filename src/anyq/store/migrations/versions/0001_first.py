@@ -13,7 +13,8 @@ def upgrade() -> None:
     op.create_table(
         "server",
         Column("instance", Text, primary_key=True),
-        *(Column(name, BigInteger, nullable=False) for name in ("epoch", "last_job", "last_attempt", "last_serial")),
+        Column("epoch", BigInteger, nullable=False),
+        Column("counters", Text, nullable=False),
     )
     op.create_table("blobs", Column("digest", Text, primary_key=True), Column("body", Text, nullable=False))
     op.create_table(

@@ -1,0 +1,127 @@
+"""The three places where an agent serves: beside its server, in a pilot, and wherever a person has started it."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import math
+import os
+import signal
+import socket
+import sys
+import time
+
+from anyq.agent import dial, processes
+from anyq.agent.recipe import Json, Site
+from anyq.agent.spool import Spool
+
+
+class Post:
+    is_remote = True
+    first_patience_s = patience_s = math.inf  # How long it idles without a server, before and after the first contact.
+    warnings: tuple[int, ...] = ()  # Signals that make it take nothing more...
+    terminations: tuple[
+        int, ...
+    ] = ()  # ...and those that end its tasks too. One that is both does that the second time.
+
+    def __init__(self, folder: str, name: str, site: Site) -> None:
+        self.folder, self.name, self.site = folder, name, site
+        self.facts: Json = {}
+        self.born_at, self.life_s = time.time(), math.inf
+
+    def dial(self) -> socket.socket:
+        raise NotImplementedError
+
+    def left_s(self) -> float:
+        """Less a margin, since the pool's clock started a little before ours."""
+        return self.born_at + 0.98 * self.life_s - 2 - time.time()
+
+    def tell(self, news: str) -> None:
+        """If a person is watching."""
+
+    def open_depot(self, ticket: str) -> None:
+        """If the server has no other way to our files."""
+
+    def take_folder(self) -> bool:
+        os.makedirs(self.folder, 0o700, exist_ok=True)
+        lock = os.open(os.path.join(self.folder, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, this is not inherited by spawners.
+        except OSError:
+            return False
+        return True
+
+
+class AtHome(Post):
+    is_remote = False
+    first_patience_s = patience_s = 0  # The next server starts another.
+
+    def __init__(self, address: str, folder: str, instance: str, pool: str, node: str) -> None:
+        super().__init__(folder, node, Site(instance, pool, node, os.path.join(folder, "scripts")))
+        self.address = address
+
+    def dial(self) -> socket.socket:
+        return dial.at_home(self.address)
+
+
+class InPilot(Post):
+    warnings = (signal.SIGUSR1, signal.SIGUSR2)
+    terminations = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+    def __init__(self, folder: str, attempt: int) -> None:
+        self.spool = Spool(folder)
+        order = self.spool.read("orders", attempt)
+        node = os.environ.get(order["node_variable"] or "") or os.uname().nodename
+        own = os.path.join(self.spool.path("pilots", attempt), node)
+        site = Site(order["instance"], order["pool"], node, os.path.join(own, "scripts"), is_pilot=True)
+        super().__init__(own, f"{node}#{attempt}", site)
+        self.credentials = order["pilot"]["credentials"]
+        self.first_patience_s, self.patience_s = order["pilot"]["patience_s"]
+        self.born_at = json.loads(os.readlink(self.spool.path("claims", attempt)))[3]
+        self.life_s = order["recipe"].get("time_s", math.inf)
+        os.dup2(os.open(self.spool.path("logs", attempt), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
+        processes.end_with_parent()
+
+    def dial(self) -> socket.socket:
+        """The server leaves word in the spool of where it is now."""
+        return dial.from_afar({**self.credentials, "addresses": self.spool.read("server", "addresses") or []})
+
+    def take_folder(self) -> bool:
+        return True  # Nobody else has it, and the cluster's file system may have no locks.
+
+
+class ByHand(Post):
+    warnings = terminations = (signal.SIGTERM, signal.SIGINT)
+
+    def __init__(self, invitation: Json, name: str, folder: str | None, facts: Json, life_s: float | None) -> None:
+        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        root = os.path.abspath(folder or os.path.join(state, "anyq-agent"))
+        own = os.path.join(root, invitation["instance"], invitation["pool"], name)
+        os.makedirs(own, 0o700, exist_ok=True)
+        if not os.path.islink(identity := os.path.join(own, "identity")):  # Its name alone might be another's too.
+            os.symlink(os.urandom(4).hex(), identity)
+        site = Site(invitation["instance"], invitation["pool"], name, os.path.join(own, "scripts"))
+        super().__init__(own, f"{name}#{os.readlink(identity)}", site)
+        self.invitation, self.life_s = invitation, life_s or math.inf
+        boot, servers_file = invitation["home"]
+        is_at_home = boot == processes.boot_id() and os.path.exists(servers_file)
+        self.facts = {"stated": facts, "depot": None if is_at_home else os.path.join(own, "depot")}
+
+    def dial(self) -> socket.socket:
+        return dial.from_afar(self.invitation)
+
+    def tell(self, news: str) -> None:
+        print(f"anyq agent: {news}", file=sys.stderr, flush=True)
+
+    def open_depot(self, ticket: str) -> None:
+        from anyq.agent.depot import Depot
+
+        if os.fork() == 0:
+            try:
+                os.setsid()
+                os.closerange(3, 2**16)
+                with dial.from_afar(self.invitation, ticket=ticket) as connection:
+                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                    Depot(self.facts["depot"], connection.makefile("rb"), connection.makefile("wb")).serve()
+            finally:
+                os._exit(0)

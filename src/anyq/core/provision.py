@@ -1,0 +1,255 @@
+"""How many pilots to ask a pool for, and of what size: the waiting tasks are placed on imagined ones.
+
+Every pool is asked as if it were the only one. The first pilots to start take the work, and the rest are withdrawn.
+"""
+
+import math
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from anyq.core import budget, control, fit, forwarding, pilots, tasks
+from anyq.core.capacity import UNSTATED, Mask
+from anyq.core.model import Demand, Job, Pilot
+from anyq.core.state import Pool, Shape, State
+from anyq.errors import InputError
+from anyq.nodes import Amounts, NodeClass
+from anyq.spec import Request
+
+FIRST_WAVE = 4  # Pilots that may be on their way at once. There may be as many more as are connected.
+MAX_BACKLOG = 2
+BACKLOG_CPUS = 8  # On a full cluster, a small pilot starts sooner than a whole node.
+WORTHWHILE_S = 30  # Of work for each further slot, once it is known how long tasks take.
+SURPLUS_S = 3
+MAX_COUNTED = 100_000
+
+
+class Imagined(Struct):
+    """A pilot that takes no tasks yet, or that might be asked for."""
+
+    origin: Shape
+    charge: str
+    rows: Mask  # Where it may land.
+    room: Amounts  # On each node.
+    nodes: int
+    life_s: float
+    job: Job | None = None
+    kind: NodeClass | None = None
+    used: Amounts = {}
+
+    def take(self, state: State, pool: Pool, shape: Shape, count: int) -> int:
+        """Place up to `count` tasks, and say how many."""
+        is_fit = not (self.rows & ~fit.fitting(state, shape)).any() and pilots.life_needed_s(shape) <= self.life_s
+        if count <= 0 or not is_fit or self.charge != fit.charge_of(shape.demand, pool.terms):
+            return 0
+        room = {"disk_mib": UNSTATED, **self.room}
+        each = min((room.get(name, 0) - self.used.get(name, 0)) // amount for name, amount in shape.need.items())
+        each = min(each, math.ceil(count / self.nodes))
+        if each <= 0:
+            return 0
+        self.used = self.used | {name: self.used.get(name, 0) + amount * each for name, amount in shape.need.items()}
+        return min(count, each * self.nodes)
+
+
+def run(state: State, now: float) -> None:
+    for pool in state.pools.values():
+        if pool.pilots or pool.piloted:
+            _Plan(state, pool, now).carry_out()
+
+
+class _Plan:
+    def __init__(self, state: State, pool: Pool, now: float) -> None:
+        self.state, self.pool, self.now = state, pool, now
+        self.soon: list[Imagined] = []
+        self.backlog: list[Imagined] = []
+        self.free = {name: column.copy() for name, column in state.nodes.free.items()}
+        self.budget_s = budget.left_core_s(state, pool)
+        self.is_stalled = False
+        self.is_behind = False  # A pilot's room and cost are not in the accounts yet.
+        in_touch = {agent.pilot.job for agent in state.agents.values() if agent.pilot}
+        for job in pool.pilots.values():
+            if job.id not in in_touch and not job.is_finished:
+                self._imagine(job)
+        ledger, coming = state.ledger(pool), len(self.soon) + len(self.backlog)
+        wave = 1 if ledger.failures else FIRST_WAVE + len(in_touch & pool.pilots.keys())
+        is_open = forwarding.vacancies(pool, now) and now >= ledger.paused_until and not self.is_behind
+        self.may_add = min(pool.terms.max_pilots - len(pool.pilots), wave - coming) if is_open else 0
+
+    def _imagine(self, job: Job) -> None:
+        state, pool, shape = self.state, self.pool, self.state.shapes[job.parts[0][1]]
+        attempts = list(state.attempts_of.get(job.id, {}).values())
+        if any(attempt.stop for attempt in attempts):
+            return
+        request = shape.demand.request
+        room, nodes = fit.layout(shape.demand, pool.terms).piece, request.get("nodes", 1) * job.size
+        charge, life_s = fit.charge_of(shape.demand, pool.terms), request.get("time_s", math.inf)
+        is_soon = all(each.started_at or pool.forwards[each.id].holding for each in attempts)
+        imagined = Imagined(shape, charge, fit.fitting(state, shape), room, nodes, life_s, job)
+        (self.soon if is_soon else self.backlog).append(imagined)
+        self.is_stalled |= shape.key in pool.stalled
+        self.is_behind |= bool(job.queued)
+
+    def carry_out(self) -> None:
+        state, pool = self.state, self.pool
+        waiting = [
+            (tasks.first_in_line(state, shape), shape) for shape in map(state.waiting.get, pool.piloted) if shape
+        ]
+        for _, key in sorted((job.order, shape.key) for job, shape in waiting if job):
+            self._provide(state.shapes[key])
+        surplus = {}
+        for each in self.soon + self.backlog:
+            if each.kind is not None and each.used:
+                pilots.request(
+                    state,
+                    pool,
+                    self._demand(each, each.kind),
+                    1,
+                    Pilot(pool=pool.name, origin=each.origin.key),
+                    self.now,
+                )
+            elif each.job and each.job.pilot and each.job.pilot.origin and not each.used and not each.job.running:
+                surplus[each.job.id] = pool.surplus_since.get(each.job.id, self.now)
+                if self.now - surplus[each.job.id] >= SURPLUS_S:
+                    control.cancel(state, each.job, (0, 1), self.now)
+        pool.surplus_since = surplus
+
+    def _provide(self, shape: Shape) -> None:
+        state, pool = self.state, self.pool
+        left = waiting = tasks.waiting_count(state, shape, MAX_COUNTED)
+        worthwhile = waiting
+        if shape.longest_s is not None:
+            slots = sum(agent.lanes[shape.key].slots for agent in state.agents.values() if shape.key in agent.lanes)
+            worthwhile = math.ceil(waiting * shape.longest_s / WORTHWHILE_S) - slots if slots else waiting
+        for group, is_soon in ((self.soon, True), (self.backlog, False)):
+            for each in group:
+                left -= each.take(state, pool, shape, left)
+            while (wanted := min(left, worthwhile - (waiting - left))) > 0 and (
+                new := self._new(shape, wanted, is_soon)
+            ):
+                group.append(new)
+                left -= new.take(state, pool, shape, left)
+
+    def _new(self, shape: Shape, count: int, is_soon: bool) -> Imagined | None:
+        """On the node that has room for the most tasks: now, or when it is empty."""
+        state, terms, table = self.state, self.pool.terms, self.state.nodes
+        if self.may_add <= 0 or (self.is_stalled if is_soon else len(self.backlog) >= MAX_BACKLOG):
+            return None
+        fits, columns = fit.fitting(state, shape) & ~table.barred, self.free if is_soon else table.total
+        best: tuple[int, bool, int] | None = None
+        for kind, rows in zip(self.pool.classes, self.pool.class_rows, strict=True):
+            rows = rows[(fits & table.up)[rows] if is_soon else fits[rows]]
+            if len(rows) and pilots.life_needed_s(shape) <= (kind.max_time_s or math.inf):
+                room = np.min([columns[name][rows] // amount for name, amount in shape.need.items()], axis=0)
+                found = (min(count, int(room.max())), kind.is_default, int(rows[room.argmax()]))
+                best = max(best or found, found)
+        if best is None or best[0] <= 0:
+            return None
+        row, kind = best[2], table[best[2]].kind
+        size = {name: int(column[row]) for name, column in columns.items() if name in kind.capacity}
+        most_cpus = terms.pilot_cpus or (size["cpus"] if is_soon else BACKLOG_CPUS)
+        size["cpus"] = min(size["cpus"], max(most_cpus, shape.need["cpus"]))
+        same_queue = np.zeros(len(table), np.bool_)
+        for other, rows in zip(self.pool.classes, self.pool.class_rows, strict=True):
+            same_queue[rows] = other.queue == kind.queue
+        tasks_each = min(best[0], size["cpus"] // shape.need["cpus"])
+        alike = fits & same_queue & (columns["cpus"] >= size["cpus"])
+        most_nodes = (
+            min(terms.pilot_nodes, kind.max_nodes or terms.pilot_nodes, int(alike.sum())) if terms.spans_nodes else 1
+        )
+        nodes = max(1, min(most_nodes, count // tasks_each))
+        life_s = self._life_s(shape, kind)
+        if self.budget_s < math.inf:
+            affordable = int(self.budget_s / pilots.life_needed_s(shape) / nodes)
+            size["cpus"] = min(tasks_each * shape.need["cpus"], affordable // shape.need["cpus"] * shape.need["cpus"])
+            if size["cpus"] <= 0:
+                return None
+            life_s = min(
+                life_s, max(terms.pilot_time_s, pilots.life_needed_s(shape)), self.budget_s / size["cpus"] / nodes
+            )
+            self.budget_s -= life_s * size["cpus"] * nodes
+        if is_soon:
+            for taken in [row, *(each for each in np.flatnonzero(alike).tolist() if each != row)][:nodes]:
+                for name, amount in size.items():
+                    self.free[name][table[taken].twins] -= amount
+        self.may_add -= 1
+        return Imagined(
+            shape,
+            fit.charge_of(shape.demand, terms),
+            fit.fitting(state, shape) & same_queue,
+            size,
+            nodes,
+            life_s,
+            kind=kind,
+        )
+
+    def _life_s(self, shape: Shape, kind: NodeClass) -> float:
+        """A task of unknown length gets as long as it would by itself."""
+        longest_s = kind.max_time_s or math.inf
+        if shape.expected_s is None:
+            return longest_s
+        return min(longest_s, max(self.pool.terms.pilot_time_s, pilots.life_needed_s(shape)))
+
+    def _demand(self, pilot: Imagined, kind: NodeClass) -> Demand:
+        # Tasks that state no memory still need some, and a pool's default for a job is meant for one.
+        share_mib = kind.capacity.get("memory_mib", 0) * pilot.used["cpus"] // kind.capacity["cpus"]
+        memory_mib = max(pilot.used.get("memory_mib", 0), min(share_mib, pilot.room.get("memory_mib", 0)))
+        request = _request(pilot.used | {"memory_mib": memory_mib}, pilot.nodes, pilot.life_s)
+        if gpu_type := pilot.origin.demand.request.get("gpu_type"):
+            request["gpu_type"] = gpu_type
+        return _for_pilot(pilot.origin.demand, self.pool, kind, request)
+
+
+def for_lease(state: State, pool: Pool, shape: Shape, cpus: int, gpus: int) -> tuple[Demand, int]:
+    """A pilot's demand, and how many make up `cpus` and `gpus` in all. `shape` is that of one core."""
+    fits, time_s = fit.fitting(state, shape), shape.demand.request["time_s"]
+    options = []
+    for kind, rows in zip(pool.classes, pool.class_rows, strict=True):
+        largest = min(kind.capacity.get(name, UNSTATED) // amount for name, amount in shape.need.items())
+        count, gpus_each = int(fits[rows].sum()), kind.capacity.get("gpus", 0)
+        if cpus <= largest * count and gpus <= gpus_each * count:
+            nodes = max(
+                math.ceil(cpus / min(largest, pool.terms.pilot_cpus or largest)), math.ceil(gpus / (gpus_each or 1))
+            )
+            options.append((nodes, not kind.is_default, kind.name, kind))
+    if not options:
+        raise InputError(f"no class of nodes in pool {pool.name} has that much that fits; ask for less")
+    nodes, _, _, kind = min(options, key=lambda option: option[:3])
+    each = math.ceil(cpus / nodes)
+    size = {name: amount * each for name, amount in shape.need.items()} | {"gpus": math.ceil(gpus / nodes)}
+    size.setdefault("memory_mib", kind.capacity.get("memory_mib", 0) * each // kind.capacity["cpus"])
+    if time_s * each * nodes > budget.left_core_s(state, pool):
+        raise InputError(f"that is more than is left of pool {pool.name}'s budget")
+    is_one_job = pool.terms.spans_nodes and nodes <= min(kind.max_nodes or nodes, len(kind.nodes))
+    request = _request(size, nodes if is_one_job else 1, time_s)
+    if gpu_type := shape.demand.request.get("gpu_type"):
+        request["gpu_type"] = gpu_type
+    return _for_pilot(shape.demand, pool, kind, request), 1 if is_one_job else nodes
+
+
+def _request(on_each_node: Amounts, nodes: int, life_s: float) -> Request:
+    totals = {name: amount * nodes for name, amount in on_each_node.items() if amount}
+    request: Request = {name: totals.pop(name) for name in ("cpus", "memory_mib", "disk_mib", "gpus") if name in totals}  # type: ignore[assignment]
+    if totals:
+        request["resources"] = totals
+    if nodes > 1:
+        request["nodes"] = nodes
+    if life_s < math.inf:
+        request["time_s"] = int(life_s)
+    return request
+
+
+def _for_pilot(origin: Demand, pool: Pool, kind: NodeClass, request: Request) -> Demand:
+    wishes = Demand(
+        requirements=origin.requirements, rank=origin.rank, attributes=origin.attributes, native=origin.native
+    )
+    queues = [kind.queue] if kind.queue else []
+    return replace(
+        wishes,
+        owner=origin.owner,
+        account=origin.account,
+        pools=[pool.name],
+        queues=queues,
+        request=request,
+        is_pilot=True,
+    )

@@ -1,0 +1,106 @@
+"""What `anyq pools` and `anyq nodes` show."""
+
+import time
+from collections import Counter
+
+from anyq.agent.recipe import Json
+from anyq.core import budget, health, pilots
+from anyq.core.capacity import UNSTATED
+from anyq.core.model import CREW, host_name, public_name
+from anyq.core.state import Pool, State
+from anyq.server import explain
+from anyq.server.site import Site
+
+_STANDARD = ("cpus", "memory_mib", "disk_mib", "gpus")
+
+
+def pools(state: State) -> list[Json]:
+    users = (attempt for attempt in state.attempts.values() if attempt.job > 0)
+    tasks = Counter((public_name(attempt.pool), attempt.started_at is not None) for attempt in users)
+    return [
+        {
+            "name": pool.name,
+            "kind": pool.terms.kind,
+            **_condition(state, pool),
+            "nodes": len(pool.rows_by_name),
+            **_capacity(state, [rows[0] for rows in pool.rows_by_name.values()]),
+            "running": tasks[pool.name, True],
+            "pending": tasks[pool.name, False],
+            "usual_wait_s": pool.backlog_wait_s,
+            "quarantined": explain.quarantined(state, pool),
+            **(_usage(state, pool) if pool.terms.forwards else {}),
+        }
+        for pool in state.public_pools()
+    ]
+
+
+def _usage(state: State, pool: Pool) -> Json:
+    ledger, now = state.ledger(pool), time.time()
+    native = [forward.attempt for forward in pool.forwards.values()]
+    own = [attempt for attempt in native if attempt.job < 0]
+    in_pilots = [attempt for attempt in state.attempts.values() if attempt.pool == pool.name + CREW]
+    spent, pilot_s, busy_s = (
+        before + sum(budget.used_core_s(state, pool, attempt, now) for attempt in attempts)
+        for before, attempts in ((ledger.core_s, native), (ledger.pilot_core_s, own), (ledger.busy_core_s, in_pilots))
+    )
+    return {
+        "mode": "forward" if pilots.falls_back(state, pool, now) else pool.terms.mode,
+        "used_core_hours": spent / 3600,
+        "budget_core_hours": pool.terms.budget_core_s and pool.terms.budget_core_s / 3600,
+        "pilots": {
+            "pending": sum(attempt.started_at is None for attempt in own),
+            "running": sum(attempt.started_at is not None for attempt in own),
+            "ended": ledger.fates,
+            "core_hours": pilot_s / 3600,
+            "idle_core_hours": max(0, pilot_s - busy_s) / 3600,
+            "last_error": ledger.error or None,
+        },
+    }
+
+
+def nodes(state: State, site: Site) -> list[Json]:
+    return [
+        {
+            "pool": pool.public_name,
+            "class": kind.name if pool.name == pool.public_name else f"pilot on {host_name(kind.name)}",
+            "count": len(rows),
+            "up": int((state.nodes.up & ~state.nodes.barred)[rows].sum()),
+            "nodes": [host_name(name) for name in kind.nodes],
+            "quarantined": [host_name(name) for name in kind.nodes if health.key_of(pool.name, name) in state.suspects],
+            "cpus": 0,
+            "memory_mib": None,
+            "disk_mib": None,
+            "gpus": 0,
+            **{name: amount for name, amount in kind.capacity.items() if name in _STANDARD},
+            "resources": {name: amount for name, amount in kind.capacity.items() if name not in _STANDARD},
+            "free_cpus": _capacity(state, rows.tolist())["free_cpus"],
+            "max_time_s": kind.max_time_s,
+            "attributes": site.class_ad(pool.name, kind),
+        }
+        for pool in state.pools.values()
+        for kind, rows in zip(pool.classes, pool.class_rows, strict=True)
+    ]
+
+
+def _capacity(state: State, rows: list[int]) -> Json:
+    table, view = state.nodes, {}
+    for resource in ("cpus", "memory_mib", "gpus"):
+        known = resource in table.total
+        view[resource] = int(table.total[resource][rows].sum()) if known else 0
+        view[f"free_{resource}"] = (
+            int((table.free[resource][rows].clip(0, UNSTATED) * table.up[rows]).sum()) if known else 0
+        )
+    return view
+
+
+def _condition(state: State, pool: Pool) -> Json:
+    if pool.problem is not None:
+        return {"state": "paused" if pool.needs_a_person else "down", "reason": pool.problem}
+    if time.time() < pool.paused_until:
+        return {"state": "paused", "reason": pool.pause_reason}
+    if not pool.is_described:
+        return {"state": "unknown", "reason": "it has not answered yet"}
+    trouble = explain.pilot_trouble(state, pool)
+    is_paused = trouble and pool.terms.mode == "pilot" and time.time() < state.ledger(pool).paused_until
+    hosts = "; ".join(f"{host}: {reason}" for host, reason in explain.quarantined(state, pool).items())
+    return {"state": "paused" if is_paused else "up", "reason": trouble or hosts or None}

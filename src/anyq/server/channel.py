@@ -1,0 +1,105 @@
+"""A blocking conversation with one depot process. `places` runs it in threads."""
+
+import contextlib
+import io
+import json
+import shlex
+import socket
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from anyq.pools.adapter import PoolUnreachable
+
+_READY = b"anyq-is-listening:"
+# It says whether it has the zipapp, takes it if not, and becomes it. Old Pythons must be able to say that they are.
+_BOOTSTRAP = f"""
+import os, sys
+if sys.version_info < (3, 9): sys.exit("%s is older than Python 3.9; set `python` or `setup`" % sys.executable)
+folder = os.path.abspath(os.path.expanduser(sys.argv[1])); path = os.path.join(folder, sys.argv[2])
+os.makedirs(folder, 0o700, True)
+left = 0 if os.path.exists(path) else int(sys.argv[3])
+os.write(1, b"\\n" + {_READY!r} + (b"send\\n" if left else b"\\n"))
+if left:
+    partial = "%s.%d" % (path, os.getpid())
+    with open(partial, "wb") as file:
+        while left: left -= file.write(os.read(0, left) or sys.exit("cut off"))
+    os.rename(partial, path)
+os.execv(sys.executable, [sys.executable, "-I", "-S", path, "depot", folder])
+"""
+
+
+def set_up(lines: list[str]) -> str:
+    """Shell code that runs a pool's set-up lines, and stops if one fails."""
+    return "".join(f"{{ {line}\n}} </dev/null >&2 || exit 1\n" for line in lines)
+
+
+class DepotError(OSError):
+    """The call failed there. The channel is still good."""
+
+
+class Channel:
+    """Any other error than DepotError leaves it useless."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        connection.setblocking(True)
+        self.source = io.BufferedReader(socket.SocketIO(connection, "rb"), 2**18)
+        self.sink = io.BufferedWriter(socket.SocketIO(connection, "wb"), 2**18)
+
+    @classmethod
+    def through_shell(
+        cls, shell: list[str], setup: list[str], python: str, folder: str, bundle: str, timeout_s: float
+    ) -> "Channel":
+        """`shell` starts a bash that reads commands. Whatever it prints before our own first line is passed over."""
+        content = Path(bundle).read_bytes()
+        command = shlex.join([python, "-c", _BOOTSTRAP, folder, Path(bundle).name, str(len(content))])
+        ours, theirs = socket.socketpair()
+        with theirs, tempfile.TemporaryFile() as errors:
+            process = subprocess.Popen(
+                shell, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=errors, cwd="/", start_new_session=True
+            )
+            theirs.close()
+            threading.Thread(target=process.wait, daemon=True).start()
+            channel = cls(ours)
+            ours.settimeout(timeout_s)
+            try:
+                ours.sendall(f"{{\n{set_up(setup)}exec {command}\n}}; exit\n".encode())
+                ready = next((line for line in channel.source if line.startswith(_READY)), None)
+                if ready is None:
+                    raise ConnectionError("it printed nothing")
+                ours.sendall(content if b"send" in ready else b"")
+            except OSError as error:
+                channel.close()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
+                process.kill()
+                errors.seek(0)
+                words = " ".join(errors.read().decode(errors="replace").strip().splitlines()[-2:])
+                raise PoolUnreachable(f"cannot start {python} there: {words or error}") from error
+        return channel
+
+    def ask(self, method: str, *arguments: Any) -> None:
+        self.sink.write(json.dumps([method, arguments]).encode() + b"\n")
+
+    def answer(self) -> Any:
+        self.sink.flush()
+        try:
+            answer = json.loads(self.source.readline(2**30))
+        except ValueError as error:
+            raise ConnectionError("the connection was cut") from error
+        if "error" in answer:
+            raise DepotError(answer["error"])
+        return answer["value"]
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self.ask(method, *arguments)
+        return self.answer()
+
+    def close(self) -> None:
+        """This may be called from another thread, to end a call that hangs."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()

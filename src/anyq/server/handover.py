@@ -1,0 +1,104 @@
+"""What a batch pool is given for one attempt: the native job, and the order that its wrapper reads."""
+
+import os
+import zlib
+
+from anyq.agent.recipe import Json, Task
+from anyq.config import BatchConfig
+from anyq.core.model import Attempt, Demand
+from anyq.formats.templates import literal
+from anyq.matching import ads
+from anyq.pools.adapter import Adapter, NativeRequest
+from anyq.server.channel import set_up
+from anyq.server.courier import Courier
+from anyq.server.door import Door
+from anyq.server.engine import Engine
+from anyq.server.places import Afar, Here
+
+Nodes = dict[str, list[str]]
+
+PILOT_PATIENCE_S = 300  # That an idle pilot waits for a server that has gone away.
+
+
+def tag_prefix(instance: str, pool: str) -> str:
+    """Two pools may be the same cluster, and must not take each other's jobs for strays."""
+    return f"anyq-{instance}-{pool if pool.isalnum() else pool.encode().hex()}-"
+
+
+class Handover:
+    def __init__(self, engine: Engine, name: str, config: BatchConfig, adapter: Adapter, place: Here | Afar) -> None:
+        self.engine, self.name, self.config, self.adapter, self.place = engine, name, config, adapter, place
+
+    def tag(self, attempt: int) -> str:
+        return f"{tag_prefix(self.engine.store.instance, self.name)}{attempt}"
+
+    def nodes_of(self, rows: list[int]) -> Nodes:
+        nodes: Nodes = {}
+        for row in rows:
+            if node := self.engine.state.nodes.nodes[row]:
+                nodes.setdefault(node.kind.name, []).append(node.name)
+        return nodes
+
+    def request(self, attempt: int, name: str, demand: Demand, nodes: Nodes) -> NativeRequest:
+        config, pool = self.config, self.engine.state.pools[self.name]
+        is_native = ads.is_native(demand, config.site_ad()) and not config.requirements
+        request = demand.request.copy()
+        if not all("disk_mib" in kind.capacity for kind in pool.classes if kind.name in nodes):
+            request.pop("disk_mib", None)  # The pool would refuse any amount. `explain.caveats` tells the user.
+        outlives_a_node = demand.is_pilot and config.kind == "slurm" and request.get("nodes", 1) > 1
+        return NativeRequest(
+            tag=self.tag(attempt),
+            name=name,
+            argv=self._agent("forwarded", attempt),
+            folder=self.place.folder,
+            log=f"{self.place.folder}/logs/{attempt}",
+            request=request,
+            nodes=nodes,
+            requirements=demand.requirements if is_native and not self.engine.state.suspects else None,
+            rank=demand.rank if is_native else None,
+            attributes=demand.attributes,
+            account=demand.account or config.account,
+            extra=[*demand.native.get(config.kind, ()), *config.options, *["--no-kill"] * outlives_a_node],
+        )
+
+    def _agent(self, verb: str, attempt: int) -> list[str]:
+        argv = [self.place.python, "-I", "-S", self.place.bundle, verb, self.place.folder, str(attempt)]
+        if isinstance(self.place, Here):
+            return argv
+        return ["/bin/bash", "-l", "-c", f'{set_up(self.config.setup_lines)}exec "$@"', "anyq", *argv]
+
+    async def order(self, attempt: Attempt, courier: Courier | None, door: Door) -> Json:
+        """This sends the task's inputs ahead, if it has any."""
+        order = {
+            "instance": self.engine.store.instance,
+            "pool": self.name,
+            "passed_variables": self.adapter.passed_variables,
+            "id_variable": self.adapter.id_variable,
+            "node_variable": self.adapter.node_variable,
+            "ours": {name.decode(errors="replace"): zlib.crc32(value) for name, value in os.environb.items()},
+        }
+        if pilot := self.engine.state.jobs[attempt.job].pilot:
+            request = self.engine.state.shapes[attempt.shape].demand.request
+            argv = self.adapter.on_every_node(self._agent("pilot", attempt.id), request.get("nodes", 1))
+            log = literal(f"{self.place.folder}/logs/{attempt.id}")
+            command = {
+                "argv": [*map(literal, argv)],
+                "cwd": literal(self.place.folder),
+                "stdout": log,
+                "stderr": log,
+                "append": True,
+            }
+            recipe = {"job": attempt.job, "alias": 0, "logs": "", "command": command, "environment": {}}
+            recipe |= {"time_s": request["time_s"]} if "time_s" in request else {}
+            patience_s = PILOT_PATIENCE_S if pilot.origin else request["time_s"]
+            posting = {
+                "credentials": door.credentials(f"pilot:{self.name}:{attempt.id}"),
+                "patience_s": [self.config.pilot_connect_timeout, patience_s],
+            }
+            return order | {"recipe": recipe, "task": Task(attempt.id, 0, 0, 0, None), "pilot": posting}
+        recipe, task = self.engine.recipe_and_task(attempt)
+        if courier is not None:
+            recipe["own_software"] = courier.own_software
+            if shipment := courier.shipment(attempt):
+                (task,) = await courier.send_out([shipment])
+        return order | {"recipe": recipe, "task": task}

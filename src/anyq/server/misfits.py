@@ -1,0 +1,144 @@
+"""Says in plain words why a pool cannot run a shape, and what would fit."""
+
+import numpy as np
+
+from anyq.core import fit
+from anyq.core.fit import Obstacle
+from anyq.core.model import CREW, host_name
+from anyq.core.state import Pool, Shape, State
+from anyq.matching.messages import Clause
+from anyq.units import counted, show_mib, show_seconds
+
+MAX_LISTED = 6
+
+
+def amount(resource: str, count: int) -> str:
+    if resource.endswith("_mib"):
+        return f"{show_mib(count)} of {resource.removesuffix('_mib')}"
+    return (
+        counted(count, {"cpus": "core", "gpus": "GPU"}[resource])
+        if resource in ("cpus", "gpus")
+        else f"{count} {resource}"
+    )
+
+
+def listed(words: list[str]) -> str:
+    more = len(words) - MAX_LISTED
+    return ", ".join(words[:MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str | None:
+    """Why the pool could not run the shape even if it were empty; None if it could."""
+    crew = state.pools.get(pool.name + CREW, pool)
+    if fit.fitting(state, shape)[pool.rows].any() or (
+        shape.demand.lease and fit.fitting(state, shape)[crew.rows].any()
+    ):
+        return None
+    if shape.demand.lease and (leased := [each for each in crew.classes if each.lease == shape.demand.lease]):
+        obstacle = fit.pool_obstacle(shape, crew) or fit.class_obstacle(shape.demand, crew.terms, leased[0])
+        if obstacle is None or obstacle.what in ("pilot", "queue"):
+            return "the lease's account, partition or nodes are not what the job needs, or the job needs a native job"
+        return _shortfall(obstacle) if obstacle.needs else _pool_obstacle(shape, pool, obstacle)
+    if obstacle := fit.pool_obstacle(shape, pool):
+        return _pool_obstacle(shape, pool, obstacle)
+    if not pool.classes and pool.terms.kind == "agents":
+        return "no agent is connected; `anyq token` writes one for a machine"
+    if not pool.classes:
+        return pool.problem or ("it has no node that you may use" if pool.is_described else "it has not answered yet")
+    obstacles = [fit.class_obstacle(shape.demand, pool.terms, kind) for kind in pool.classes]
+    if all(each and each.what == "queue" for each in obstacles):
+        known = listed(list(dict.fromkeys(kind.queue or "" for kind in pool.classes)))
+        return f"it has no partition {' or '.join(shape.demand.queues)}; it has {known} (choose one with --queue)"
+    reasons: dict[str, list[str]] = {}
+    largest: dict[str, Obstacle] = {}
+    for each in obstacles:
+        if each and each.has >= largest.setdefault(each.what, each).has:
+            largest[each.what] = each
+    for kind, rows, obstacle in zip(pool.classes, pool.class_rows, obstacles, strict=True):
+        if obstacle is None:
+            reasons.setdefault(_ruled_out(state, shape, pool, rows, clauses), []).append(host_name(kind.name))
+        elif obstacle.what != "queue":
+            reasons.setdefault(_shortfall(largest[obstacle.what]), []).append(host_name(kind.name))
+    if len(reasons) == 1:
+        where = f" in partition {' or '.join(shape.demand.queues)}" if "queue" in largest else ""
+        return next(iter(reasons)) + where
+    return "; ".join(f"on {listed(names)}: {reason}" for reason, names in list(reasons.items())[:MAX_LISTED])
+
+
+def _pool_obstacle(shape: Shape, pool: Pool, obstacle: Obstacle) -> str:
+    demand = shape.demand
+    if obstacle.what == "pool":
+        return f"the job asks for pool {' or '.join(demand.pools)}"
+    if obstacle.what == "lease":
+        return f"the job asks for lease {demand.lease}, which is over or in another pool"
+    if obstacle.what == "system":
+        return f"the job needs a {demand.system} pool" + (f": {demand.system_reason}" if demand.system_reason else "")
+    if obstacle.what == "software":
+        hint = f'if its nodes have it, set software = ["{obstacle.text}"] for this pool'
+        return f"the job uses `{obstacle.text}`, which it would not find there ({hint})"
+    if obstacle.what == "nodes":
+        return f"needs {obstacle.needs} nodes; a task in this pool has one"
+    return obstacle.text
+
+
+def _shortfall(obstacle: Obstacle) -> str:
+    what, needs, has = obstacle.what, obstacle.needs, obstacle.has
+    if what == "time_s":
+        return f"needs {show_seconds(needs)}; the longest time allowed is {show_seconds(has)}"
+    if what == "nodes":
+        return f"needs {needs} nodes; at most {has} are allowed"
+    largest = (
+        "no node has any" if not has else f"the largest node has {show_mib(has) if what.endswith('_mib') else has}"
+    )
+    return f"needs {amount(what, needs)}; {largest}"
+
+
+def _ruled_out(state: State, shape: Shape, pool: Pool, rows: np.ndarray, clauses: list[Clause]) -> str:
+    """For a class that is large enough."""
+    matches = state.nodes.fitted(shape.verdict.matches, shape.verdict.version) if shape.verdict else None
+    if matches is not None and matches[rows].any():
+        plan = fit.layout(shape.demand, pool.terms)
+        most = max(pieces for _, pieces in fit.rows_by_queue(shape, pool, matches).values())
+        noun = "nodes" if plan.one_per_node else "ranks"
+        return f"needs {plan.pieces} {noun}; the most that one partition can give it is {most}"
+    failing = [(clause, np.frombuffer(clause.fails, np.bool_)) for clause in clauses]
+    failing = [(clause, fails[rows]) for clause, fails in failing if len(fails) > rows.max() and fails[rows].any()]
+    if not failing:
+        return "its nodes have just changed"
+    decisive = [clause for clause, fails in failing if fails.all()][:1] or [clause for clause, _ in failing]
+    return " or ".join(map(_clause, decisive[:3]))
+
+
+def _clause(clause: Clause) -> str:
+    text = clause.text if len(clause.text) < 200 else clause.text[:197] + "..."
+    if not clause.of_job:
+        return f"the node's requirement `{text}` is not met by the job"
+    found = "; ".join(f"{name} is {' or '.join(values)[:100]}" for name, values in list(clause.values.items())[:3])
+    return f"`{text}` is not true" + (f" ({found})" if found else "")
+
+
+def may_yet_fit(shape: Shape, pool: Pool) -> bool:
+    """Whether the pool may have fitting nodes that we do not know of."""
+    is_unknown = not pool.is_described or pool.terms.kind == "agents" or (pool.problem is not None and not pool.classes)
+    obstacle = fit.pool_obstacle(shape, pool)
+    return is_unknown if obstacle is None else "has not been seen" in obstacle.text
+
+
+def awaits_lease(state: State, shape: Shape) -> bool:
+    lease = state.jobs.get(-(shape.demand.lease or 0))
+    return lease is not None and not any(agent.node.kind.lease == -lease.id for agent in state.agents.values())
+
+
+def caveats(state: State, shape: Shape) -> list[str]:
+    """What the job asks for that means nothing to some of the pools that may run it."""
+    fits, demand, notes = fit.fitting(state, shape), shape.demand, []
+    pools = [pool for pool in state.public_pools() if fits[pool.rows].any()]
+    if demand.queues and (others := [pool.name for pool in pools if not pool.terms.has_queues]):
+        name = " or ".join(demand.queues)
+        known = any(kind.queue in demand.queues for pool in state.pools.values() for kind in pool.classes)
+        fact = f"partition {name} does not bind it in" if known else f"no pool has a partition {name}; it may run in"
+        notes.append(f"{fact} {listed(others)} (--pool restricts it)")
+    blind = [pool.name for pool in pools if not all("disk_mib" in kind.capacity for kind in pool.classes)]
+    if demand.request.get("disk_mib") and blind:
+        notes.append(f"disk is not tracked in {listed(blind)}, so none is reserved there")
+    return notes

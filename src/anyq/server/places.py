@@ -1,0 +1,118 @@
+"""Where a pool's commands run and its files lie: in this process's own reach, or at the far end of channels."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from anyq.agent.parcel import SenderFailed
+from anyq.agent.spool import Spool
+from anyq.config import BatchConfig
+from anyq.pools.adapter import PoolUnreachable
+from anyq.pools.runner import Completed, LocalRunner, Runner, command_name
+from anyq.server.channel import Channel, DepotError
+from anyq.server.ssh import Ssh
+
+Result = TypeVar("Result")
+
+MAX_CHANNELS = 4  # With the relay's, two pools stay within the 10 sessions that sshd allows a connection.
+
+
+class Here:
+    def __init__(self, folder: str, bundle: str, runner: Runner) -> None:
+        self.folder, self.python, self.bundle, self.runner = folder, sys.executable, bundle, runner
+        self._spool, self._thread = Spool(folder), ThreadPoolExecutor(1, "spool")
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """In a thread of this pool's own, since its file system may hang."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, getattr(self._spool, method), *arguments)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+
+class Afar:
+    """Its calls raise PoolUnreachable when the way there fails, and DepotError when the call does."""
+
+    def __init__(
+        self, connect: Callable[[], Awaitable[Channel]], timeout_s: float, user: str = "", folder: str = ""
+    ) -> None:
+        self.connect, self.timeout_s, self.user = connect, timeout_s, user
+        self.folder, self.python, self.bundle = folder, "", ""
+        self.runner: Runner = self
+        self._idle: list[Channel] = []
+        self._busy: set[Channel] = set()
+        self._turns = asyncio.Semaphore(MAX_CHANNELS)
+        self._threads = ThreadPoolExecutor(MAX_CHANNELS + 1, "depot")
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await self.converse(lambda channel: channel.call(method, *arguments))
+
+    async def run(self, argv: Sequence[str], *, stdin: str = "", timeout_s: float | None = None) -> Completed:
+        limit_s = timeout_s or self.timeout_s
+        try:
+            done = await self.converse(lambda channel: channel.call("run", list(argv), stdin, limit_s), limit_s + 15)
+        except DepotError as error:
+            raise PoolUnreachable(f"cannot run {error}; does the pool need `setup` lines?") from error
+        if done is None:
+            raise PoolUnreachable(f"{command_name(argv)} did not answer within {limit_s:g} s")
+        return Completed(*done)
+
+    async def converse(self, talk: Callable[[Channel], Result], silence_s: float | None = None) -> Result:
+        async with self._turns:
+            channel, is_good = self._idle.pop() if self._idle else await self.new_channel(), False
+            self._busy.add(channel)
+            try:
+                channel.socket.settimeout(silence_s or self.timeout_s)
+                result = await self.in_thread(talk, channel)
+                is_good = True
+            except (DepotError, SenderFailed):
+                is_good = True
+                raise
+            except OSError as error:
+                self._close_idle()
+                raise PoolUnreachable(f"the connection failed: {error}") from error
+            finally:
+                self._busy.discard(channel)
+                self._idle.append(channel) if is_good else channel.close()
+            return result
+
+    async def new_channel(self) -> Channel:
+        try:
+            channel = await self.connect()
+            facts = await self.in_thread(channel.call, "facts")
+        except OSError as error:
+            raise PoolUnreachable(f"the connection failed: {error}") from error
+        self.folder, self.python, self.bundle = facts["folder"], facts["python"], facts["bundle"]
+        return channel
+
+    async def in_thread(self, call: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, call, *arguments)
+
+    def close(self) -> None:
+        self._idle += self._busy
+        self._close_idle()
+
+    def _close_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+
+def of_pool(config: BatchConfig, ssh: Ssh | None, local_folder: str, remote_folder: str, bundle: str) -> Here | Afar:
+    """Set-up lines need a shell to live in, even on this host."""
+    runner = LocalRunner(timeout_s=config.command_timeout)
+    if ssh is None and not config.setup_lines:
+        return Here(local_folder, bundle, runner)
+    python, folder = (
+        (config.python or "python3", remote_folder) if ssh else (config.python or sys.executable, local_folder)
+    )
+
+    async def connect() -> Channel:
+        shell = await ssh.session("exec /bin/bash -l -s") if ssh else ["/bin/bash", "-l", "-s"]
+        return await place.in_thread(
+            Channel.through_shell, shell, config.setup_lines, python, folder, bundle, config.command_timeout
+        )
+
+    place = Afar(connect, config.command_timeout, ssh.user() if ssh else runner.user)
+    return place

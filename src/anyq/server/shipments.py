@@ -1,0 +1,144 @@
+"""What must travel for one task on a node that does not see this host's disks, and its safe arrival home."""
+
+import contextlib
+import ctypes
+import io
+import os
+import shutil
+from typing import IO
+
+from anyq.agent import parcel
+from anyq.agent.depot import STREAMS
+from anyq.agent.launcher import explain
+from anyq.agent.recipe import Json, Task, command_of, fields, stream_path
+from anyq.agent.staging import Routes
+from anyq.formats.templates import literal
+
+
+class Shipment:
+    def __init__(self, recipe: Json, task: Task, pool: str, node: str) -> None:
+        self.task, self.command = task, command_of(recipe, task)
+        command, values = self.command, fields(recipe, task, pool, node, "")
+        staging = command.get("staging")
+        self.routes = None if staging is None else Routes(staging, values, command["cwd"].format_map(values))
+        # Without staging the task's folder is shared, and only anyq's own is not.
+        travelling = [name for name in STREAMS if name in command and (self.routes or "{logs}" in command[name])]
+        paths = {name: stream_path(command, name, values) for name in travelling}
+        self.streams = {name: path for name, path in paths.items() if path != os.devnull}
+        self.inputs: dict[str, str] = {}  # By where they land in the scratch folder.
+        self.program: str | None = None
+        if self.routes:
+            self.inputs = {
+                self.routes.landing(name): os.path.join(self.routes.home, name) for name in self.routes.inputs
+            }
+            program = command["argv"][0].format_map(values)
+            if command["staging"].get("executable") and program not in recipe.get("executables", ()):
+                self.program = os.path.basename(program)
+                self.inputs[self.program] = os.path.join(self.routes.home, program)
+            if stream_path(command, "stdin", values) != os.devnull:
+                self.inputs[f"../{task.attempt}.stdin"] = stream_path(command, "stdin", values)
+
+    def __bool__(self) -> bool:
+        return bool(self.routes or self.streams)
+
+    def abroad(self, depot: str, parcels: dict[str, str]) -> Task:
+        """The task as the node is to run it. `parcels` has the cached name of each input."""
+        work = f"{depot}/work/{self.task.attempt}"
+        changes: Json = {name: literal(f"{work}.{name}") for name in self.streams}
+        if len(changes) == 2 and self.streams["stdout"] == self.streams["stderr"]:
+            changes["stderr"] = changes["stdout"]
+        if self.routes:
+            landed = [[landing, f"{depot}/cache/{parcels[path]}"] for landing, path in self.inputs.items()]
+            changes |= {
+                "cwd": literal(depot),
+                "staging": {**self.command["staging"], "parcels": landed, "folder": work},
+            }
+            if f"../{self.task.attempt}.stdin" in self.inputs:
+                changes["stdin"] = literal(f"{work}.stdin")
+            if self.program:
+                changes["argv"] = [literal(f"{work}/{self.program}"), *self.command["argv"][1:]]
+                changes["staging"] |= {"executable": False, "program": self.program}
+        return self.task._replace(variant={**(self.task.variant or {}), **changes})
+
+    def refused(self, depot: str, reason: str) -> Task:
+        return self.task._replace(variant={"cwd": literal(depot), "refusal": reason})
+
+    def receive(self, source: IO[bytes], written: set[str]) -> str | None:
+        """Take in the task's results, and say what went wrong if they cannot be put in place.
+
+        Nothing takes its name until the whole parcel is there and sound. `written` gains the folders written in.
+        """
+        incoming, partials, problem = parcel.Incoming(source), dict[str, str](), None
+
+        def path_for(name: str, is_folder: bool) -> str | None:
+            target = self._target(name)
+            if is_folder or (os.path.exists(target) and not os.path.isfile(target)):
+                return target if is_folder else None  # A rename would replace a device such as /dev/null.
+            folder = os.path.dirname(target)
+            if folder not in written:
+                os.makedirs(folder, exist_ok=True)
+                written.add(folder)
+            partial = f"{folder}/.anyq-{self.task.attempt}-{len(partials)}"
+            partials[partial] = target
+            return partial
+
+        try:
+            try:
+                parcel.unpack(io.BufferedReader(incoming, 2**16), path_for)
+            finally:
+                incoming.finish()
+            for partial, target in list(partials.items()):
+                self._put_in_place(partial, target)
+                del partials[partial]
+        except (ConnectionError, parcel.Damaged):
+            raise
+        except (OSError, ValueError) as error:
+            problem = explain(error)
+        finally:
+            for partial in partials:
+                with contextlib.suppress(OSError):
+                    os.unlink(partial)
+        return problem
+
+    def _put_in_place(self, partial: str, target: str) -> None:
+        if self.command.get("append") and target in self.streams.values() and os.path.exists(target):
+            with open(partial, "rb") as new, open(target, "ab") as old:
+                shutil.copyfileobj(new, old)
+            os.unlink(partial)
+        else:
+            os.replace(partial, target)
+
+    def _target(self, name: str) -> str:
+        """The other side names only what the job asked for, or new files at the top: it never chooses a place."""
+        if name in self.streams:
+            return self.streams[name]
+        routes, path = self.routes, name.removeprefix("outputs/")
+        if routes is not None and path != name:
+            declared = (
+                [path] if routes.outputs is None and "/" not in path and path not in ("", ".", "..") else routes.outputs
+            )
+            for output in declared or ():
+                root = routes.target(output)
+                if path == output:
+                    is_into_folder = root.endswith("/") or (output in routes.remaps and os.path.isdir(root))
+                    return os.path.join(root, os.path.basename(output)) if is_into_folder else root
+                if path.startswith(f"{output}/") and routes.outputs is not None:
+                    target = os.path.join(root, path[len(output) :].lstrip("/"))
+                    if _is_within(os.path.dirname(target), root) and os.path.basename(target) not in ("..", "."):
+                        return target
+        raise ValueError(f"it sent back {name!r}, which would land outside its outputs")
+
+
+def _is_within(folder: str, root: str) -> bool:
+    return (os.path.realpath(folder) + "/").startswith(os.path.realpath(root).rstrip("/") + "/")
+
+
+def make_durable(folders: set[str]) -> None:
+    """One sync for each file system, rather than one for each file, before the other copy is removed."""
+    for folder in {os.stat(each).st_dev: each for each in folders}.values():
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), folder)
+        finally:
+            os.close(descriptor)
