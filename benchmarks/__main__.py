@@ -6,9 +6,13 @@ import sys
 from pathlib import Path
 
 import anyq
-from benchmarks import local
+from benchmarks import clusters, dispatch, local
 
-SUITES = {"tasks": local.tasks, "array": local.array, "submit": local.submit}
+SUITES = {
+    suite.__name__: suite for suite in (local.tasks, local.array, local.submit, dispatch.dispatch, dispatch.delay)
+}
+if os.geteuid() == 0:  # The test bed needs root.
+    SUITES |= {suite.__name__: suite for suite in (clusters.pilots, clusters.round_trip, clusters.staging)}
 
 
 def main():
@@ -21,7 +25,8 @@ def main():
         # Some peers listen on every address, without authentication, so everything gets a network of its own.
         user = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
         os.execvp("unshare", ["unshare", "--net", *user, sys.executable, "-m", "benchmarks", "--inside", *sys.argv[1:]])
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True, env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"})
+    for command in ("link set lo up", "address add 127.0.0.2/8 dev lo"):  # With one address, getaddrinfo finds none.
+        subprocess.run(["ip", *command.split()], check=True, env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"})
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # For the peers' workers.
     compileall.compile_dir(Path(anyq.__file__).parent, quiet=1)

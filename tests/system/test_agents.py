@@ -51,7 +51,7 @@ def test_an_agent_that_is_cut_off(make_user, grace):
         with socket.create_server(("127.0.0.1", 0)) as spare:
             other_port = spare.getsockname()[1]
         anyq.configure((CONFIG + "disconnect_grace = 1\n" * grace).replace("127.0.0.1", f"127.0.0.1:{other_port}"))
-        anyq("server", "reload")
+        anyq("server", "stop")
         with agent(anyq, "two"):
             anyq.until_why(job, "out of contact")
             anyq("run", "--", "true")
@@ -62,7 +62,7 @@ def test_an_agent_that_is_cut_off(make_user, grace):
             wait_until(lambda: anyq.lines("ends"))
             if not grace:
                 anyq.configure(CONFIG.replace("127.0.0.1", f"127.0.0.1:{port}"))
-                anyq("server", "reload")
+                anyq("server", "stop")
             attempts = anyq.finish(job)["attempts"]
     assert [(each["node"], each["state"]) for each in attempts] == (
         [("one", "lost"), ("two", "exited")] if grace else [("one", "exited")]

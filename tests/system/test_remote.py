@@ -122,7 +122,11 @@ def test_an_agent_that_can_reach_only_the_relay(remote):
             return thread.submit(call, *arguments, **options).result()
 
         assert inside(ctypes.CDLL(None).unshare, CLONE_NEWNET) == 0
-        inside(subprocess.run, ["/usr/sbin/ip", "link", "set", "lo", "up"], check=True)
+        for command in (
+            "link set lo up",
+            "address add 127.0.0.2/8 dev lo",
+        ):  # With one address, getaddrinfo finds none.
+            inside(subprocess.run, ["/usr/sbin/ip", *command.split()], check=True)
         beds.callback(inside, (stack := contextlib.ExitStack()).close)
         slurm, sshd = (inside(stack.enter_context, testbed.started(name)) for name in ("slurm", "sshd"))
         anyq = remote(("slurm", slurm), sshd=sshd)

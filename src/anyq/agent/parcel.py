@@ -69,15 +69,15 @@ def pack(found: Iterable[Entry], write: Callable[[bytes], object]) -> None:
                 raise OSError(f"{path} shrank while it was being read")
 
 
-def unpack(source: IO[bytes], path_for: Callable[[str, bool], str | None]) -> None:
-    """`path_for(name, is_folder)` says where each entry goes, or that it goes nowhere."""
+def unpack(source: IO[bytes], path_for: Callable[[str, int], str | None]) -> None:
+    """`path_for(name, size)` says where each entry goes, or that it goes nowhere."""
     while line := source.readline(MAX_HEADER_BYTES):
         try:
             name, mode, left = json.loads(line)
             mode, left = int(mode) & 0o777, int(left)
         except (ValueError, TypeError) as error:
             raise Damaged("a file's header is malformed") from error
-        path = path_for(str(name), left == FOLDER)
+        path = path_for(str(name), left)
         if left == FOLDER:
             if path is not None:
                 os.makedirs(path, mode | 0o700, exist_ok=True)

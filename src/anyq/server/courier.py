@@ -184,7 +184,7 @@ def _put(channel: Channel, found: list[parcel.Entry]) -> str:
 def _fetch(shipments: list[Shipment], channel: Channel) -> list[str | None]:
     channel.ask("fetch", [each.task.attempt for each in shipments])
     channel.sink.flush()
-    written: set[str] = set()
+    written: list[str] = []
     problems = [each.receive(channel.source, written) for each in shipments]
     channel.answer()
     make_durable(written)

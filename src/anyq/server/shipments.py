@@ -14,6 +14,8 @@ from anyq.agent.recipe import Json, Task, command_of, fields, stream_path
 from anyq.agent.staging import Routes
 from anyq.formats.templates import literal
 
+MAX_SEPARATE_SYNCS = 50
+
 
 class Shipment:
     def __init__(self, recipe: Json, task: Task, pool: str, node: str) -> None:
@@ -63,21 +65,24 @@ class Shipment:
     def refused(self, depot: str, reason: str) -> Task:
         return self.task._replace(variant={"cwd": literal(depot), "refusal": reason})
 
-    def receive(self, source: IO[bytes], written: set[str]) -> str | None:
+    def receive(self, source: IO[bytes], written: list[str]) -> str | None:
         """Take in the task's results, and say what went wrong if they cannot be put in place.
 
-        Nothing takes its name until the whole parcel is there and sound. `written` gains the folders written in.
+        Nothing takes its name until the whole parcel is there and sound. `written` gains the files' paths.
         """
         incoming, partials, problem = parcel.Incoming(source), dict[str, str](), None
+        folders: set[str] = set()
 
-        def path_for(name: str, is_folder: bool) -> str | None:
-            target = self._target(name)
+        def path_for(name: str, size: int) -> str | None:
+            target, is_folder = self._target(name), size == parcel.FOLDER
+            if not size and name in self.streams and "{logs}" in self.command[name] and not os.path.exists(target):
+                return None
             if is_folder or (os.path.exists(target) and not os.path.isfile(target)):
                 return target if is_folder else None  # A rename would replace a device such as /dev/null.
             folder = os.path.dirname(target)
-            if folder not in written:
+            if folder not in folders:
                 os.makedirs(folder, exist_ok=True)
-                written.add(folder)
+                folders.add(folder)
             partial = f"{folder}/.anyq-{self.task.attempt}-{len(partials)}"
             partials[partial] = target
             return partial
@@ -89,7 +94,7 @@ class Shipment:
                 incoming.finish()
             for partial, target in list(partials.items()):
                 self._put_in_place(partial, target)
-                del partials[partial]
+                written.append(partials.pop(partial))
         except (ConnectionError, parcel.Damaged):
             raise
         except (OSError, ValueError) as error:
@@ -133,12 +138,17 @@ def _is_within(folder: str, root: str) -> bool:
     return (os.path.realpath(folder) + "/").startswith(os.path.realpath(root).rstrip("/") + "/")
 
 
-def make_durable(folders: set[str]) -> None:
-    """One sync for each file system, rather than one for each file, before the other copy is removed."""
-    for folder in {os.stat(each).st_dev: each for each in folders}.values():
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), folder)
-        finally:
-            os.close(descriptor)
+def make_durable(paths: list[str]) -> None:
+    """Before the other copy is removed. For many files, one sync of their file system is the quicker."""
+    folders = {os.path.dirname(path) for path in paths}
+    is_few = len(paths) <= MAX_SEPARATE_SYNCS
+    for path in [*paths, *folders] if is_few else {os.stat(each).st_dev: each for each in folders}.values():
+        with contextlib.suppress(PermissionError, FileNotFoundError):  # Its mode, or its owner, may be in the way.
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                if is_few:
+                    os.fsync(descriptor)
+                elif ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+            finally:
+                os.close(descriptor)

@@ -98,6 +98,7 @@ class Store:
             "dropped": self._sql(attempts.delete().where(attempts.c.id == bindparam("id"))),
         }
         self._job = self._sql(select(jobs.c.record).where(jobs.c.id == bindparam("id")))
+        self._job_with_key = self._sql(select(specs.c.job).where(specs.c.key == bindparam("key")))
 
     def _sql(self, statement: ClauseElement) -> str:
         return str(statement.compile(self._engine))
@@ -112,13 +113,24 @@ class Store:
         self._engine.dispose()
 
     def commit(self, batch: Batch) -> None:
-        with self._writer.begin():
-            self._writer.exec_driver_sql("BEGIN IMMEDIATE")
-            if not self._writer.exec_driver_sql(self._fence, (batch.counters, self.epoch)).rowcount:
+        cursor = self._writer.connection.cursor()
+        cursor.execute("BEGIN IMMEDIATE")
+        try:
+            cursor.execute(self._fence, (batch.counters, self.epoch))
+            if not cursor.rowcount:
                 raise Deposed
             for name, sql in self._writes.items():
                 if rows := list(batch.blobs.items()) if name == "blobs" else getattr(batch, name):
-                    self._writer.exec_driver_sql(sql, rows)
+                    cursor.executemany(sql, rows)
+            self._writer.connection.commit()
+        except BaseException:
+            self._writer.connection.rollback()
+            raise
+
+    def _value(self, sql: str, parameter: object) -> Any:
+        cursor = self._reader().connection.cursor()
+        cursor.execute(sql, (parameter,))
+        return next((row[0] for row in cursor.fetchall()), None)
 
     def _reader(self) -> Connection:
         if not hasattr(self._readers, "connection"):
@@ -133,8 +145,8 @@ class Store:
         return msgspec.json.decode(self._rows(select(server.c.counters))[0][0], type=Counters)
 
     def job(self, number: int) -> Job | None:
-        rows = self._reader().exec_driver_sql(self._job, (number,)).all()
-        return _decode_job(rows[0][0]) if rows else None
+        record = self._value(self._job, number)
+        return _decode_job(record) if record else None
 
     def jobs(self, states: Collection[str], limit: int | None = None) -> list[Job]:
         """Users' jobs: the newest `limit`, oldest first."""
@@ -151,7 +163,8 @@ class Store:
         return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.id < 0))]
 
     def job_with_key(self, key: str) -> int | None:
-        return next((row.job for row in self._rows(select(specs.c.job).where(specs.c.key == key))), None)
+        number: int | None = self._value(self._job_with_key, key)
+        return number
 
     def job_with_serial(self, serial: int) -> int | None:
         query = select(jobs.c.id).where(jobs.c.serial <= serial).order_by(jobs.c.serial.desc()).limit(1)
