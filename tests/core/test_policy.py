@@ -105,3 +105,23 @@ def test_a_job_sleeps_until_it_may_begin():
     assert not world.agents[0].running
     world.exchange(seconds=90)
     assert world.agents[0].running
+
+
+def test_a_higher_priority_overtakes_the_backlog():
+    world = World(clusters=[node_class("x", cpus=1)])
+    world.submit((50, world.shape()))
+    world.exchange()
+    urgent = world.submit((2, world.shape(time_s=5)), priority=1)
+    world.exchange(), world.exchange()
+    assert [attempt.job for attempt in world.clusters[0].pending.values()][:3] == [urgent, urgent, 1]
+
+
+def test_a_pass_does_not_walk_the_line_once_nothing_is_left(monkeypatch):
+    world = World([node_class("a", cpus=2)])
+    world.submit(*((1, world.shape(memory_mib=n)) for n in range(1, 500)))
+    world.exchange()
+    turns, real = [], tasks.next_turn
+    monkeypatch.setattr(tasks, "next_turn", lambda state: turns.append(1) or real(state))
+    world.finish_all()
+    world.exchange()
+    assert world.jobs[1].running == 2 and len(turns) < 10

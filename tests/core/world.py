@@ -110,6 +110,9 @@ class Cluster:
         attempt, node = self.running.pop(number)
         self.results.append((self.world.end(attempt, outcome, exit_code), node))
 
+    def record(self, pool, end):
+        forwarding.ended(self.world.state, pool, end, self.world.now)
+
     def drive(self):
         """What the server's driver does."""
         state, now = self.world.state, self.world.now
@@ -123,7 +126,7 @@ class Cluster:
             if number in self.running or number in results:
                 forwarding.started(state, pool, attempt, (self.running.get(number) or results[number])[1], now, now)
                 if number in results:
-                    forwarding.ended(state, pool, results[number][0], now)
+                    self.record(pool, results[number][0])
                 elif attempt.stop is Stop.CANCEL:
                     self.finish(number, Outcome.CANCELLED, None)
             elif attempt.stop or number not in self.pending:
@@ -135,12 +138,14 @@ class Cluster:
 
 
 class World:
+    cluster_type = Cluster
+
     def __init__(self, agents=(), clusters=(), **terms):
         self.now = 1.0
         self.terms = [PoolTerms(name="agents", kind="local")]
         self.terms += [PoolTerms(name=kind.name, kind="slurm", forwards=True, **terms) for kind in clusters]
         self.agents = [Agent(self, kind) for kind in agents]
-        self.clusters = [Cluster(self, kind.name, kind) for kind in clusters]
+        self.clusters = [self.cluster_type(self, kind.name, kind) for kind in clusters]
         self.demands, self.jobs, self.attempts, self.counters = {}, {}, {}, State().counters
         self.live, self.history = set(), collections.defaultdict(list)
         self.crash()
@@ -190,6 +195,7 @@ class World:
         self.check()
         outbox = state.take_outbox()
         saved = copy.deepcopy(outbox)
+        self.demands |= {key: state.shapes[key].demand for key in saved.demands}
         self.jobs |= saved.jobs
         self.attempts |= saved.attempts
         for number in saved.dropped:

@@ -326,3 +326,32 @@ def test_the_server_in_the_foreground(anyq):
         server.communicate()
     assert server.returncode == 0
     wait_until(lambda: not anyq.processes())
+
+
+def test_a_script_that_is_run_as_a_command_needs_its_software_too(anyq):
+    anyq.write("work.sh", "#!/bin/bash\nmodule load gcc\n")
+    for command in (["./work.sh"], ["bash", "work.sh"]):
+        assert "uses `module`" in anyq("run", "--", *command, status=1).stderr
+
+
+def test_running_an_impossible_job_by_its_key_does_not_hang(anyq):
+    anyq.submit("--key", "k", "--memory", "1T", "--", "true")
+    assert "no pool can run" in anyq("run", "--key", "k", "--memory", "1T", "--", "true", status=1).stderr
+
+
+def test_output_is_neither_overwritten_by_other_tasks_nor_kept_when_empty(anyq):
+    anyq("run", "--array", "1-9", "--output", "all", "--", "sh", "-c", "echo $ANYQ_TASK_ID")
+    assert sorted(anyq.lines("all")) == list("123456789")
+    anyq("run", "--array", "1-9", "--", "true")
+    assert not list((anyq.home / "state/logs").rglob("*.*"))
+
+
+def test_time_in_suspension_does_not_count(anyq):
+    job = anyq.sh(f"echo $PPID > parent; {GATED}", "--time", "4s")
+    parent = int(wait_until(lambda: anyq.lines("parent"))[0])
+    os.kill(parent, signal.SIGSTOP)
+    anyq.finish(anyq.sh("sleep 100", "--time", "5s"), status=1)
+    os.kill(parent, signal.SIGCONT)
+    anyq("jobs")
+    anyq.write("go", "")
+    anyq.finish(job)

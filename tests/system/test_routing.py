@@ -200,3 +200,54 @@ def test_results_outlive_the_pools_memory(make_user, accounting):
         wait_until(lambda: not slurm.run("squeue", "-h", "-t", "all").stdout, 150)
         attempts = anyq.finish(job, status=1)["attempts"]
         assert [(each["exit_code"], each["signal"]) for each in attempts] == [(0, None), (137, 9), (200, None)]
+
+
+def test_force_cannot_make_a_pending_task_run_twice_or_after_its_cancellation(make_user, slurm):
+    anyq = make_user(batch_pool("slurm"), slurm)
+    for command in ("squeue", "scancel"):
+        anyq.shim(command, '[ ! -e "$work/broken" ] && exec $real "$@"')
+    fill(slurm)
+    jobs = [anyq.sh("echo $ANYQ_JOB_ID >> starts") for _ in range(2)]
+    for job in jobs:
+        pending_id(anyq, job)
+    anyq.write("broken", "")
+    wait_until(lambda: anyq.json("pools")[0]["state"] == "down")
+    anyq("cancel", "--force", jobs[0])
+    anyq("retry", "--force", jobs[1], status=1)
+    assert anyq.finish(jobs[0], status=1)["attempts"] == []
+    slurm.run("scancel", "--name", "other")
+    wait_until(lambda: not native_queue(slurm))
+    assert len(anyq.finish(jobs[1])["attempts"]) == 1
+    assert anyq.lines("starts") == [str(jobs[1])]
+
+
+def test_what_a_pool_cannot_honour_is_said(make_user, slurm):
+    anyq = make_user(LOCAL + batch_pool("slurm"), slurm)
+    assert "disk is not tracked in slurm" in anyq("run", "--pool", "slurm", "--disk", "1G", "--", "true").stderr
+    assert "no pool has a partition typo; it may run in here" in anyq("run", "--queue", "typo", "--", "true").stderr
+
+
+def test_a_task_gets_what_its_pool_sets_for_the_job_and_nothing_of_the_servers(make_user, htcondor):
+    with testbed.shared_folder() as folder:
+        (folder / "prolog").write_text("#!/bin/sh\necho export TMPDIR=/var/tmp; echo export LOCAL_SCRATCH=/s\n")
+        (folder / "prolog").chmod(0o755)
+        with testbed.started("slurm", f"TaskProlog={folder}/prolog\n") as slurm:
+            anyq = make_user(batch_pool("slurm") + batch_pool("htcondor"), slurm, htcondor)
+            anyq("server", "start", env={"SERVERS": "1"})
+            code = "echo $TMPDIR $LOCAL_SCRATCH $SERVERS $CUDA_VISIBLE_DEVICES"
+            done = anyq(
+                "run", "--pool", "slurm", "--", "sh", "-c", code, env={"TMPDIR": "/tmp", "CUDA_VISIBLE_DEVICES": "7"}
+            )
+            assert done.stdout == "/var/tmp /s\n"
+            anyq.write("job.sub", "executable = /usr/bin/env\nrequest_cpus = 2\noutput = out\nqueue\n")
+            assert "OMP_NUM_THREADS=2" in anyq("run", "--pool", "htcondor", "job.sub").stdout.split()
+
+
+def test_a_script_that_requeues_itself_runs_again(make_user, slurm):
+    anyq = make_user(batch_pool("slurm"), slurm)
+    anyq.write(
+        "job",
+        "#!/bin/sh\n#SBATCH --requeue\n[ -e saved ] && exit\ntouch saved; scontrol requeue $SLURM_JOB_ID; sleep 100\n",
+    )
+    assert [each["state"] for each in anyq.finish(anyq.submit("job"))["attempts"]] == ["lost", "exited"]
+    wait_until(lambda: not native_queue(slurm))

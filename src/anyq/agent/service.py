@@ -174,7 +174,8 @@ class Service:
 
     def _obey(self, message: Json) -> None:
         if "refused" in message:
-            self.slots.abandon()
+            if self.post.is_remote:  # At home, the server's own agent will adopt the tasks.
+                self.slots.abandon()
             raise SystemExit(f"anyq agent: the server refused this agent: {message['refused']}")
         if message["epoch"] < self.epoch:
             return
