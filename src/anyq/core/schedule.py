@@ -14,9 +14,10 @@ import numpy as np
 
 from anyq.core import budget, fit, forwarding, health, inventory, lanes, pilots, placement, provision, tasks
 from anyq.core.capacity import Mask, Numbers
-from anyq.core.model import Job, Order
+from anyq.core.model import Job
 from anyq.core.placement import Holding
 from anyq.core.state import UNKNOWN_RUN_S, Agent, Forward, Lane, Pool, Shape, State
+from anyq.nodes import Amounts
 
 PROVISION_EVERY_S = 0.25
 MAX_ASSIGNED = 20_000  # In one pass, so that requests are answered in between.
@@ -46,6 +47,10 @@ def is_restless(state: State) -> bool:
     return bool(has_pending or state.waiting or state.fed or state.sleepers or state.suspects)
 
 
+def _least(needs: list[Amounts]) -> Amounts:
+    return {name: min(need.get(name, 0) for need in needs) for name in needs[0]} if needs else {"cpus": 1}
+
+
 class _Pass:
     def __init__(self, state: State, now: float) -> None:
         self.state, self.now, self.table = state, now, state.nodes
@@ -68,6 +73,7 @@ class _Pass:
         self.hungry: dict[str, list[Lane]] = {}
         self.stuck: set[tuple[str, str]] = set()  # Shapes, and pools that they cannot leave.
         self.outranking: dict[Pool, tuple[tuple[bool, int], Mask]] = {}  # The highest priority that waits for each.
+        self.most_free: Amounts | None = None
         self.may_reserve = True
         self.has_deferred = False
         self.favourite: np.ndarray | None = None
@@ -84,32 +90,48 @@ class _Pass:
             for each in forwarding.movable(state, pool, key, self.now)
         ]
         moves.sort(key=lambda each: state.jobs[each.attempt.job].order, reverse=True)
-        blocked: list[tuple[Shape, Order]] = []
+        blocked: list[tuple[Shape, Job]] = []
         while state.counters.attempt < self.last_attempt and (turn := tasks.next_turn(state)):
             job, shape = turn
             while moves and state.jobs[moves[-1].attempt.job].order < job.order:
                 self._move(moves.pop())
+            if self._is_hopeless(shape):
+                blocked.append((shape, job))
+                continue
             if shape.refused:
                 inventory.forget_refusals(shape, self.now - inventory.REFUSAL_LASTS_S)
             must_wait = shape.demand.rank and (settling or not inventory.is_current(state, shape, 0))
             if not must_wait and self._serve(job, shape):
-                tasks.await_turn(state, shape, job.order)
+                tasks.await_turn(state, shape, job)
                 continue
-            blocked.append((shape, job.order))
-            if self._has_nothing_left():
+            blocked.append((shape, job))
+            self.most_free = self._what_is_left(len(blocked))
+            if self.most_free is not None and self._exceeds(state.least_need):
                 break
-        for shape, order in blocked:
-            tasks.await_turn(state, shape, order)
+        if not state.turns:
+            state.least_need = _least([shape.least_need for shape, _ in blocked])
+        for shape, job in blocked:
+            tasks.await_turn(state, shape, job)
         while moves:
             self._move(moves.pop())
         self._settle_lanes()
         return self.has_deferred and first_attempt < state.counters.attempt < self.last_attempt
 
-    def _has_nothing_left(self) -> bool:
-        """Whether the rest of the line can be passed over, however long it is."""
-        if (self.usable & ((self.table.free["cpus"] > 0) | (self.on_agent & ~self.contested))).any():
-            return False
-        return not any(forwarding.has_backlog_room(pool, self.now) for pool in self.batch_pools)
+    def _what_is_left(self, blocked: int) -> Amounts | None:
+        """The most that any node has free, once a start is all that the rest of the line could get."""
+        if (self.usable & self.on_agent & ~self.contested).any():
+            return None
+        if any(forwarding.has_backlog_room(pool, self.now) for pool in self.batch_pools):
+            return None
+        self.may_reserve &= blocked < RESERVATION_CANDIDATES
+        rows = self.usable & (self.table.free["cpus"] > 0)
+        return {name: int(column[rows].max(initial=0)) for name, column in self.table.free.items()}
+
+    def _exceeds(self, need: Amounts) -> bool:
+        return any(amount > (self.most_free or {}).get(name, 0) for name, amount in need.items())
+
+    def _is_hopeless(self, shape: Shape) -> bool:
+        return self.most_free is not None and not self.may_reserve and self._exceeds(shape.least_need)
 
     def _serve(self, job: Job, shape: Shape) -> bool:
         """Say whether the job got all that it may have, so that the next of its shape has a chance."""

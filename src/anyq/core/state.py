@@ -29,6 +29,8 @@ class Shape:
         self.key = key
         self.demand = demand
         self.need = demand.total()
+        is_divisible = "ranks" in demand.request or "nodes" in demand.request
+        self.least_need = {"cpus": 1} if is_divisible else self.need  # On any one node.
         self.whole_node = demand.request.get("whole_node", False)
         self.line: list[Order] = []  # A heap. An entry counts only while `ready` has it too.
         self.ready: dict[int, Order] = {}
@@ -179,7 +181,10 @@ class State(Struct):
     sleepers: list[tuple[float, int]] = []  # A heap of the jobs that may not begin yet.
     shapes: dict[str, Shape] = {}
     waiting: dict[str, Shape] = {}  # The shapes that may have a task ready.
-    turns: list[tuple[Order, str]] = []  # A heap of those shapes. An entry counts only if it is the shape's `turn`.
+    turns: list[
+        tuple[Order, int, str]
+    ] = []  # A heap of those shapes. An entry counts only if it is the shape's `turn`.
+    least_need: Amounts = field(default_factory=lambda: {"cpus": 1})  # No waiting task needs less of anything.
     rematch_at: float = 0  # Until then, while the nodes are at `matched_version`, all their verdicts are good.
     matched_version: int = -1
     has_node_ranks: bool = False

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from anyq.core import ranges
-from anyq.core.model import Attempt, End, Job, Order, Outcome, Stop, TaskState
+from anyq.core.model import Attempt, End, Job, Outcome, Stop, TaskState
 from anyq.core.ranges import Ranges
 from anyq.core.state import Shape, State
 from anyq.limits import MAX_AMOUNT
@@ -71,28 +71,31 @@ def offer(state: State, job: Job) -> None:
             shape.ready[job.id] = order
             heappush(shape.line, order)
             state.waiting[key] = shape
-            await_turn(state, shape, order)
+            await_turn(state, shape, job)
+            state.least_need = {name: min(n, shape.least_need.get(name, 0)) for name, n in state.least_need.items()}
             if not shape.verdict or shape.verdict.expires_at or shape.verdict.version != state.nodes.version:
                 state.rematch_at = 0
 
 
-def await_turn(state: State, shape: Shape, order: Order) -> None:
+def await_turn(state: State, shape: Shape, job: Job) -> None:
+    """A job's shapes go in the order of their tasks."""
+    order = job.order
     if shape.turn is None or order < shape.turn:
         shape.turn = order
-        heappush(state.turns, (order, shape.key))
+        heappush(state.turns, (order, job.queued.get(shape.key, [0])[0], shape.key))
 
 
 def next_turn(state: State) -> tuple[Job, Shape] | None:
     """The most deserving job and shape. The shape has no other turn until `await_turn`."""
     while state.turns:
-        order, key = heappop(state.turns)
+        order, _, key = heappop(state.turns)
         shape = state.shapes.get(key)
         if shape is not None and shape.turn == order:
             shape.turn = None
             if job := first_in_line(state, shape):
                 if job.order == order:
                     return job, shape
-                await_turn(state, shape, job.order)
+                await_turn(state, shape, job)
     return None
 
 
