@@ -36,6 +36,8 @@ def receive(home, data, **staging):
         ("outputs//tmp/escaped", {}),
         ("outputs/sub/file", {}),
         ("outputs/..", {}),
+        ("outputs/out/link/escaped", {"keep_paths": True}),
+        ("outputs/out/../../escaped", {"keep_paths": True}),
         ("stdout", {}),
         ("outputs/other", {"outputs": ["good", "out"]}),
         ("outputs/out/../../escaped", {"outputs": ["good", "out"]}),
@@ -54,6 +56,14 @@ def test_a_link_at_the_target_is_replaced_and_not_followed(home):
     assert receive(home, sent(home, "outputs/result")) is None
     assert (home / "result").read_bytes() == (home.parent / "payload").read_bytes()
     assert not (home.parent / "victim").exists()
+
+
+def test_output_that_is_fetched_twice_is_appended_once(home):
+    command = {"argv": ["a"], "cwd": str(home), "staging": {}, "stdout": "all", "append": True}
+    recipe = {"job": 1, "alias": 1, "logs": str(home.parent / "logs"), "command": command}
+    for attempt in (1, 2, 1, 2):
+        Shipment(recipe, Task(attempt, 0, 1, 0, None), "pool", "node").receive(io.BytesIO(sent(home, "stdout")), [])
+    assert (home / "all").stat().st_size == 6_000_000
 
 
 @pytest.mark.parametrize("harm", ["flipped", "cut"])

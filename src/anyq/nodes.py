@@ -17,5 +17,6 @@ class NodeClass(Struct, frozen=True, kw_only=True):
     is_default: bool = True  # Whether a job that names no queue would go here natively.
     max_time_s: int | None = None
     max_nodes: int | None = None
+    reserves_memory: bool = True  # If not, a request only makes a job wait until that much is unused.
     charge: str | None = None  # On a pilot: the account and native options that its tasks must have too.
     lease: int | None = None

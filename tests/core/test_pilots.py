@@ -41,7 +41,7 @@ class PilotAgent(Agent):
 class PilotCluster(Cluster):
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.crew, self.journals, self.can_connect = {}, {}, True
+        self.crew, self.journals, self.can_connect, self.open_since = {}, {}, True, 0
 
     def work(self):
         super().work()
@@ -74,7 +74,7 @@ class PilotCluster(Cluster):
             return forwarding.ended(state, pool, end, now)
         results, begun = self.journals.get(end.attempt, ([], []))
         lanes.deliver(state, results, now)
-        return pilots.ended(state, pool, end, begun, "", now)
+        return pilots.ended(state, pool, end, begun, "", now, self.open_since)
 
 
 class PilotWorld(World):
@@ -167,3 +167,39 @@ def test_a_budget_holds_however_much_work_waits():
         world.finish_all()
         assert budget.left_core_s(world.state, pool) >= -16 * 1.5  # The imaginary pool ends a job up to a turn late.
     assert 4800 < world.counters.ledgers["x"].core_s <= 5000 + 16 * 1.5
+
+
+def test_every_pilot_on_a_node_gets_its_share_of_memory():
+    world = PilotWorld(clusters=[node_class("x", cpus=16)], mode="pilot", pilot_cpus=4)
+    world.submit((16, world.shape()))
+    world.exchange(1), world.exchange(1)
+    assert [agent.kind.capacity for agent in world.agents] == [{"cpus": 4, "memory_mib": 1024}] * 4
+
+
+def test_a_few_quick_tasks_do_not_keep_pilots_from_long_ones():
+    world = PilotWorld(clusters=[node_class("x", 20, cpus=1)], mode="pilot")
+    world.submit((100, world.shape()))
+    world.run_until(lambda: world.jobs[1].done)
+    for _ in range(30):
+        world.exchange(2)
+    assert world.jobs[1].running == 20
+
+
+def test_a_pilot_that_started_while_the_server_was_away_is_not_held_against_the_pool():
+    world = PilotWorld(clusters=[node_class("x", cpus=4)], mode="auto", max_pilots=1)
+    (cluster,) = world.clusters
+    cluster.can_connect, cluster.open_since = False, 5
+    world.submit((100, world.shape()))
+    world.exchange(1)
+    cluster.can_connect = True
+    world.run_until(world.is_empty)
+    assert world.counters.ledgers["x"].fates[Fate.NEVER_CONNECTED]
+    assert {attempt.pool for attempt in world.attempts.values() if attempt.job > 0} == {"x" + CREW}
+
+
+def test_a_stream_of_quick_jobs_comes_to_use_pilots():
+    world = PilotWorld(clusters=[node_class("x", cpus=4)], mode="auto")
+    for _ in range(100):
+        job = world.submit((1, world.shape()))
+        world.run_until(lambda job=job: world.jobs[job].is_finished)
+    assert world.clusters[0].submitted <= pilots.WORTH_A_PILOT + 2

@@ -57,7 +57,7 @@ def test_needs_are_in_grid_engines_own_terms(gridengine_pool):
     lines = (line.partition(":") for line in gridengine_pool.shown(gridengine_pool.submit(job)).splitlines())
     shown = {name: value.strip() for name, _, value in lines}
     assert set(shown["hard resource_list"].split(",")) == {
-        *("mem_free=256512K", "gpu=0.25", "scratch=25M", "widget=2", "h_rt=61", "h_cpu=3700", "fast=true")
+        *("mem_free=256512K", "gpu=0.25", "scratch=25M", "widget=2", "h_rt=61", "h_cpu=3730", "fast=true")
     }
     wanted = {"parallel environment": "smp range: 4", "hard_queue_list": "gpu.q", "project": "chem", "restart": "n"}
     assert wanted.items() <= shown.items()

@@ -131,7 +131,7 @@ def test_a_pilot_that_is_warned_drains(make_user, slurm):
     agent.send_signal(signal.SIGUSR1)
     anyq.write("go", "")
     assert [each["native_id"] == first for each in anyq.finish(job)["attempts"]] == [True, True, False, False]
-    assert pilots_of(anyq)["ended"]["ran out of time"] == 1
+    assert pilots_of(anyq)["ended"]["left on a warning"] == 1
 
 
 def test_restarts_of_the_server_under_load(make_user, slurm):

@@ -161,6 +161,10 @@ def test_staging_both_ways(remote, slurm, mode):
         ["from stdin"],
         ["got", "listing", "program", "sub ž"],
     )
+    body = 'cd "$SLURM_SUBMIT_DIR"; mkdir new; echo 1 > new/r; for f in data/*/a*; do echo more >> "$f"; done'
+    anyq.write("job", f"#!/bin/sh\n#SBATCH -t 1\n{body}\n")
+    anyq("run", "--input", "data", "job")
+    assert anyq.lines("new/r") + anyq.lines("data/sub ž/a\nb") == ["1", "deep", "more"]
     assert "did not write absent" in anyq("run", "--fetch", "absent", "--", "true", status=1).stderr
     job = anyq.submit("--hold", "--input", "words", "--", "true")
     (anyq.work / "words").unlink()

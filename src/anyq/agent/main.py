@@ -51,9 +51,13 @@ def by_hand(invitation: Json, options: Json) -> int:
     if min([*sizes.values(), options["hours"] or 1]) <= 0 or not re.fullmatch(r"\w[\w.-]{0,99}", options["name"]):
         print("anyq agent: sizes must be positive, and a name has letters, digits, '_', '.' and '-'", file=sys.stderr)
         return 2
-    post = posts.ByHand(
-        invitation, options["name"], options["folder"], sizes, options["hours"] and options["hours"] * 3600
-    )
+    try:
+        post = posts.ByHand(
+            invitation, options["name"], options["folder"], sizes, options["hours"] and options["hours"] * 3600
+        )
+    except OSError as error:
+        print(f"anyq agent: cannot use {error.filename}: {error.strerror}; choose another --folder", file=sys.stderr)
+        return 2
     if not post.take_folder():
         print(f"anyq agent: one named {options['name']} is running already; give this one a --name", file=sys.stderr)
         return 1

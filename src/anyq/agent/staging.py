@@ -82,8 +82,16 @@ class Scratch:
             _copy(os.path.join(self.folder, name), self.routes.target(name))
 
     def _files(self) -> dict[str, tuple[int, int]]:
-        with os.scandir(self.folder) as entries:
-            return {each.name: (each.stat().st_mtime_ns, each.stat().st_size) for each in entries if each.is_file()}
+        """HTCondor's own rule looks only at the top."""
+        found, folders = {}, [""]
+        for folder in folders:
+            with os.scandir(os.path.join(self.folder, folder)) as entries:
+                for each in entries:
+                    if each.is_file():
+                        found[folder + each.name] = (each.stat().st_mtime_ns, each.stat().st_size)
+                    elif self.routes.keep_paths and each.is_dir(follow_symlinks=False):
+                        folders.append(f"{folder}{each.name}/")
+        return found
 
 
 class InDepot(Scratch):

@@ -189,6 +189,8 @@ def ended(state: State, pool: Pool, end: End, now: float) -> None:
     job = tasks.finish(state, attempt, end, now)
     budget.spend(state, pool, attempt)
     if attempt.node and not job.pilot:
+        shape, is_quick = state.shapes[attempt.shape], (attempt.ended_at or now) - (attempt.started_at or now) < 60
+        shape.quick_forwards = shape.quick_forwards + 1 if is_quick and not end.exit_code else 0
         health.note(health.record_of(state, pool.name, attempt.node), attempt)
         health.judge(state, (pool.name, attempt.node), now)
     tasks.changed(state, job, now)

@@ -31,11 +31,11 @@ def note(record: Record, attempt: Attempt) -> None:
     if attempt.result is TaskState.DONE:
         record.done[attempt.job] = record.done.get(attempt.job, 0) + 1
         if record.streak:
-            record.streak = []
+            record.streak, record.judged = [], 0
     elif attempt.outcome in (Outcome.EXITED, Outcome.BROKEN) and attempt.result is not TaskState.CANCELLED:
         record.failed[attempt.job] = record.failed.get(attempt.job, 0) + 1
         if (attempt.ended_at or 0) - (attempt.started_at or 0) > QUICK_S:
-            record.streak = []
+            record.streak, record.judged = [], 0
         elif len(record.streak) < MAX_STREAK:
             record.streak.append(attempt)
 
@@ -43,7 +43,7 @@ def note(record: Record, attempt: Attempt) -> None:
 def judge(state: State, node: tuple[str, str], now: float) -> None:
     """After results from `node`, which may accuse it or bear witness on others."""
     key, record = key_of(*node), record_of(state, *node)
-    if len(record.streak) >= STREAK and key not in state.suspects and len(state.hosts) > 1:
+    if len(record.streak) >= record.judged + STREAK and key not in state.suspects and len(state.hosts) > 1:
         # If it has done a job's tasks before, it may just have reached the broken ones: only later results count.
         jobs = {attempt.job for attempt in record.streak}
         record.baseline = {job: _elsewhere(state, record, job) if job in record.done else (0, 0) for job in jobs}
@@ -60,7 +60,7 @@ def review(state: State, now: float) -> None:
         elif record.streak:
             _undo_failures(state, record, now)
         if record.barred_until <= now:
-            record.streak = []
+            record.judged = len(record.streak)
             del state.suspects[key]
             mark(state)
 
@@ -72,7 +72,7 @@ def _weigh(state: State, key: tuple[str, str], record: Record, now: float) -> No
         done, failed = done + done_now - done_before, failed + failed_now - failed_before
     running = (attempt for job in record.baseline for attempt in state.attempts_of.get(job, {}).values())
     if not record.streak or 4 * failed > done:
-        record.barred_until = now
+        record.barred_until, record.streak = now, []
     elif done >= WITNESSES:
         record.barred_until = now + QUARANTINE_S
         last = record.streak[-1].detail or f"status {record.streak[-1].exit_code}"
@@ -119,3 +119,6 @@ def forget(state: State, jobs: set[int]) -> None:
         for job in jobs:
             record.done.pop(job, None)
             record.failed.pop(job, None)
+        if record.streak:
+            record.streak = [attempt for attempt in record.streak if attempt.job not in jobs]
+            record.judged = min(record.judged, len(record.streak))

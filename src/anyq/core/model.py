@@ -87,6 +87,7 @@ class Fate(StrEnum):
     FINISHED = "ran out of work"
     NO_WORK = "found no work"
     OUT_OF_TIME = "ran out of time"
+    WARNED = "left on a warning"
     PREEMPTED = "preempted"
     NEVER_CONNECTED = "never connected"
     FAILED = "failed"

@@ -51,9 +51,10 @@ def suits(state: State, pool: Pool, shape: Shape, count: int, now: float) -> boo
 
 def choose_way(state: State, pool: Pool, shape: Shape, now: float) -> bool:
     """Whether the shape waits for the pool's pilots."""
-    if pool.terms.mode != "forward" and suits(
-        state, pool, shape, tasks.waiting_count(state, shape, WORTH_A_PILOT), now
-    ):
+    # Jobs that are submitted one by one seldom wait in numbers, so those that were forwarded count too.
+    count = len(pool.pending.get(shape.key, ())) + shape.quick_forwards
+    count += tasks.waiting_count(state, shape, WORTH_A_PILOT)
+    if suits(state, pool, shape, count, now):
         pool.piloted.add(shape.key)
     else:
         pool.piloted.discard(shape.key)
@@ -74,6 +75,7 @@ def request(state: State, pool: Pool, demand: Demand, count: int, pilot: Pilot, 
     number, shape = state.counters.pilot, state.derived_shape(demand)
     name = f"anyq-{'pilot' if pilot.origin else 'lease'}-{number}"
     job = Job(id=-number, serial=-1, name=name, parts=[(count, shape.key)], submitted_at=now)
+    job.priority = 2**32 - number  # Before any user's job, and oldest first.
     job.pilot, job.queued = pilot, {shape.key: [0, count]}
     state.jobs[job.id] = pool.pilots[job.id] = job
     inventory.forget_refusals(shape)
@@ -127,12 +129,17 @@ def _give_up(state: State, pool: Pool, job: Job, pilot: Pilot, now: float) -> No
         forwarding.refused(state, pool, state.shapes[pilot.origin], f"a pilot for it: {reason}", now)
 
 
-def ended(state: State, pool: Pool, end: End, begun: Collection[int], printed: str, now: float) -> None:
-    """Its tasks' results have been delivered. `printed` is the end of what it wrote."""
+def ended(
+    state: State, pool: Pool, end: End, begun: Collection[int], printed: str, now: float, open_since: float = 0
+) -> None:
+    """Its tasks' results have been delivered. `printed` is the end of what it wrote.
+
+    `open_since` is when the server last became ready for pilots: one that started before may have found nobody.
+    """
     attempt = pool.forwards[end.attempt].attempt
     job = state.jobs[attempt.job]
     pilot = job.pilot or Pilot(pool=pool.name)
-    fate = _fate(pilot, attempt, end)
+    fate = _fate(pilot, attempt, end, state.shapes[attempt.shape], now)
     names = {agent.key[1] for agent in agents_of(state, attempt)}
     names.update(each.node or "" for each in state.attempts.values() if each.pool == pool.name + CREW)
     for name in sorted(name for name in names if name.endswith(f"#{attempt.id}")):
@@ -143,15 +150,16 @@ def ended(state: State, pool: Pool, end: End, begun: Collection[int], printed: s
     ledger.fates[fate] = ledger.fates.get(fate, 0) + 1
     was_brief = (attempt.ended_at or now) - (attempt.started_at or now) < BRIEF_LIFE_S
     is_failure = {
-        Fate.NEVER_CONNECTED: True,
+        Fate.NEVER_CONNECTED: (attempt.started_at or now) >= open_since,
         Fate.FAILED: was_brief or attempt.id not in pilot.worked,
         Fate.PREEMPTED: was_brief,
+        Fate.WARNED: was_brief,
         Fate.CANCELLED: attempt.stop is None,  # Somebody at the site does not want it.
         Fate.NO_WORK: pilot.origin in state.waiting,
         Fate.OUT_OF_TIME: attempt.id not in pilot.worked and pilot.origin in state.waiting,
     }.get(fate, False)
-    cause = printed or end.detail or (end.exit_code and f"status {end.exit_code}")
-    pilot.fate, job.note = fate, f"{fate}: {cause}" if cause and fate is not Fate.FINISHED else ""
+    cause = " ".join(printed.split()) or end.detail or (end.exit_code and f"status {end.exit_code}")
+    pilot.fate, job.note = fate, f"{fate}: {cause}" if cause and fate not in (Fate.FINISHED, Fate.CANCELLED) else ""
     pilot.connected.discard(attempt.id)
     pilot.worked.discard(attempt.id)
     pilot.warned.discard(attempt.id)
@@ -160,19 +168,23 @@ def ended(state: State, pool: Pool, end: End, begun: Collection[int], printed: s
     elif is_failure and attempt.assigned_at >= ledger.failed_at:  # Those that were sent together count once.
         ledger.failures, ledger.failed_at = ledger.failures + 1, now
         ledger.error, ledger.is_unreachable = job.note or str(fate), fate is Fate.NEVER_CONNECTED
+        ledger.is_unreachable &= not state.pools[pool.name + CREW].classes
         gives_up = ledger.failures >= MAX_FAILURES or (ledger.is_unreachable and pool.terms.mode == "auto")
         ledger.paused_until = now + (LONG_PAUSE_S if gives_up else 2**ledger.failures)
 
 
-def _fate(pilot: Pilot, attempt: Attempt, end: End) -> Fate:
+def _fate(pilot: Pilot, attempt: Attempt, end: End, shape: Shape, now: float) -> Fate:
     if attempt.stop is Stop.CANCEL or end.outcome is Outcome.CANCELLED:
         return Fate.CANCELLED
     if end.outcome is Outcome.LOST:
         return Fate.PREEMPTED
     if attempt.id not in pilot.connected:
         return Fate.NEVER_CONNECTED
-    if end.outcome is Outcome.TIMED_OUT or (not end.exit_code and attempt.id in pilot.warned):
+    if end.outcome is Outcome.TIMED_OUT:
         return Fate.OUT_OF_TIME
+    if not end.exit_code and attempt.id in pilot.warned:
+        is_old = now - (attempt.started_at or now) > 0.9 * shape.demand.request.get("time_s", math.inf) - 2
+        return Fate.OUT_OF_TIME if is_old else Fate.WARNED
     if end.outcome is not Outcome.EXITED or end.exit_code:
         return Fate.FAILED
     return Fate.FINISHED if attempt.id in pilot.worked else Fate.NO_WORK

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from anyq.core import budget, control, fit, forwarding, pilots, tasks
+from anyq.core import budget, control, fit, forwarding, inventory, pilots, tasks
 from anyq.core.capacity import UNSTATED, Mask
 from anyq.core.model import Demand, Job, Pilot
 from anyq.core.state import Pool, Shape, State
@@ -95,6 +95,8 @@ class _Plan:
         waiting = [
             (tasks.first_in_line(state, shape), shape) for shape in map(state.waiting.get, pool.piloted) if shape
         ]
+        if not all(inventory.is_current(state, shape, 0) for job, shape in waiting if job):
+            return  # A pilot has just connected, and may be about to take these tasks.
         for _, key in sorted((job.order, shape.key) for job, shape in waiting if job):
             self._provide(state.shapes[key])
         surplus = {}
@@ -119,7 +121,12 @@ class _Plan:
         left = waiting = tasks.waiting_count(state, shape, MAX_COUNTED)
         worthwhile = waiting
         if shape.longest_s is not None:
-            slots = sum(agent.lanes[shape.key].slots for agent in state.agents.values() if shape.key in agent.lanes)
+            lanes = [agent.lanes[shape.key] for agent in state.agents.values() if shape.key in agent.lanes]
+            oldest = (next(iter(lane.attempts.values())) for lane in lanes if lane.attempts)
+            shape.longest_s = max(
+                [shape.longest_s, *(self.now - each.started_at for each in oldest if each.started_at)]
+            )
+            slots = sum(lane.slots for lane in lanes)
             worthwhile = math.ceil(waiting * shape.longest_s / WORTHWHILE_S) - slots if slots else waiting
         for group, is_soon in ((self.soon, True), (self.backlog, False)):
             for each in group:
@@ -168,6 +175,8 @@ class _Plan:
                 life_s, max(terms.pilot_time_s, pilots.life_needed_s(shape)), self.budget_s / size["cpus"] / nodes
             )
             self.budget_s -= life_s * size["cpus"] * nodes
+        for name in size.keys() - {"cpus"} if size["cpus"] < columns["cpus"][row] else ():  # Leave others their share.
+            size[name] = min(size[name], max(_share(kind, name, size["cpus"]), shape.need.get(name, 0) * tasks_each))
         if is_soon:
             for taken in [row, *(each for each in np.flatnonzero(alike).tolist() if each != row)][:nodes]:
                 for name, amount in size.items():
@@ -192,7 +201,7 @@ class _Plan:
 
     def _demand(self, pilot: Imagined, kind: NodeClass) -> Demand:
         # Tasks that state no memory still need some, and a pool's default for a job is meant for one.
-        share_mib = kind.capacity.get("memory_mib", 0) * pilot.used["cpus"] // kind.capacity["cpus"]
+        share_mib = _share(kind, "memory_mib", pilot.used["cpus"]) * kind.reserves_memory
         memory_mib = max(pilot.used.get("memory_mib", 0), min(share_mib, pilot.room.get("memory_mib", 0)))
         request = _request(pilot.used | {"memory_mib": memory_mib}, pilot.nodes, pilot.life_s)
         if gpu_type := pilot.origin.demand.request.get("gpu_type"):
@@ -217,7 +226,7 @@ def for_lease(state: State, pool: Pool, shape: Shape, cpus: int, gpus: int) -> t
     nodes, _, _, kind = min(options, key=lambda option: option[:3])
     each = math.ceil(cpus / nodes)
     size = {name: amount * each for name, amount in shape.need.items()} | {"gpus": math.ceil(gpus / nodes)}
-    size.setdefault("memory_mib", kind.capacity.get("memory_mib", 0) * each // kind.capacity["cpus"])
+    size.setdefault("memory_mib", _share(kind, "memory_mib", each) * kind.reserves_memory)
     if time_s * each * nodes > budget.left_core_s(state, pool):
         raise InputError(f"that is more than is left of pool {pool.name}'s budget")
     is_one_job = pool.terms.spans_nodes and nodes <= min(kind.max_nodes or nodes, len(kind.nodes))
@@ -225,6 +234,10 @@ def for_lease(state: State, pool: Pool, shape: Shape, cpus: int, gpus: int) -> t
     if gpu_type := shape.demand.request.get("gpu_type"):
         request["gpu_type"] = gpu_type
     return _for_pilot(shape.demand, pool, kind, request), 1 if is_one_job else nodes
+
+
+def _share(kind: NodeClass, resource: str, cpus: int) -> int:
+    return kind.capacity.get(resource, 0) * cpus // kind.capacity["cpus"]
 
 
 def _request(on_each_node: Amounts, nodes: int, life_s: float) -> Request:

@@ -57,7 +57,7 @@ class _Pass:
         self.last_attempt = state.counters.attempt + MAX_ASSIGNED
         self.usable = self.table.up & ~self.table.barred
         for agent in state.agents.values():
-            if agent.is_draining:
+            if agent.is_draining or (agent.pilot and agent.pilot.stop):
                 self.usable[agent.node.row] = False
         self.on_agent = np.zeros(len(self.table), np.bool_)
         self.contested = np.zeros(len(self.table), np.bool_)  # Rows that more deserving work is waiting for.

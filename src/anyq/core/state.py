@@ -41,6 +41,7 @@ class Shape:
         self.fits_version = -1
         self.run_s = UNKNOWN_RUN_S
         self.longest_s: float | None = None  # That any of its tasks is known to have run.
+        self.quick_forwards = 0  # How many forwarded tasks in a row have succeeded within a minute.
         self.reserved_row: int | None = None
 
     @property
@@ -167,6 +168,7 @@ class Record(Struct):
     streak: list[Attempt] = []  # Its quick failures since it last did anything else.
     done: dict[int, int] = {}
     failed: dict[int, int] = {}
+    judged: int = 0  # How many of those nobody could bear witness on.
     baseline: dict[int, tuple[int, int]] = {}  # While it is a suspect: what was done and failed elsewhere before.
     barred_until: float = 0
     reason: str = ""

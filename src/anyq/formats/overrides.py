@@ -130,6 +130,8 @@ def _override_staging(job: JobSpec, part: Part, submission: Submission) -> None:
     undeclared: Staging = {"keep_paths": True}
     if job["format"] != "slurm" and _brings_program(job, command, given, submission):
         undeclared["executable"] = True
+    if "SLURM_SUBMIT_DIR" in command.get("env", {}):  # Scripts go there first, and look for their files.
+        command["env"]["SLURM_SUBMIT_DIR"] = "{workdir}"
     command["staging"] = (command.get("staging") or undeclared) | given
     for variant in part.get("variants", ()):
         if "staging" in variant:

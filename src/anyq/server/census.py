@@ -5,7 +5,6 @@ from collections import Counter
 
 from anyq.agent.recipe import Json
 from anyq.core import budget, health, pilots
-from anyq.core.capacity import UNSTATED
 from anyq.core.model import CREW, host_name, public_name
 from anyq.core.state import Pool, State
 from anyq.server import explain
@@ -14,14 +13,14 @@ from anyq.server.site import Site
 _STANDARD = ("cpus", "memory_mib", "disk_mib", "gpus")
 
 
-def pools(state: State) -> list[Json]:
+def pools(state: State, door_problem: str | None) -> list[Json]:
     users = (attempt for attempt in state.attempts.values() if attempt.job > 0)
     tasks = Counter((public_name(attempt.pool), attempt.started_at is not None) for attempt in users)
     return [
         {
             "name": pool.name,
             "kind": pool.terms.kind,
-            **_condition(state, pool),
+            **_condition(state, pool, door_problem),
             "nodes": len(pool.rows_by_name),
             **_capacity(state, [rows[0] for rows in pool.rows_by_name.values()]),
             "running": tasks[pool.name, True],
@@ -88,12 +87,14 @@ def _capacity(state: State, rows: list[int]) -> Json:
         known = resource in table.total
         view[resource] = int(table.total[resource][rows].sum()) if known else 0
         view[f"free_{resource}"] = (
-            int((table.free[resource][rows].clip(0, UNSTATED) * table.up[rows]).sum()) if known else 0
+            int((table.free[resource][rows].clip(0, table.total[resource][rows]) * table.up[rows]).sum())
+            if known
+            else 0
         )
     return view
 
 
-def _condition(state: State, pool: Pool) -> Json:
+def _condition(state: State, pool: Pool, door_problem: str | None) -> Json:
     if pool.problem is not None:
         return {"state": "paused" if pool.needs_a_person else "down", "reason": pool.problem}
     if time.time() < pool.paused_until:
@@ -102,5 +103,6 @@ def _condition(state: State, pool: Pool) -> Json:
         return {"state": "unknown", "reason": "it has not answered yet"}
     trouble = explain.pilot_trouble(state, pool)
     is_paused = trouble and pool.terms.mode == "pilot" and time.time() < state.ledger(pool).paused_until
+    shut = door_problem if pool.pilots or pool.terms.kind == "agents" else None
     hosts = "; ".join(f"{host}: {reason}" for host, reason in explain.quarantined(state, pool).items())
-    return {"state": "paused" if is_paused else "up", "reason": trouble or hosts or None}
+    return {"state": "paused" if is_paused else "up", "reason": shut or trouble or hosts or None}

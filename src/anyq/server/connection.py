@@ -137,8 +137,7 @@ class Connection:
                 ends = await _patiently(lambda ends=ends: courier.bring_home(ends))  # type: ignore[misc]
                 with self.engine.changing() as state:
                     lanes.deliver(state, ends, time())
-                await self.engine.durable()
-                self.engine.in_background(courier.clear([end.attempt for end in ends]))
+                self.engine.in_background(courier.clear())
             self.confirmable = sequence
             self.on_confirmable()
 

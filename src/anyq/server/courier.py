@@ -8,7 +8,7 @@ import os
 import secrets
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from anyq.agent import parcel
 from anyq.agent.launcher import explain
 from anyq.agent.recipe import Task
 from anyq.core.model import Attempt, End, Outcome, host_name, public_name
+from anyq.errors import UnavailableError
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server.channel import Channel, DepotError
 from anyq.server.engine import Engine
@@ -36,8 +37,9 @@ class Courier:
         self._digests: dict[bytes, str] = {}  # By the names, sizes and times of a parcel's files.
         self._sharing: dict[str, tuple[bool, float]] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
-        self._sending, self._fetching = asyncio.Lock(), asyncio.Lock()
-        self._fetched: dict[int, End] = {}  # Home already, but not yet committed.
+        self._sending, self._fetching, self._clearing = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
+        self._left_behind: set[int] = set()
+        self._fetched: dict[int, tuple[End, Shipment]] = {}  # Home already, but not yet committed.
         self._has_swept = False
 
     def shipment(self, attempt: Attempt) -> Shipment:
@@ -105,9 +107,9 @@ class Courier:
             for first in range(0, len(due), FETCH_AT_ONCE):
                 some = due[first : first + FETCH_AT_ONCE]
                 problems = await self.place.converse(partial(_fetch, [each for _, each in some]))
-                for (end, _), problem in zip(some, problems, strict=True):
-                    self._fetched[end.attempt] = await self._kept(end, problem) if problem else end
-            return [self._fetched.get(end.attempt, end) for end in ends]
+                for (end, shipment), problem in zip(some, problems, strict=True):
+                    self._fetched[end.attempt] = (await self._kept(end, problem) if problem else end, shipment)
+            return [self._fetched[end.attempt][0] if end.attempt in self._fetched else end for end in ends]
 
     async def _kept(self, end: End, problem: str) -> End:
         with contextlib.suppress(DepotError):
@@ -116,12 +118,20 @@ class Courier:
         detail = f"cannot bring its output home ({problem}); it is kept there in {where}"
         return replace(end, outcome=Outcome.BROKEN, detail=detail.encode(errors="backslashreplace").decode())
 
-    async def clear(self, attempts: list[int]) -> None:
-        for attempt in attempts:
-            self._fetched.pop(attempt, None)
-        if attempts:
-            with contextlib.suppress(PoolUnreachable, DepotError):  # The next server's sweep will see to them.
-                await self.place.call("clear", attempts)
+    async def clear(self, attempts: Iterable[int] = ()) -> None:
+        """Remove what these attempts, and all whose files are home, have left, once their ends are committed."""
+        self._left_behind.update(attempts)
+        over = [each for each in self._left_behind.union(self._fetched) if each not in self.engine.state.attempts]
+        with contextlib.suppress(PoolUnreachable, DepotError, UnavailableError):  # The next call will see to them.
+            if over:
+                await self.engine.durable()
+                self._left_behind.update(over)
+                for attempt in self._fetched.keys() & over:
+                    self._fetched.pop(attempt)[1].forget()
+                async with self._clearing:
+                    if over := list(self._left_behind.intersection(over)):
+                        await self.place.call("clear", over)
+                        self._left_behind.difference_update(over)
 
     async def tail(self, attempt: Attempt, stream: str, offset: int) -> bytes:
         return base64.b64decode(await self.place.call("tail", attempt.id, stream, offset))

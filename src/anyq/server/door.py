@@ -39,6 +39,7 @@ class Door:
         self.paths, self.receive = paths, receive
         self.address: tuple[str, int] | None = None
         self.listen: str | None = None
+        self.problem: str | None = None
         self._keys = Path(paths.state, "keys")
         self._folder = os.open(paths.state, os.O_PATH)
         self._servers: list[asyncio.Server] = []
@@ -67,10 +68,9 @@ class Door:
                             raise
                         listener, name = listening_socket(host, 0)
                 except OSError as error:
-                    raise AnyqError(
-                        f"cannot listen on {self.listen or 'this host'}: {error}; see server.listen"
-                    ) from error
-                self.address = (name, listener.getsockname()[1])
+                    self.problem = f"cannot listen on {self.listen or 'this host'}: {error}; see server.listen"
+                    raise AnyqError(self.problem) from error
+                self.address, self.problem = (name, listener.getsockname()[1]), None
                 remembered.write_text(str(self.address[1]))
                 self._servers.append(
                     await asyncio.start_server(self._greet, sock=listener, ssl=context, limit=MAX_REQUEST_BYTES)

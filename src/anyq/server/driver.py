@@ -249,7 +249,7 @@ class Driver:
                     forwarding.ended(state, self.pool, end, time.time())
         await self._let_go(list(attempts.values()))
         if self.courier:
-            await self.courier.clear([end.attempt for end in ends])
+            await self.courier.clear()
 
     async def _record_pilot(self, end: End) -> None:
         """First the results that its agents could not deliver."""
@@ -268,9 +268,10 @@ class Driver:
         if end.attempt in self.pool.forwards:
             with self.engine.changing() as state:
                 lanes.deliver(state, results, time.time())
-                pilots.ended(state, self.pool, end, left["begun"], left["printed"], time.time())
+                pilots.ended(
+                    state, self.pool, end, left["begun"], left["printed"], time.time(), self.way_in.tried_since
+                )
         if self.courier:
-            await self.engine.durable()
             await self.courier.clear(inside)
 
     async def _survey(self) -> None:

@@ -51,7 +51,8 @@ def start_in_s(state: State, shape: Shape, pool: Pool) -> float | None:
     """None when there is nothing to judge by."""
     if pool.terms.forwards and _has_room(state, shape, state.pools[pool.name + CREW]):
         return 0
-    if pool.problem is not None or not len(_usable_rows(state, shape, pool)):
+    is_too_dear = not budget.allows(state, pool, shape) and not pilots.suits(state, pool, shape, 1, time.time())
+    if is_too_dear or pool.problem is not None or not len(_usable_rows(state, shape, pool)):
         return None
     if shape.key not in pool.stalled and _has_room(state, shape, pool):
         return round(pool.prompt_wait_s + max(0, pool.paused_until - time.time()), 1)
@@ -150,6 +151,8 @@ def whereabouts(state: State, attempts: list[Attempt]) -> list[str]:
 def _place(state: State, attempt: Attempt) -> str:
     pool = f"{'a pilot of ' * attempt.pool.endswith(CREW)}pool {public_name(attempt.pool)}"
     if not control.is_in_contact(state, attempt) and attempt.job > 0:
+        if (own := state.pools.get(public_name(attempt.pool))) and own.problem and own.needs_a_person:
+            return f"out of contact in {pool}: {own.problem}"
         return f"out of contact in {pool}; if you are sure that it is over, use `anyq retry --force {attempt.job}`"
     if attempt.stop is Stop.CANCEL:
         return f"being cancelled in {pool}"

@@ -38,7 +38,7 @@ def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str
         obstacle = fit.pool_obstacle(shape, crew) or fit.class_obstacle(shape.demand, crew.terms, leased[0])
         if obstacle is None or obstacle.what in ("pilot", "queue"):
             return "the lease's account, partition or nodes are not what the job needs, or the job needs a native job"
-        return _shortfall(obstacle) if obstacle.needs else _pool_obstacle(shape, pool, obstacle)
+        return f"{_shortfall(obstacle)} in the lease" if obstacle.needs else _pool_obstacle(shape, pool, obstacle)
     if obstacle := fit.pool_obstacle(shape, pool):
         return _pool_obstacle(shape, pool, obstacle)
     if not pool.classes and pool.terms.kind == "agents":

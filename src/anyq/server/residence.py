@@ -38,7 +38,7 @@ class Residence:
         config = self.site.config.pools.get(pool)
         if not isinstance(config, BatchConfig) or config.is_away:
             raise InputError(f"{pool} is not a batch pool of this host")
-        await self.move_out()
+        await self._cancel_successors()
         wish = {"pool": pool, "time_s": time_s, "id": os.urandom(4).hex(), "environment": captured(os.environ)}
         Path(self.paths.residence).write_text(json.dumps(wish))
         try:
@@ -48,19 +48,23 @@ class Residence:
             raise AnyqError(f"pool {pool} does not take the server's job: {error}") from error
 
     async def move_out(self) -> None:
-        """A job that we fail to cancel finds the file gone, and exits."""
+        await self._cancel_successors()
+        Path(self.paths.residence).unlink(missing_ok=True)
+
+    async def _cancel_successors(self) -> None:
+        """One that we fail to cancel finds that the file no longer names it, and exits."""
         with contextlib.suppress(FileNotFoundError, PoolUnreachable, KeyError):
-            wish = json.loads(Path(self.paths.residence).read_text())
-            os.unlink(self.paths.residence)
-            adapter = self._adapter(wish["pool"])
+            adapter = self._adapter(json.loads(Path(self.paths.residence).read_text())["pool"])
             await adapter.cancel([job.id for job in await adapter.survey() if job.state is NativeState.PENDING])
 
     async def keep(self) -> None:
         wait_s: float = CHECK_EVERY_S
+        if self.tag and not os.path.exists(self.paths.residence):  # It was stopped while this job was taking over.
+            self.desk.engine.stopping.set()
         with contextlib.suppress(FileNotFoundError):
             time_s = json.loads(Path(self.paths.residence).read_text())["time_s"]
             early_s = self._started_at + time_s / 2 - time.monotonic() if self.tag else 0
-            wait_s = early_s if early_s > 0 else min(wait_s, time_s / 4)
+            wait_s = min(early_s, 2) if early_s > 0 else min(wait_s, time_s / 4)
             if early_s <= 0:
                 try:
                     await self._renew()

@@ -5,6 +5,7 @@ import ctypes
 import io
 import os
 import shutil
+from pathlib import Path
 from typing import IO
 
 from anyq.agent import parcel
@@ -29,6 +30,7 @@ class Shipment:
         self.streams = {name: path for name, path in paths.items() if path != os.devnull}
         self.inputs: dict[str, str] = {}  # By where they land in the scratch folder.
         self.program: str | None = None
+        self.notes = f"{recipe['logs']}/.appended-{task.attempt}-"
         if self.routes:
             self.inputs = {
                 self.routes.landing(name): os.path.join(self.routes.home, name) for name in self.routes.inputs
@@ -106,22 +108,40 @@ class Shipment:
         return problem
 
     def _put_in_place(self, partial: str, target: str) -> None:
-        if self.command.get("append") and target in self.streams.values() and os.path.exists(target):
-            with open(partial, "rb") as new, open(target, "ab") as old:
-                shutil.copyfileobj(new, old)
-            os.unlink(partial)
-        else:
+        streams = [name for name, path in self.streams.items() if path == target]
+        if not (self.command.get("append") and streams):
             os.replace(partial, target)
+            return
+        note = self.notes + streams[0]  # After a crash the same output is fetched again, and must not go in twice.
+        with open(partial, "rb") as new, open(target, "a+b") as old:
+            if not (os.path.islink(note) and _continues_with(old, int(os.readlink(note)), new)):
+                os.makedirs(os.path.dirname(note), exist_ok=True)
+                Path(note).unlink(missing_ok=True)
+                os.symlink(str(old.seek(0, os.SEEK_END)), note)
+                new.seek(0)
+                shutil.copyfileobj(new, old)
+        os.unlink(partial)
+
+    def forget(self) -> None:
+        """Its end is committed."""
+        for name in self.streams if self.command.get("append") else ():
+            Path(self.notes + name).unlink(missing_ok=True)
+
+    def _may_write_below(self, path: str, routes: Routes) -> bool:
+        """Not through a link that leads out of the job's folder, unless the job itself named that as an input."""
+        folder = os.path.dirname(os.path.join(routes.home, path))
+        return any(_is_within(folder, root) for root in (routes.home, *self.inputs.values()))
 
     def _target(self, name: str) -> str:
-        """The other side names only what the job asked for, or new files at the top: it never chooses a place."""
+        """The other side names only what the job asked for, or new files in its folder: it never chooses a place."""
         if name in self.streams:
             return self.streams[name]
         routes, path = self.routes, name.removeprefix("outputs/")
         if routes is not None and path != name:
-            declared = (
-                [path] if routes.outputs is None and "/" not in path and path not in ("", ".", "..") else routes.outputs
-            )
+            is_plain = not {"", ".", ".."} & set(path.split("/")) and (routes.keep_paths or "/" not in path)
+            if routes.outputs is None and is_plain and "/" in path and not self._may_write_below(path, routes):
+                is_plain = False
+            declared = [path] if routes.outputs is None and is_plain else routes.outputs
             for output in declared or ():
                 root = routes.target(output)
                 if path == output:
@@ -132,6 +152,11 @@ class Shipment:
                     if _is_within(os.path.dirname(target), root) and os.path.basename(target) not in ("..", "."):
                         return target
         raise ValueError(f"it sent back {name!r}, which would land outside its outputs")
+
+
+def _continues_with(file: IO[bytes], offset: int, content: IO[bytes]) -> bool:
+    file.seek(offset)
+    return all(file.read(len(chunk)) == chunk for chunk in iter(lambda: content.read(parcel.CHUNK), b""))
 
 
 def _is_within(folder: str, root: str) -> bool:

@@ -243,7 +243,7 @@ class Views:
 
     async def pools(self) -> list[Json]:
         await self.site.refresh()
-        return census.pools(self.engine.state)
+        return census.pools(self.engine.state, self.site.door.problem)
 
     async def nodes(self) -> list[Json]:
         await self.site.refresh()

@@ -1,6 +1,7 @@
 """Keeps open the way by which a pool's pilots reach the server, and leaves word of it in their spool."""
 
 import asyncio
+import time
 
 from anyq.agent.relay import Multiplexer
 from anyq.config import BatchConfig
@@ -14,6 +15,7 @@ class WayIn:
     def __init__(self, door: Door, place: Here | Afar, config: BatchConfig) -> None:
         self.door, self.place, self.config = door, place, config
         self.is_wanted, self.is_open = asyncio.Event(), asyncio.Event()
+        self.tried_since = time.time()  # It has been open since then, or has never been able to open.
 
     async def keep_open(self) -> None:
         """Return, or raise, if it closes."""
@@ -35,6 +37,7 @@ class WayIn:
 
     async def _announce(self, addresses: list[tuple[str, int]]) -> None:
         await self.place.call("write", "server", "addresses", addresses)
+        self.tried_since = time.time()
         self.is_open.set()
 
     async def _relay(self, place: Afar, direct: list[tuple[str, int]]) -> None:

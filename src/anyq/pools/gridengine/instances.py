@@ -44,6 +44,7 @@ class Instance(Struct, frozen=True, kw_only=True):
             name=self.host,
             platform=self.values.get("arch", ""),
             capacity=capacity,
+            reserves_memory="memory_mib" in _least(totals, complexes),
             features=frozenset(name for name in flags if complexes[name].amount(self.values[name])) - {"rerun"},
             gpu_types=gpu_types(next((self.values[name] for name in GPU_TYPE_NAMES if name in self.values), "")),
             resources=frozenset(each.name for each in known if each.name in totals or not each.amount_name),

@@ -57,6 +57,9 @@ class Site(Struct, frozen=True):
     projects: frozenset[str] = frozenset()
 
 
+CPU_TIME_MARGIN_S = 30
+
+
 def write_script(job: NativeRequest, plan: Plan, site: Site) -> str:
     resources = _resources(job, plan, site)
     plan = _without_forced(job, plan, site, resources)
@@ -112,7 +115,8 @@ def _resources(job: NativeRequest, plan: Plan, site: Site) -> dict[str, str]:
     if "time_s" in request:
         resources["h_rt"] = clock(request["time_s"])
     if "cpu_time_s" in request:
-        resources["h_cpu"] = clock(request["cpu_time_s"])
+        # It kills without a trace of why, so the wrapper's own limit must come first.
+        resources["h_cpu"] = clock(request["cpu_time_s"] + CPU_TIME_MARGIN_S)
     return resources
 
 

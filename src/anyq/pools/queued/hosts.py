@@ -20,6 +20,7 @@ class Host(Struct, frozen=True, kw_only=True):
     name: str
     platform: str  # In the system's own words. Empty if it does not say, as while the host is down.
     capacity: Amounts
+    reserves_memory: bool = True
     features: frozenset[str] = frozenset()
     gpu_types: frozenset[str] = frozenset()
     resources: frozenset[str] = frozenset()  # What a job can ask of it, as the system spells it.
@@ -97,6 +98,7 @@ def _classes(queue: Queue) -> Iterator[NodeClass]:
             queue=queue.name,
             nodes={host.name: {} for host in (first, *others)},
             capacity=first.capacity,
+            reserves_memory=first.reserves_memory,
             ad=ad,
             max_nodes=queue.max_nodes,
             max_time_s=queue.max_time_s,
