@@ -158,7 +158,7 @@ def measure_staging(slurm_conf, there, rounds):
         times = in_turns(
             {
                 "1 GiB, anyq run --input": lambda: ours("big"),
-                "1 GiB, scp": lambda: renew() and seconds(shell, copy),
+                "1 GiB, scp": lambda: seconds(shell, f"{copy}{renew()}"),
                 "10,000 files, anyq run --input": lambda: ours("small"),
                 "10,000 files, tar over ssh": lambda: seconds(
                     shell, f"tar c small | {remote} cluster 'tar x -C {there} --one-top-level={renew()}'"

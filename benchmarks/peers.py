@@ -44,6 +44,7 @@ def bare_loop(count):
 
 
 def hyperqueue(count):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # It prints a table about its server.
     from hyperqueue import Job, LocalCluster
     from hyperqueue.cluster import WorkerConfig
 

@@ -58,6 +58,16 @@ def test_a_link_at_the_target_is_replaced_and_not_followed(home):
     assert not (home.parent / "victim").exists()
 
 
+def test_a_cached_parcel_unpacks_whole(home):
+    (home / "big").write_bytes(os.urandom(3 * parcel.CHUNK + 5))
+    (home / "small").write_bytes(b"after")
+    with open(home.parent / "cached", "w+b") as cached:
+        parcel.pack(parcel.entries("", str(home)), cached.write)
+        cached.seek(0)
+        parcel.unpack(cached, lambda name, _: f"{home.parent}/copy{name}")
+    assert all((home.parent / "copy" / name).read_bytes() == (home / name).read_bytes() for name in ("big", "small"))
+
+
 def test_output_that_is_fetched_twice_is_appended_once(home):
     command = {"argv": ["a"], "cwd": str(home), "staging": {}, "stdout": "all", "append": True}
     recipe = {"job": 1, "alias": 1, "logs": str(home.parent / "logs"), "command": command}

@@ -84,6 +84,12 @@ def unpack(source: IO[bytes], path_for: Callable[[str, int], str | None]) -> Non
             continue
         descriptor = os.open(path or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
         try:
+            while left > CHUNK and path and source.seekable():  # From the cache, the kernel can copy it by itself.
+                copied = os.sendfile(descriptor, source.fileno(), source.tell(), left - CHUNK)
+                if not copied:
+                    raise Damaged(f"{name} is cut short")
+                source.seek(copied, os.SEEK_CUR)
+                left -= copied
             while left > 0:
                 data = source.read(min(left, CHUNK))
                 if not data:
