@@ -42,7 +42,7 @@ class Multiplexer:
 
     async def _carry(self, number: int, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(OSError):
-            while data := await reader.read(2**18):
+            while (data := await reader.read(2**18)) and not self.writer.is_closing():
                 self.writer.write(_HEAD.pack(number, len(data)) + data)
                 while self.writer.transport.get_write_buffer_size() > 2**22 and not self.writer.is_closing():
                     await asyncio.sleep(0.01)  # Python 3.9 lets only one task wait in `drain`.

@@ -96,7 +96,8 @@ class Agents:
                         lanes.reported(state, key, update.report, time.time())
                     self._unconfirmed.add(key)
         except Refused as refusal:
-            writer.write(msgspec.json.encode({"refused": str(refusal)}) + b"\n")
+            if not writer.is_closing():
+                writer.write(msgspec.json.encode({"refused": str(refusal)}) + b"\n")
         except (asyncio.IncompleteReadError, OSError, UnavailableError, asyncio.CancelledError):
             pass
         except (msgspec.DecodeError, asyncio.LimitOverrunError) as error:

@@ -111,7 +111,7 @@ class Door:
             caller = msgspec.json.decode(line, type=Caller)
             if hmac.compare_digest(caller.secret.encode(), self.credentials(caller.who)["secret"].encode()):
                 await self.receive(caller, (reader, writer))
-            else:
+            elif not writer.is_closing():
                 writer.write(b'{"refused": "its secret is wrong"}\n')
         except (OSError, ValueError, asyncio.IncompleteReadError, asyncio.CancelledError):
             pass
