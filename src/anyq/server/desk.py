@@ -17,6 +17,7 @@ from anyq.core.state import Shape
 from anyq.errors import AnyqError, InputError, NotFoundError
 from anyq.limits import MAX_SHAPES_PER_JOB
 from anyq.matching import ads
+from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
 from anyq.server import misfits, validation
 from anyq.server.edits import apply_edit
@@ -106,6 +107,8 @@ class Desk:
             demand = await self._evaluated(demand)
             key = digest_of(_encoded(demand))
             shape = self.engine.state.shapes.get(key) or Shape(key, demand)
+        if shape.verdict is None and (demand.requirements or demand.rank or demand.attributes):
+            await self.site.settled()  # Without a node to try it on, an expression that is too costly would get in.
         if not inventory.is_current(self.engine.state, shape, time.time()):
             await self.site.assess(shape)
         return shape
@@ -194,7 +197,10 @@ class Desk:
             if fit.fitting(self.engine.state, self.engine.shape(key)).any():
                 continue
             shape = self.engine.shape(key)
-            clauses, state = await self.explained(shape), self.engine.state
+            try:
+                clauses, state = await self.explained(shape), self.engine.state
+            except ExpressionTooCostly as error:  # The job is stored, so this must not read as a refusal.
+                return {"can_run": False, "warnings": [*warnings, f"job {job.id} cannot be matched: {error}"]}
             if not np.any(fit.fitting(state, shape)) and not misfits.awaits_lease(state, shape):
                 pools = state.public_pools()
                 can_run = any(misfits.may_yet_fit(shape, pool) for pool in pools)
