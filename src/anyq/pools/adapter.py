@@ -71,6 +71,14 @@ class NativeJob(Struct, frozen=True, kw_only=True):
     start_at: float | None = None  # The pool's own estimate for a pending job.
 
 
+class DirectJob(Struct, frozen=True, kw_only=True):
+    """A running job that did not come through this adapter."""
+
+    account: str
+    user: str
+    amounts: Amounts  # Totals over its nodes: "cpus", and "memory_mib" and "gpus" where they are known and not 0.
+
+
 class Adapter(Protocol):
     """Every coroutine raises PoolUnreachable if the pool does not answer properly: silence is not absence."""
 
@@ -101,6 +109,13 @@ class Adapter(Protocol):
 
     async def survey(self) -> list[NativeJob]:
         """All jobs with our tag prefix that the pool still lists, in one query."""
+
+    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
+        """All users' running jobs that are charged to one of `accounts` and lack our tag prefix, in one query.
+
+        An account is what NativeRequest.account is passed down as, and comes back spelt as it was asked for. Each
+        running task of an array is a job.
+        """
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         """How jobs that have left the listing ended, in one query. Those that the pool has forgotten are left out."""
