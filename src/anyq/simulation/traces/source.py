@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 MAX_LINE_CHARS = 2**20
-MAX_EXPANSION = 250  # Real exports shrink to a hundredth at best, and gzip can reach a thousandth.
+MAX_EXPANSION = 250  # Only text that repeats itself word for word shrinks further.
 
 _CHUNK_CHARS = 2**18
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -36,13 +36,13 @@ class Source:
         self._ahead = self.read()
         return self._ahead.lstrip()
 
-    def read(self, chars: int = _CHUNK_CHARS) -> str:
+    def read(self, at_least: int = 0) -> str:
         """Some more text, or nothing at the end."""
         if self._ahead:
             ahead, self._ahead = self._ahead, ""
             return ahead
         try:
-            chunk = self._text.read(chars)
+            chunk = self._text.read(max(at_least, _CHUNK_CHARS))
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             self.line = 0
             cause = "is cut short" if isinstance(error, EOFError) else f"is damaged ({error})"

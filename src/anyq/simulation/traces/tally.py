@@ -4,7 +4,7 @@ from collections import Counter
 from operator import attrgetter
 
 from anyq.simulation.traces.source import BadTrace
-from anyq.simulation.traces.values import MAX_MEMORY_MIB
+from anyq.simulation.traces.values import MAX_COUNT, MAX_MEMORY_MIB
 from anyq.simulation.workload import PastJob, Workload
 
 MAX_JOBS = 20_000_000
@@ -27,6 +27,8 @@ class Tally:
     def add(self, job: PastJob) -> None:
         if job.memory_mib > MAX_MEMORY_MIB:
             raise BadTrace(f"the job's memory comes to more than {MAX_MEMORY_MIB:,} MiB")
+        if job.cpus > MAX_COUNT or job.gpus > MAX_COUNT:
+            raise BadTrace(f"the job's processors or GPUs come to more than {MAX_COUNT:,}")
         if job.run_s <= 0:
             self.leave_out(NO_RUN_TIME)
         elif job.cpus <= 0:
