@@ -175,6 +175,7 @@ def test_sacct_in_any_order_case_and_delimiter(read):
     rows = [line.split("|") for line in SACCT.splitlines()]
     rows[0] = [cell.upper() for cell in rows[0]]
     forms = ["|".join, lambda row: "|".join([*row[::-1], ""]), "\t".join, lambda row: ",".join(map(json.dumps, row))]
+    forms.append(lambda row: "|".join(map(json.dumps, row)))
     assert [read("\n".join(map(form, rows))) for form in forms] == [read(SACCT)] * len(forms)
 
 

@@ -103,7 +103,7 @@ def _date(row: Row, column: str) -> float | None:
     text = _whole(row.get(column.lower(), ""), column)
     if text.lower() in _NO_DATES:
         return None
-    if text.isdigit():
+    if text.removesuffix(".0").isdigit():
         return number(text, column, MAX_DATE_S)
     try:
         seconds = datetime.fromisoformat(text).timestamp()

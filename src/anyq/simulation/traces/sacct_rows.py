@@ -91,7 +91,7 @@ def _delimited_splitter(heading: str) -> Callable[[str], list[str]]:
     delimiter = next((each for each in "|\t;," if each in heading), None)
     if delimiter is None:
         raise BadTrace(f"the heading has neither delimiters nor a line of dashes below it; {ADVICE}")
-    if delimiter == "|":
+    if delimiter == "|" and not heading.startswith('"'):
         return lambda line: line.split("|")
 
     def split(line: str) -> list[str]:
