@@ -62,6 +62,7 @@ def slurm_site():
     """With accounting, limits, GPUs, and partitions that are closed to the user."""
     with testbed.started("slurm", SLURM_SITE, accounting=True) as bed:
         bed.run("sacctmgr", "-i", "add", "account", "phys,chem", root=True)
+        bed.run("sacctmgr", "-i", "add", "user", "tbuser2", "account=phys,chem", root=True)
         bed.run("sacctmgr", "-i", "add", "user", testbed.USER, "account=phys", "MaxSubmitJobs=12", root=True)
         testbed.wait_until(lambda: bed.run("sbatch", "--test-only", "--wrap=true", check=False).returncode == 0)
         yield bed

@@ -137,6 +137,15 @@ def differences(classes, others):
     return set(facts(classes)) ^ set(facts(others))
 
 
+class CountingRunner:
+    def __init__(self, runner):
+        self._runner, self.user, self.commands = runner, runner.user, []
+
+    async def run(self, argv, **options):
+        self.commands.append(argv)
+        return await self._runner.run(argv, **options)
+
+
 class CannedRunner:
     """Answers a command with the first entry whose key is part of it. An entry may be a function of the command."""
 

@@ -9,9 +9,9 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from anyq.pools.adapter import JobRefused, NativeState, PoolFull
-from anyq.pools.registry import detect
-from tests.pools.harness import AWKWARD, Pool, differences
+from anyq.pools.adapter import DirectJob, JobRefused, NativeState, PoolFull
+from anyq.pools.registry import detect, make_adapter
+from tests.pools.harness import AWKWARD, CountingRunner, Pool, differences
 from tests.testbed import wait_until
 
 TRAP = "trap 'echo TERM >signal; exit 1' TERM; echo up >started; while :; do sleep 0.1; done"
@@ -176,6 +176,33 @@ def test_jobs_with_another_tag_are_left_alone(pool):
         assert other.wait(native_id).state is NativeState.CANCELLED
     else:
         assert other.find(native_id) is None
+
+
+def test_direct_jobs_are_those_that_run_on_an_account_without_our_tag(pool):
+    assert pool.direct_jobs(["phys"]) == []
+    other = Pool(pool.name, pool.bed, pool.folder)
+    request = {"cpus": 2, "memory_mib": 1024, "gpus": 1}
+    try:
+        other.submit(other.job(f"echo up >a; {TRAP}", account="phys", request=request, nodes=pool.nodes(has_gpus)))
+        pool.written("a")
+        other.submit(other.held_job(account="phys"))
+        pool.submit(pool.job(f"echo up >b; {TRAP}", account="phys"))
+        pool.written("b")
+        amounts = {name: n for name, n in request.items() if (name, pool.kind) != ("memory_mib", "lsf")}
+        expected = [DirectJob(account="phys", user=pool.runner.user, amounts=amounts)]
+        wait_until(lambda: pool.direct_jobs(["phys"]) and other.direct_jobs(["phys"]))
+
+        runner = CountingRunner(pool.runner)
+        adapter = make_adapter(pool.kind, runner, pool.prefix)
+        asyncio.run(adapter.describe())
+        runner.commands.clear()
+        assert asyncio.run(adapter.direct_jobs({"chem", "phys", "no-such"})) == expected
+        assert asyncio.run(adapter.direct_jobs([])) == []
+        assert len(runner.commands) == 1
+        assert pool.direct_jobs(["chem"]) == pool.direct_jobs(["phy"]) == []
+    finally:
+        other.cancel([job.id for job in other.survey()])
+    wait_until(lambda: pool.direct_jobs(["phys"]) == [])
 
 
 def test_a_limit_on_queued_jobs_means_full_until_some_leave(pool):

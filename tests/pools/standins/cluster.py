@@ -46,6 +46,10 @@ class Job:
         return "ended" if self.is_cancelled else "held" if self.is_held else "pending"
 
 
+def total(job, name):
+    return sum(amounts.get(name, 0) for amounts, _ in job.chunks)
+
+
 class StandIn:
     """A subclass has a method for each command, and the text of the programs that a job can call."""
 

@@ -3,7 +3,7 @@
 import json
 import re
 
-from tests.pools.standins.cluster import HOSTS, MAX_JOBS, Complaint, Job, StandIn
+from tests.pools.standins.cluster import HOSTS, MAX_JOBS, Complaint, Job, StandIn, total
 
 QUEUE = """\
 QUEUE: {name}
@@ -124,6 +124,10 @@ class Lsf(StandIn):
     def do_bjobs(self, *arguments):
         if arguments[0] == "-l":
             return self._heading(self.jobs[arguments[1]])
+        if arguments[:3] == ("-r", "-u", "all"):
+            if not (running := [job for job in self.jobs.values() if job.phase == "running"]):
+                raise Complaint("No running job found")
+            return table("bjobs", arguments[3:], list(map(self._row, running)))
         assert arguments[:3] == ("-a", "-u", self.user)
         return table("bjobs", arguments[3:], list(map(self._row, self.jobs.values())))
 
@@ -150,6 +154,10 @@ class Lsf(StandIn):
         return {
             "jobid": job.id,
             "stat": states[job.phase],
+            "user": self.user,
+            "proj_name": job.options.get("-P", ["default"])[0],
+            "nalloc_slot": total(job, "cpus") if job.hosts else "",
+            "gpu_num": total(job, "gpus") or "",
             "job_description": job.options["-Jd"][0],
             "exit_code": exit_code(job) if job.status else "",
             "exit_reason": "TERM_OWNER: job killed by owner" if job.is_cancelled and job.phase == "ended" else "",

@@ -3,7 +3,7 @@
 import re
 import textwrap
 
-from tests.pools.standins.cluster import HOSTS, MAX_JOBS, QUEUES, Complaint, Job, StandIn
+from tests.pools.standins.cluster import HOSTS, MAX_JOBS, QUEUES, Complaint, Job, StandIn, total
 
 
 def block(heading, attributes):
@@ -43,7 +43,11 @@ class Pbs(StandIn):
                 "theirs": {"acl_user_enable": "True", "acl_users": "bo"},
             }
             return "".join(block(f"Queue: {name}", common | own[name] | self.queue(name)) for name in QUEUES)
-        assert ids and options in self.status_options, arguments
+        if options == {"-f", "-t"} and not ids:
+            options, ids = {"-f"}, [job.id for job in self.jobs.values() if self.is_listed(job)]
+        else:
+            assert ids, arguments
+        assert options in self.status_options, arguments
         jobs = self.known(ids, "qstat: Unknown Job Id {}")
         hidden = [job for job in jobs if "-x" not in options and not self.is_listed(job)]
         for job in hidden:
@@ -89,6 +93,7 @@ class Pbs(StandIn):
             "job_state": letter,
             **({"Account_Name": job.options["-A"][0]} if "-A" in job.options else {}),
             "Variable_List": f"PBS_O_HOME=/home/ana,PBS_O_LOGNAME=ana,{job.options['-v'][0]},PBS_O_HOST=head",
+            **self.resources(job),
             **(self.ending(job) if job.phase == "ended" else {}),
         }
 
@@ -147,6 +152,11 @@ class OpenPbs(Pbs):
             amounts["widget"] = int(asked.pop("widget", 0))
             labels = {f"resources_available.{name}": value for name, value in asked.items()}
             yield from [(amounts, [host for host in HOSTS if labels.items() <= self.node(host).items()])] * int(count)
+
+    def resources(self, job):
+        cpus, mem, gpus = (total(job, name) for name in ("cpus", "mem", "gpus"))
+        totals = {"ncpus": cpus, "mem": mem and f"{mem}mb", "ngpus": gpus}
+        return {f"Resource_List.{name}": value for name, value in totals.items() if value}
 
     def lines_per_host(self, job):
         return int(next(iter(re.findall(r"mpiprocs=(\d+)", job.script)), 1))
@@ -212,6 +222,15 @@ class Torque(Pbs):
             amounts["mem"] = size_mib(resources.get("mem", "0mb"))
             hosts = [host for host in HOSTS if {term for term in terms if "=" not in term} <= {queue_of(host)}]
             yield from [(amounts, hosts)] * int(first) if first.isdigit() else [(amounts, [first])]
+
+    def resources(self, job):
+        each = job.chunks[0][0]
+        shown = {
+            "exec_host": "+".join(f"{host}/0-{each['cpus'] - 1}" for host in job.hosts),
+            "exec_gpus": "+".join(f"{host}-gpu/{n}" for host in job.hosts for n in range(each["gpus"])),
+            "Resource_List.mem": each["mem"] and f"{each['mem']}mb",
+        }
+        return {name: value for name, value in shown.items() if value}
 
     def lines_per_host(self, job):
         return job.chunks[0][0]["cpus"]

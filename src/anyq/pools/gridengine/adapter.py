@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from anyq.nodes import Amounts
 from anyq.pools.adapter import (
     GPU_VARIABLES,
+    DirectJob,
     JobRefused,
     NativeJob,
     NativeRequest,
@@ -18,6 +19,7 @@ from anyq.pools.adapter import (
 )
 from anyq.pools.commands import Verdicts, output, output_despite, reading
 from anyq.pools.gridengine.complexes import Settings, complex_values, parse_complexes, parse_settings
+from anyq.pools.gridengine.direct import charged_jobs, detailed_tasks, listed_tasks
 from anyq.pools.gridengine.instances import Complexes, Instance, parse_instances
 from anyq.pools.gridengine.jobs import parse_accounts, parse_errors, parse_listing
 from anyq.pools.gridengine.script import Site, write_script
@@ -81,6 +83,17 @@ class GridEngineAdapter(QueuedAdapter):
             errors |= parse_errors((await self._runner.run(["qstat", "-j", ",".join(unexplained)])).stdout)
         self._errors = errors
         return [replace(job, reason=errors[job.id] or "in an error state") if job.id in errors else job for job in jobs]
+
+    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
+        if not accounts:
+            return []
+        await self._described()
+        if self._site.projects.issuperset(accounts):
+            tasks = listed_tasks(await output(self._runner, ["qstat", "-xml", "-ext", "-r", "-s", "rs", "-u", "*"]))
+        else:
+            tasks = detailed_tasks(await output(self._runner, ["qstat", "-xml", "-j", "*"]))
+        with reading("qstat"):
+            return await asyncio.to_thread(charged_jobs, tasks, accounts, self._site, self._tag_prefix)
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         if not ids:

@@ -34,8 +34,8 @@ class Complex(Struct, frozen=True):
         name = _AMOUNT_NAMES.get(self.name.lower(), self.name.lower())
         return name if name.endswith("_mib") == (self.type == "MEMORY") else None
 
-    def amount(self, text: str) -> int | None:
-        return mib(text) if self.type == "MEMORY" else _number(text, 1)
+    def amount(self, text: str, times: int = 1) -> int | None:
+        return _number(text, 2**20 if self.type == "MEMORY" else 1, times)
 
 
 def parse_complexes(listing: str) -> dict[str, Complex]:
@@ -60,10 +60,10 @@ def mib(text: str) -> int | None:
     return _number(text, 2**20)
 
 
-def _number(text: str, unit: int) -> int | None:
+def _number(text: str, unit: int, times: int = 1) -> int | None:
     found = re.match(r"(-?\d+(?:\.\d*)?)([kmgtKMGT]?)", text)
     if not found:
         return None
-    value = float(found[1]) * _BYTES[found[2]] / unit
+    value = float(found[1]) * _BYTES[found[2]] * times / unit
     # qstat rounds sizes, so the nearest is the best guess. Of a count, only whole ones are of use.
     return max(0, round(value) if unit > 1 and "." in found[1] else int(value + 0.001))

@@ -9,6 +9,7 @@ from anyq.nodes import Amounts
 from anyq.pools.adapter import (
     GPU_VARIABLES,
     Description,
+    DirectJob,
     JobRefused,
     NativeJob,
     NativeRequest,
@@ -17,6 +18,7 @@ from anyq.pools.adapter import (
 )
 from anyq.pools.commands import Verdicts, batches, failure, output, reading
 from anyq.pools.htcondor.ads import JsonAd, lowered, parse_ads
+from anyq.pools.htcondor.direct import CHARGED_FOR_A_SLOT, DIRECT_ATTRIBUTES, parse_direct_jobs
 from anyq.pools.htcondor.jobs import JOB_ATTRIBUTES, TAG_ATTRIBUTE, Status, parse_job
 from anyq.pools.htcondor.slots import free_amounts, slot_classes
 from anyq.pools.htcondor.submit_file import ID_VARIABLE, write_submit_file
@@ -68,8 +70,8 @@ class HTCondorAdapter:
 
     def __init__(self, runner: Runner, tag_prefix: str) -> None:
         self._runner = runner
-        has_tag = f"substr({TAG_ATTRIBUTE}, 0, {len(tag_prefix)}) =?= {quote(tag_prefix)}"
-        self._ours = f"Owner =?= {quote(runner.user)} && {has_tag}"
+        self._has_tag = f"substr({TAG_ATTRIBUTE}, 0, {len(tag_prefix)}) =?= {quote(tag_prefix)}"
+        self._ours = f"Owner =?= {quote(runner.user)} && {self._has_tag}"
         self._description: Description | None = None
         self._slots: frozenset[str] = frozenset()
 
@@ -118,6 +120,14 @@ class HTCondorAdapter:
 
     async def survey(self) -> list[NativeJob]:
         return await self._jobs(["condor_q", "-constraint", self._ours], is_in_queue=True)
+
+    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
+        if not accounts:
+            return []
+        argv = ["condor_q", "-allusers", "-constraint", f"{CHARGED_FOR_A_SLOT} && !({self._has_tag})"]
+        listing = await output(self._runner, [*argv, "-json", "-attributes", DIRECT_ATTRIBUTES])
+        with reading("condor_q"):
+            return await asyncio.to_thread(list, parse_direct_jobs(parse_ads(listing), accounts))
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         jobs = []

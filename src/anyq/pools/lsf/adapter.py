@@ -5,10 +5,11 @@ import re
 from collections.abc import Collection, Mapping
 
 from anyq.nodes import Amounts
-from anyq.pools.adapter import GPU_VARIABLES, JobRefused, NativeJob, NativeRequest, PoolFull, PoolUnreachable
+from anyq.pools.adapter import GPU_VARIABLES, DirectJob, JobRefused, NativeJob, NativeRequest, PoolFull, PoolUnreachable
 from anyq.pools.commands import Verdicts, batches, failure, output, output_despite, reading
+from anyq.pools.direct import direct_job
 from anyq.pools.lsf.hosts import BHOSTS_FIELDS, LSHOSTS_FIELDS, build_hosts, free_amounts
-from anyq.pools.lsf.jobs import BJOBS_FIELDS, listed_job, parse_history
+from anyq.pools.lsf.jobs import BJOBS_FIELDS, DIRECT_FIELDS, listed_job, parse_history
 from anyq.pools.lsf.queues import parse_queues
 from anyq.pools.lsf.script import write_script
 from anyq.pools.lsf.tables import Row, count, parse_rows
@@ -16,9 +17,10 @@ from anyq.pools.queued.adapter import IDS_PER_COMMAND, QueuedAdapter
 from anyq.pools.queued.hosts import Cluster, Host
 from anyq.pools.queued.plan import Plan
 from anyq.pools.runner import Runner
+from anyq.pools.text import is_tag
 
 _EVENT_LOGS = 2  # How many bhist reads, newest first.
-_NO_JOBS = r"No (matching |unfinished )?job found|is not found"
+_NO_JOBS = r"No (matching |unfinished |running )?job found|is not found"
 _TROUBLE = r"(?i)(LIM|LSF) is down|cannot locate \w+ (host )?LIM|not responding|cannot connect|failed in an LSF library"
 # LSB_MCPU_HOSTS has each host's name, then its number of slots.
 _ON_EACH_HOST = """exec blaunch -z "`echo $LSB_MCPU_HOSTS | sed 's/ [^ ]*\\( \\|$\\)/\\1/g'`" -no-shell "$@\""""
@@ -60,16 +62,20 @@ class LsfAdapter(QueuedAdapter):
             return {host.name: free for row, host in known if (free := free_amounts(row, host))}
 
     async def survey(self) -> list[NativeJob]:
-        argv = ["bjobs", "-a", "-u", self._runner.user, "-o", BJOBS_FIELDS, "-json"]
-        done = await self._runner.run(argv)
-        # Its status on finding nothing depends on the site's settings.
-        if done.status >= 0 and "RECORDS" not in done.stdout and re.search(_NO_JOBS, done.stderr + done.stdout):
-            return []
-        if done.status != 0 and (done.status < 0 or "RECORDS" not in done.stdout or re.search(_TROUBLE, done.stderr)):
-            raise failure(argv, done)
+        rows = await self._job_rows(BJOBS_FIELDS, "-a", "-u", self._runner.user)
         with reading("bjobs"):
-            rows = await asyncio.to_thread(parse_rows, done.stdout)
             return list(filter(self._is_ours, map(listed_job, rows)))
+
+    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
+        if not accounts:
+            return []
+        rows = await self._job_rows(DIRECT_FIELDS, "-r", "-u", "all")
+        with reading("bjobs"):
+            return [
+                direct_job(row["proj_name"], row["user"], count(row["nalloc_slot"]), gpus=count(row["gpu_num"]))
+                for row in rows
+                if row["proj_name"] in accounts and not is_tag(row["job_description"], self._tag_prefix)
+            ]
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         jobs: dict[str, NativeJob] = {}
@@ -102,6 +108,17 @@ class LsfAdapter(QueuedAdapter):
         listing = await output(self._runner, [command, *options, "-o", fields, "-json"])
         with reading(command):
             return await asyncio.to_thread(parse_rows, listing)
+
+    async def _job_rows(self, fields: str, *options: str) -> list[Row]:
+        argv = ["bjobs", *options, "-o", fields, "-json"]
+        done = await self._runner.run(argv)
+        # Its status on finding nothing depends on the site's settings.
+        if done.status >= 0 and "RECORDS" not in done.stdout and re.search(_NO_JOBS, done.stderr + done.stdout):
+            return []
+        if done.status != 0 and (done.status < 0 or "RECORDS" not in done.stdout or re.search(_TROUBLE, done.stderr)):
+            raise failure(argv, done)
+        with reading("bjobs"):
+            return await asyncio.to_thread(parse_rows, done.stdout)
 
     async def _optional(self, *argv: str) -> str:
         """These fail where a site has nothing of the kind."""

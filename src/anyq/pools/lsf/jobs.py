@@ -9,6 +9,7 @@ from anyq.pools.adapter import NativeJob, NativeState
 from anyq.pools.lsf.tables import Row
 
 BJOBS_FIELDS = "jobid stat job_description exit_code exit_reason pend_reason"
+DIRECT_FIELDS = "user proj_name job_description nalloc_slot gpu_num"
 
 _WAITING = {"PEND": NativeState.PENDING, "PSUSP": NativeState.HELD}
 # A reason comes as a code, as words, or as both.

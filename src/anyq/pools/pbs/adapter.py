@@ -7,8 +7,18 @@ from collections.abc import Collection, Mapping
 from msgspec.structs import replace
 
 from anyq.nodes import Amounts
-from anyq.pools.adapter import GPU_VARIABLES, UNENDED, JobRefused, NativeJob, NativeRequest, PoolFull, PoolUnreachable
+from anyq.pools.adapter import (
+    GPU_VARIABLES,
+    UNENDED,
+    DirectJob,
+    JobRefused,
+    NativeJob,
+    NativeRequest,
+    PoolFull,
+    PoolUnreachable,
+)
 from anyq.pools.commands import Verdicts, batches, output, output_despite, reading
+from anyq.pools.pbs.direct import parse_direct_jobs
 from anyq.pools.pbs.jobs import parse_jobs
 from anyq.pools.pbs.nodes import Node, parse_nodes
 from anyq.pools.pbs.queues import Account, build_cluster
@@ -74,6 +84,16 @@ class PbsAdapter(QueuedAdapter):
         if listing.strip() and not re.search(r"(?m)^\d", listing):
             raise PoolUnreachable(f"cannot understand what qselect printed: {listing!r:.200}")
         return await self._jobs(ids, with_history=False)
+
+    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
+        if not accounts:
+            return []
+        if self._is_torque is None:
+            await self._server()
+        listing = await output(self._runner, ["qstat", "-f", "-t"])
+        jobs = parse_direct_jobs(listing, accounts, self._tag_prefix, bool(self._is_torque))
+        with reading("qstat"):
+            return await asyncio.to_thread(list, jobs)
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         return [job for job in await self._jobs(ids, with_history=True) if job.state not in UNENDED]

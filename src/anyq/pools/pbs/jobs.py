@@ -27,10 +27,14 @@ def parse_jobs(listing: str, is_torque: bool) -> list[NativeJob]:
     return [_job(native_id, record, is_torque) for native_id, record in parse_records(listing, "Job Id: ").items()]
 
 
-def _job(native_id: str, record: Record, is_torque: bool) -> NativeJob:
+def job_tag(record: Record) -> str:
     tag = re.search(rf"(?:^|(?<!\\),){TAG_VARIABLE}=([\w-]+)(?:,|$)", record.get("Variable_List", ""))
+    return tag[1] if tag else ""
+
+
+def _job(native_id: str, record: Record, is_torque: bool) -> NativeJob:
     letter, comment = record["job_state"], record.get("comment", "")
-    job = NativeJob(id=native_id, tag=tag[1] if tag else "", state=NativeState.RUNNING)
+    job = NativeJob(id=native_id, tag=job_tag(record), state=NativeState.RUNNING)
     if letter in _WAITING:
         return replace(job, state=_WAITING[letter], reason=comment)
     if letter not in ("F", "C"):

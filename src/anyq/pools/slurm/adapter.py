@@ -10,6 +10,7 @@ from anyq.pools.adapter import (
     GPU_VARIABLES,
     UNENDED,
     Description,
+    DirectJob,
     JobRefused,
     NativeJob,
     NativeRequest,
@@ -21,6 +22,7 @@ from anyq.pools.commands import Verdicts, batches, failure, output, reading
 from anyq.pools.runner import Runner
 from anyq.pools.slurm.accounting import query_rights
 from anyq.pools.slurm.cluster import Cluster, build_cluster
+from anyq.pools.slurm.direct import DIRECT_FIELDS, parse_direct_jobs
 from anyq.pools.slurm.jobs import SACCT_FIELDS, SQUEUE_FIELDS, new_terminator, parse_jobs
 from anyq.pools.slurm.nodes import Node, parse_nodes
 from anyq.pools.slurm.script import update_fields, write_script
@@ -107,6 +109,17 @@ class SlurmAdapter:
         listing = await output(self._runner, ["env", "SLURM_TIME_FORMAT=%s", *squeue])
         with reading("squeue"):
             return [job for job in parse_jobs(listing, end, len(SQUEUE_FIELDS)) if self._is_ours(job)]
+
+    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
+        if not accounts:
+            return []
+        end = new_terminator()
+        columns = ",".join(f"{field}:{end}" for field in DIRECT_FIELDS)
+        argv = ["squeue", "--noheader", "--all", "--array", "--noconvert", "--states=RUNNING,CONFIGURING"]
+        argv += [f"--account={','.join(sorted(accounts))}", f"--Format={columns}"]
+        listing = await output(self._runner, argv)
+        with reading("squeue"):
+            return await asyncio.to_thread(list, parse_direct_jobs(listing, end, accounts, self._tag_prefix))
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         jobs: list[NativeJob] = []

@@ -25,13 +25,17 @@ def new_terminator() -> str:
     return f"|{secrets.token_hex(8)}|"
 
 
-def parse_jobs(listing: str, terminator: str, width: int) -> Iterator[NativeJob]:
-    """Read rows of the first `width` of SQUEUE_FIELDS, which SACCT_FIELDS correspond to."""
+def rows(listing: str, terminator: str, width: int) -> Iterator[list[str]]:
     *fields, rest = listing.split(terminator)
     if rest.strip() or len(fields) % width:
         raise ValueError(f"an incomplete row: {listing[-100:]}")
     for first in range(0, len(fields), width):
-        yield _job(*(field.strip() for field in fields[first : first + width]))
+        yield [field.strip() for field in fields[first : first + width]]
+
+
+def parse_jobs(listing: str, terminator: str, width: int) -> Iterator[NativeJob]:
+    """Read rows of the first `width` of SQUEUE_FIELDS, which SACCT_FIELDS correspond to."""
+    return (_job(*row) for row in rows(listing, terminator, width))
 
 
 def _job(native_id: str, words: str, status: str, comment: str, reason: str = "", start: str = "") -> NativeJob:
