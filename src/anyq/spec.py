@@ -102,6 +102,8 @@ class JobSpec(TypedDict, total=False):
     executables: dict[str, str]  # Scripts by absolute path. If argv[0] has changed since, this text runs instead.
     priority: int  # Higher goes first.
     nice: bool
+    preemptible: bool
+    group: str
     retries: int
     growth: float  # A retry gets this many times the memory or time that it ran out of.
     lease: int
@@ -137,6 +139,8 @@ class Overrides(TypedDict, total=False):
     fetch: list[str]
     priority: int
     nice: bool
+    preemptible: bool
+    group: str
     retries: int
     growth: float
     lease: int

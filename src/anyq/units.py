@@ -50,5 +50,12 @@ def show_seconds(seconds: float) -> str:
     return " ".join(terms[:2]) or "0s"
 
 
+def show_amount(resource: str, count: int) -> str:
+    if resource.endswith("_mib"):
+        return f"{show_mib(count)} of {resource.removesuffix('_mib')}"
+    noun = {"cpus": "core", "gpus": "GPU", "tasks": "task"}.get(resource)
+    return counted(count, noun) if noun else f"{count} {resource}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

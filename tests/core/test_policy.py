@@ -1,6 +1,6 @@
 import collections
 
-from anyq.core import forwarding, tasks
+from anyq.core import forwarding, schedule, tasks
 from anyq.core.model import Outcome
 from tests.core.world import World, node_class
 
@@ -9,19 +9,22 @@ def test_a_stream_of_small_tasks_does_not_starve_a_wide_job():
     world = World([node_class("a", cpus=4)])
     (agent,) = world.agents
     world.submit((10_000, world.shape()))
-    world.exchange()
-    wide = world.submit((1, world.shape(cpus=4)), priority=1)
-    for _ in range(4):
+    for _ in range(16):  # Each takes 40 s, and one ends every 10 s.
+        world.exchange(), world.exchange(seconds=10)
         agent.finish(min(agent.running))
-        world.exchange()
+    wide = world.submit((1, world.shape(cpus=4)), priority=1)
+    for _ in range(3):
+        world.exchange(), world.exchange(seconds=10)
+        agent.finish(min(agent.running))
+    world.exchange()
     assert [attempt.job for attempt in agent.running.values()] == [wide]
 
 
-def test_a_wide_job_idles_nothing_while_older_work_is_in_its_way():
+def test_a_wide_job_idles_nothing_that_shorter_work_can_use():
     world = World([node_class("a", cpus=4)])
     world.submit((1, world.shape()))
     world.submit((1, world.shape(cpus=4)))
-    world.submit((10, world.shape()))
+    world.submit((10, world.shape(time_s=60)))
     world.exchange()
     assert len(world.agents[0].running) == 4
 
@@ -120,8 +123,8 @@ def test_a_pass_does_not_walk_the_line_once_nothing_is_left(monkeypatch):
     world = World([node_class("a", cpus=2)])
     world.submit(*((1, world.shape(memory_mib=n)) for n in range(1, 500)))
     world.exchange()
-    turns, real = [], tasks.next_turn
-    monkeypatch.setattr(tasks, "next_turn", lambda state: turns.append(1) or real(state))
+    turns, real = [], schedule._Pass._serve
+    monkeypatch.setattr(schedule._Pass, "_serve", lambda *arguments: turns.append(1) or real(*arguments))
     world.finish_all()
     world.exchange()
     assert world.jobs[1].running == 2 and len(turns) < 10

@@ -48,7 +48,7 @@ class Agent:
             for attempt in [each for each in queue if each.id in orders.recall + orders.kill]:
                 queue.remove(attempt)
                 report.returned.append(attempt.id)
-        for shape, (count, _) in orders.open.items():
+        for shape, (count, _, _) in orders.open.items():
             for _ in range(count):
                 self._continue(shape, report)
         self.outbox.append(report)
@@ -158,9 +158,8 @@ class World:
         for key, demand in self.demands.items():
             self.state.shape(key, demand)
         jobs = [job for job in self.jobs.values() if not job.is_finished]
-        control.restore(
-            self.state, *copy.deepcopy((jobs, [each for each in self.attempts.values() if not each.outcome]))
-        )
+        attempts = [each for each in self.attempts.values() if not each.outcome]
+        control.restore(self.state, *copy.deepcopy((jobs, attempts)), self.now)
         for agent in self.agents:
             agent.is_connected = False
 
@@ -194,6 +193,7 @@ class World:
         schedule.run(state, self.now)
         self.check()
         outbox = state.take_outbox()
+        outbox.used = {}
         saved = copy.deepcopy(outbox)
         self.demands |= {key: state.shapes[key].demand for key in saved.demands}
         self.jobs |= saved.jobs

@@ -11,6 +11,7 @@ from anyq.matching import evaluator
 from anyq.matching.clauses import split
 from anyq.matching.columns import NodeGroup
 from anyq.matching.evaluator import Evaluator
+from anyq.matching.messages import Match
 
 SHARED_ADS = Path(__file__).parents[3] / "shared" / "ads"
 NAMES = ["A", "b", "Cc", "D", "Memory"]
@@ -59,7 +60,7 @@ def library_rank(mine, target):
 
 
 def agree(matcher, job, nodes):
-    answer, job_ad = matcher.match(job, explain=True), library_ad(job)
+    answer, job_ad = matcher.match(Match(job, explain=True)), library_ad(job)
     ours = np.frombuffer(answer.matches, np.bool_).tolist()
     node_ads = [library_ad(node) for node in nodes]
     assert ours == [job_ad.symmetricMatch(node) is True for node in node_ads], job
@@ -114,14 +115,14 @@ def test_a_clause_is_evaluated_once_for_each_value_that_it_reads(monkeypatch):
     nodes = [{"Name": f'"n{n}"', "Memory": str(n % 3), "Site": str(n % 2)} for n in range(600)]
     matcher = matcher_for({"Requirements": "true"}, nodes)
     for sample in range(20):
-        matcher.match({"Requirements": "Memory >= Need && Site == 1", "Need": "1", "Sample": str(sample)}, False)
+        matcher.match(Match({"Requirements": "Memory >= Need && Site == 1", "Need": "1", "Sample": str(sample)}))
     assert (calls.count("Memory >= Need"), calls.count("Site == 1")) == (3, 2)
 
 
 def test_a_verdict_that_reads_the_clock_is_not_kept():
     matcher = matcher_for({"Requirements": "true", "Now": "time()"}, [{}])
-    assert matcher.match({"Requirements": "Now > 0"}, False).is_volatile
-    assert not matcher.match({"Requirements": "1 > 0"}, False).is_volatile
+    assert matcher.match(Match({"Requirements": "Now > 0"})).is_volatile
+    assert not matcher.match(Match({"Requirements": "1 > 0"})).is_volatile
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from anyq.units import show_mib, show_seconds
 
 SHOWN_JOBS = 20
 SHOWN_ATTEMPTS = 20
-UNFINISHED_STATES = ("queued", "held", "running")
+UNFINISHED_STATES = ("queued", "held", "running", "suspended")
 
 
 def jobs_options(parser: ArgumentParser) -> None:
@@ -67,7 +67,7 @@ def show(arguments: Namespace) -> int:
             "tasks": text.tally(view["counts"]) if task is None and view["is_array"] else None,
             **text.job_fields(view),
             "after": ", ".join(f"{each['job']} ({each['until']})" for each in view["after"]),
-            **{name: view[name] for name in ("priority", "retries", "throttle")},
+            **{name: view[name] for name in ("group", "priority", "retries", "throttle")},
             **{name: text.moment(view[f"{name}_at"]) for name in ("submitted", "started", "ended")},
             "output": last.get("stdout"),
             "errors": last.get("stderr") if last.get("stderr") != last.get("stdout") else None,
@@ -132,6 +132,18 @@ def print_pools(found: list[Json]) -> None:
         print()
         heads = ("POOL", "CORE-HOURS", "BUDGET", "IN PILOTS", "OF THAT IDLE", "PILOTS")
         text.print_table(heads, [_usage_row(pool) for pool in used])
+    if lossy := [pool for pool in found if pool["drained_core_hours"] or pool["preemptions"]]:
+        print()
+        rows = [
+            (
+                each["name"],
+                f"{each['drained_core_hours']:,.3f}",
+                each["preemptions"],
+                f"{each['preempted_core_hours']:,.3f}",
+            )
+            for each in lossy
+        ]
+        text.print_table(("POOL", "CORE-HOURS IDLE IN DRAINS", "EVICTIONS", "CORE-HOURS EVICTED"), rows)
 
 
 def _usage_row(pool: Json) -> list[object]:
@@ -167,7 +179,7 @@ def nodes(arguments: Namespace) -> int:
 
 def _node_row(kind: Json) -> list[object]:
     extras = [f"{name}={count}" for name, count in kind["resources"].items()]
-    extras += [f"quarantined: {','.join(kind['quarantined'])}"] if kind["quarantined"] else []
+    extras += [f"{name}: {','.join(kind[name])}" for name in ("quarantined", "drained") if kind[name]]
     extras += [kind["attributes"].get(name, "").strip('"') for name in ("Features", "GPUTypes")]
     return [
         *(kind[column] for column in ("pool", "class", "count", "up", "cpus")),

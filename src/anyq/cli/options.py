@@ -45,6 +45,31 @@ def seconds(text: str) -> float:
     return float(text) if re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", text) else _checked(parse_seconds)(text)
 
 
+def duration(text: str) -> int:
+    return _checked(parse_seconds)(text)
+
+
+def _moment(text: str, direction: int) -> float:
+    from datetime import datetime
+
+    try:
+        if re.match(r"\s*[0-9]{4}-[0-9]{2}-", text):
+            return datetime.fromisoformat(text.strip()).timestamp()
+        if re.fullmatch(r"[0-9:\s]+", text):  # It might be a time of day.
+            raise ValueError
+        return max(0, datetime.now().timestamp() + direction * parse_seconds(text.removeprefix("+")))
+    except (ValueError, OverflowError, InputError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time; write it like '2027-03-01 08:00', or 2h") from error
+
+
+def past_moment(text: str) -> float:
+    return _moment(text, -1)
+
+
+def future_moment(text: str) -> float:
+    return _moment(text, 1)
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -62,6 +87,7 @@ def add_needs(parser: argparse.ArgumentParser, is_for_lease: bool = False) -> No
         for name in ("--pool", "--queue", "--requires"):
             add(name, action="append")
         add("--account")
+        add("--group")
         return
     add("--resource", action="append", type=_resource, metavar="NAME=N", help="a named counted resource")
     add("--time", dest="time_s", type=time, metavar="TIME", help="time limit, as in 90s, 1h30m or 2:00:00")
@@ -70,13 +96,15 @@ def add_needs(parser: argparse.ArgumentParser, is_for_lease: bool = False) -> No
     add("--whole-node", action="store_true", default=None, help="share its nodes with nothing")
     add = parser.add_argument_group("where and when").add_argument
     add("--pool", action="append", metavar="NAME", help="only this pool; repeat it, or use commas, for several")
-    add("--queue", action="append", metavar="NAME", help="on Slurm pools, only this partition")
+    add("--queue", action="append", metavar="NAME", help="a queue of the configuration, or a Slurm partition")
+    add("--group", metavar="NAME", help="whose allocation it counts against (default: your first group)")
     add("--account", help="what batch pools charge it to")
     add("--requires", action="append", metavar="EXPR", help="a ClassAd expression that a node must meet")
     add("--rank", metavar="EXPR", help="prefer nodes for which this is higher")
     add("--set", action="append", type=_attribute, metavar="ATTR=EXPR", help="an attribute of the job's ad")
     add("--priority", type=int, metavar="N", help="higher goes first (default 0)")
-    add("--nice", action="store_true", default=None, help="go after all other waiting jobs")
+    add("--nice", action="store_true", default=None, help="start only where no other job is waiting")
+    add("--preemptible", action="store_true", default=None, help="may be evicted, and so may borrow for any time")
     add("--retries", type=at_least(0), metavar="N", help="try a failed task up to N more times")
     add(
         "--grow",
@@ -125,7 +153,9 @@ def overrides(arguments: argparse.Namespace) -> Overrides:
                 f"--{option}: a task has no terminal; leave it out, and `anyq run` or `anyq logs` prints it"
             )
     found = {
-        name: given[name] for name in (*_PLAIN, "account", "after", "throttle", "growth", "lease") if name in given
+        name: given[name]
+        for name in (*_PLAIN, "account", "after", "throttle", "growth", "lease", "group", "preemptible")
+        if name in given
     }
     for option, key in (("pool", "pools"), ("queue", "queues")):
         if option in given:

@@ -31,11 +31,13 @@ def plan(arguments: Namespace) -> int:
         fields
         | {
             "partition": ", ".join(answer["queues"]),
+            "group": answer["group"],
             "account": answer["account"],
+            "usually takes": answer["expected_run_s"] and show_seconds(answer["expected_run_s"]),
             "output": answer["first_task"]["stdout"],
         }
     )
-    print()
+    print(*(["", *map(text.clean, answer["standing"])] if answer["standing"] else []), "", sep="\n")
     rows = [
         (
             pool["name"],

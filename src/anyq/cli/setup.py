@@ -57,15 +57,14 @@ def check(arguments: Namespace) -> int:
     deadline = time.monotonic() + arguments.timeout
     probes = {pool["name"]: None if pool["state"] != "up" else _probe(client, pool["name"]) for pool in pools}
     results = [_verdict(client, pool, probes[pool["name"]], deadline) for pool in pools]
-    is_good = all(result["ok"] for result in results)
+    broken = client.call("GET", "/guarantees")
+    is_good = all(result["ok"] for result in results) and not broken
     if arguments.json:
-        text.print_json({"config": client.paths.config, "ok": is_good, "pools": results})
+        text.print_json({"config": client.paths.config, "ok": is_good, "pools": results, "broken_guarantees": broken})
     else:
-        print(
-            f"{client.paths.config} is valid"
-            if os.path.exists(client.paths.config)
-            else "there is no configuration file"
-        )
+        verdict = f"promises what it cannot keep: {'; '.join(broken)}" if broken else "is valid"
+        is_there = os.path.exists(client.paths.config)
+        print(f"{client.paths.config} {verdict}" if is_there else "there is no configuration file")
         text.print_table(
             ("POOL", "RESULT", "DETAIL"),
             [(each["name"], "ok" if each["ok"] else "FAILED", each["detail"]) for each in results],
@@ -74,7 +73,7 @@ def check(arguments: Namespace) -> int:
 
 
 def _probe(client: Client, pool: str) -> Json:
-    wishes = {"name": "anyq-check", "pools": [pool], "priority": 2**30, "request": {"time_s": 60}}
+    wishes = {"name": "anyq-check", "pools": [pool], "priority": 2**30, "request": {"time_s": 60}, "preemptible": True}
     wishes |= {"inputs": [os.path.join(client.paths.state, "heartbeat")]}  # Staged, so that any pool can take it.
     spec, _ = command_job(["/bin/sh", "-c", 'echo "$ANYQ_POOL"'], wishes, client.paths.state, os.environ)  # type: ignore[arg-type]
     return client.submit(spec)

@@ -1,13 +1,23 @@
 """The scheduler's decisions. Events and the time go in, changes and orders come out; there is no I/O and no clock.
 
-state       everything that is known, and the outbox
-tasks       the life of jobs, tasks and attempts
-control     what users do to jobs
-lanes       work on agents
-forwarding  work on batch pools
-pilots      the life of pilots
-provision   how many to ask for
-budget      core-hours spent and promised
-health      nodes that fail everything
-schedule    the pass that gives waiting tasks to capacity
+state         everything that is known, and the outbox
+tasks         the life of jobs, tasks and attempts
+control       what users do to jobs
+lanes         work on agents
+forwarding    work on batch pools
+pilots        the life of pilots
+provision     how many to ask for
+budget        core-hours spent and promised
+health        nodes that fail everything
+terms, rules  a site's policy
+accounts      who holds how much
+usage         who has used how much
+lines         whose turn it is
+openings      where a task may start
+waiting       what it does when it may not
+forecast      when running tasks will end
+reservations  room that is held for a task
+preemption    who may evict whom
+drains        nodes that a person has ordered empty
+schedule      the pass that gives waiting tasks to capacity
 """

@@ -13,6 +13,12 @@ Numbers = NDArray[np.int64]
 Scores = NDArray[np.float64]
 
 UNSTATED = 2**60  # The disk of a node whose pool does not say.
+EVERY_ROW = -1
+
+
+def bits_of(mask: Mask) -> int:
+    """A set of rows as one number, which is far quicker to intersect."""
+    return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
 
 
 class Node(Struct, gc=False):
@@ -29,7 +35,10 @@ class NodeTable:
         self.total: dict[str, Numbers] = {"cpus": np.zeros(0, np.int64)}
         self.free: dict[str, Numbers] = {"cpus": np.zeros(0, np.int64)}
         self.up: Mask = np.zeros(0, np.bool_)
-        self.barred: Mask = np.zeros(0, np.bool_)  # Suspected of failing everything.
+        self.barred: Mask = np.zeros(0, np.bool_)  # Suspected of failing everything, or drained by hand.
+        self.leaving: Mask = np.zeros(0, np.bool_)
+        self.closes_at: Scores = np.zeros(0)  # For maintenance.
+        self.stirred = EVERY_ROW  # The rows that may have gained room since the last pass, as bits.
         self.ends_at: Scores = np.zeros(0)
         self.last_gamble_at: Scores = np.zeros(0)  # Until then it takes tasks of unknown length.
         self.version = 0
@@ -55,7 +64,8 @@ class NodeTable:
             if resource not in self.total:
                 self.total[resource], self.free[resource] = np.zeros((2, len(self)), np.int64)
             self.total[resource][row] = self.free[resource][row] = amount
-        self.barred[row], self.ends_at[row], self.last_gamble_at[row] = False, np.inf, np.inf
+        self.barred[row] = self.leaving[row] = False
+        self.ends_at[row] = self.last_gamble_at[row] = self.closes_at[row] = np.inf
         self.version += 1
         self.changed_in[row] = self.version
         return node
@@ -73,7 +83,7 @@ class NodeTable:
         old, extra = len(self), max(4, len(self) // 4)
         self.nodes += [None] * extra
         self._vacant += reversed(range(old, old + extra))
-        for name in ("up", "barred", "ends_at", "last_gamble_at", "changed_in"):
+        for name in ("up", "barred", "leaving", "closes_at", "ends_at", "last_gamble_at", "changed_in"):
             setattr(self, name, np.pad(getattr(self, name), (0, extra)))
         for columns in (self.total, self.free):
             for resource in columns:
@@ -92,10 +102,21 @@ class NodeTable:
     def charge(self, rows: Iterable[int], need: Amounts, times: int) -> None:
         """Take `need` from each row `times` times; a negative number gives it back."""
         for row in rows:
+            if times < 0:
+                self.stirred |= 1 << row
             for resource, amount in need.items():
                 if resource in self.free:
                     self.free[resource][row] -= amount * times
 
     def fitted(self, mask: Mask, version: int) -> Mask:
         """A verdict that was reached at `version`, for the rows as they are now."""
+        if version == self.version and len(mask) == len(self):
+            return mask
         return np.pad(mask, (0, len(self) - len(mask))) & (self.changed_in <= version)
+
+    def mask_of(self, bits: int) -> Mask:
+        packed = np.frombuffer(bits.to_bytes(len(self) // 8 + 1, "little"), np.uint8)
+        return np.unpackbits(packed, count=len(self), bitorder="little").view(np.bool_)
+
+    def free_on(self, row: int, names: Iterable[str]) -> Amounts:
+        return {name: self.free[name].item(row) for name in names}

@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Mapping
 from heapq import heappush
 
-from anyq.core import forwarding, health, inventory, lanes, ranges, tasks
-from anyq.core.model import Attempt, End, Job, Outcome, Stop, TaskState
+from anyq.core import forwarding, health, inventory, lanes, ranges, tasks, usage
+from anyq.core.capacity import EVERY_ROW
+from anyq.core.model import CREW, Attempt, End, Job, Outcome, Stop, TaskState
 from anyq.core.ranges import Ranges
 from anyq.core.state import UNKNOWN_RUN_S, State
 
 Span = tuple[int, int]
 
 
-def restore(state: State, jobs: Iterable[Job], attempts: Iterable[Attempt]) -> None:
+def restore(state: State, jobs: Iterable[Job], attempts: Iterable[Attempt], now: float) -> None:
     """Take up unfinished work. The shapes and pools must be there already."""
     for job in jobs:
         state.jobs[job.id] = job
@@ -25,7 +26,11 @@ def restore(state: State, jobs: Iterable[Job], attempts: Iterable[Attempt]) -> N
     for attempt in attempts:
         state.attempts[attempt.id] = state.attempts_of.setdefault(attempt.job, {})[attempt.id] = attempt
         if _is_forwarded(state, attempt):
-            forwarding.adopt(state.pools[attempt.pool], attempt)
+            forwarding.adopt(state, state.pools[attempt.pool], attempt, now)
+        else:
+            lanes.set_adrift(state, attempt, now)
+        if not attempt.pool.endswith(CREW):
+            usage.recall_running(state, attempt, now)
 
 
 def submit(state: State, job: Job, parents: Mapping[int, Job], now: float) -> None:
@@ -54,7 +59,7 @@ def _enter(state: State, job: Job, positions: Ranges, parents: Mapping[int, Job]
     state.jobs[job.id] = job
     tasks.put(job, TaskState.HELD if job.on_hold else TaskState.QUEUED, positions)
     for key in job.queued:
-        inventory.forget_refusals(state.shapes[key])
+        inventory.forget_refusals(state, state.shapes[key])
     if job.begin_at is not None:
         heappush(state.sleepers, (job.begin_at, job.id))
     for parent in dict(job.after):
@@ -68,6 +73,7 @@ def cancel(state: State, job: Job, span: Span, now: float) -> int:
     attempts = _attempts_in(state, job, span)
     for attempt in attempts:
         _stop(state, attempt, Stop.CANCEL)
+    state.nodes.stirred = EVERY_ROW  # Room may have been held for them.
     if idle or attempts:
         job.note, job.touched_after = "", state.counters.attempt
         tasks.changed(state, job, now)
@@ -84,7 +90,7 @@ def hold(state: State, job: Job, span: Span, now: float, note: str = "") -> int:
     for attempt in attempts:
         _stop(state, attempt, Stop.HOLD)
     job.on_hold |= span == (0, job.size)
-    job.note = note or job.note
+    job.note, state.nodes.stirred = note or job.note, EVERY_ROW
     tasks.changed(state, job, now)
     return ranges.size(idle) + len(attempts)
 
@@ -107,6 +113,7 @@ def edit(state: State, job: Job, parts: list[tuple[int, str]], now: float) -> No
     """Give tasks that have not started their new shapes, which must have verdicts. Other fields are already set."""
     state.jobs[job.id] = job
     job.revision += 1
+    state.nodes.stirred = EVERY_ROW
     queued = tasks.unqueue(job, 0, job.size)
     job.parts, job.grown = parts, {}
     tasks.put(job, TaskState.QUEUED, queued)
@@ -116,7 +123,7 @@ def edit(state: State, job: Job, parts: list[tuple[int, str]], now: float) -> No
             if not _is_forwarded(state, attempt) or job.active > (job.throttle or job.size):
                 _stop(state, attempt, Stop.RECALL)
             elif shape.key != attempt.shape:
-                forwarding.reshape(state, attempt, shape)
+                forwarding.reshape(state, attempt, shape, now)
     tasks.changed(state, job, now)
 
 
@@ -132,12 +139,12 @@ def give_up(state: State, job: Job, span: Span, now: float) -> int:
     attempts = [each for each in _attempts_in(state, job, span) if not is_in_contact(state, each)]
     for attempt in attempts:
         if _is_forwarded(state, attempt):
-            forwarding.abandon(state, state.pools[attempt.pool], attempt.id)
+            forwarding.abandon(state, state.pools[attempt.pool], attempt.id, now)
             state.outbox.for_pool(attempt.pool).sweep = True
         else:
-            lanes.abandon(state, attempt)
+            lanes.abandon(state, attempt, now)
         if attempt.started_at is None:
-            tasks.give_back(state, attempt)
+            tasks.give_back(state, attempt, now)
         else:
             tasks.finish(state, attempt, End(attempt.id, Outcome.LOST, detail="given up by its owner"), now)
     if attempts:

@@ -1,11 +1,16 @@
 """Whether a pool's nodes could ever run a shape. Dispatch, `plan` and `why` all ask here."""
 
+from bisect import bisect_left
+from collections.abc import Iterable
+
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
-from anyq.core.capacity import UNSTATED, Mask, Numbers
+from anyq.core.accounts import RESOURCES, load_of
+from anyq.core.capacity import UNSTATED, Mask, Node, Numbers, bits_of
 from anyq.core.model import Demand, PoolTerms
-from anyq.core.state import Pool, Shape, State
+from anyq.core.state import Overview, Pool, Reach, Shape, State
 from anyq.nodes import Amounts, NodeClass
 
 
@@ -26,13 +31,20 @@ class Layout(Struct, frozen=True):
     one_per_node: bool = True
 
 
-def layout(demand: Demand, terms: PoolTerms) -> Layout:
+def layout(demand: Demand, pool: Pool) -> Layout:
     total, request = demand.total(), demand.request
     pieces = request.get("nodes") or request.get("ranks", 1)
-    if pieces == 1 or not terms.spans_nodes:
+    if pieces == 1 or not pool.terms.spans_nodes:
         return Layout(total)
     piece = {name: -(-amount // pieces) for name, amount in total.items()}
-    return Layout(piece, pieces, "nodes" in request)
+    if "nodes" in request or pool.terms.forwards:
+        return Layout(piece, pieces, "nodes" in request)
+    # Agents take ranks on as few nodes as will hold them, and equally many on each.
+    most = max((pieces_per_node(Layout(piece, pieces, False), kind) for kind in pool.classes), default=0)
+    nodes = -(-pieces // max(1, min(most, request.get("ranks_per_node", most))))
+    if nodes == 1 or not most:
+        return Layout(total)
+    return Layout({name: amount * -(-pieces // nodes) for name, amount in piece.items()}, nodes)
 
 
 def may_use_pilots(demand: Demand) -> bool:
@@ -44,17 +56,17 @@ def may_use_pilots(demand: Demand) -> bool:
 
 def charge_of(demand: Demand, terms: PoolTerms) -> str:
     """Tasks share a pilot only if the pool would charge and treat them alike."""
-    return repr((demand.account or terms.account, demand.native.get(terms.kind, [])))
+    native = (terms.account_for(demand), demand.native.get(terms.kind, []))
+    return repr((demand.group, demand.owner, demand.queue, *native))
 
 
 def pool_obstacle(shape: Shape, pool: Pool) -> Obstacle | None:
     demand, terms = shape.demand, pool.terms
-    is_crew = pool.name != pool.public_name
     if demand.pools and pool.public_name not in demand.pools:
         return Obstacle("pool")
-    if demand.lease is not None and not is_crew:
+    if demand.lease is not None and not pool.is_crew:
         return Obstacle("lease")
-    if is_crew and not may_use_pilots(demand):
+    if pool.is_crew and not may_use_pilots(demand):
         return Obstacle("pilot")
     is_open_ended = "time_s" not in demand.request and (terms.mode == "forward" or not may_use_pilots(demand))
     if terms.forwards and terms.budget_core_s is not None and is_open_ended:
@@ -73,13 +85,22 @@ def pool_obstacle(shape: Shape, pool: Pool) -> Obstacle | None:
     return None
 
 
-def class_obstacle(demand: Demand, terms: PoolTerms, kind: NodeClass) -> Obstacle | None:
-    if terms.has_queues and demand.queues and kind.queue not in demand.queues:
+def partitions(demand: Demand, pool: Pool) -> list[str]:
+    """Those that bind the job in this pool. A queue of anyq's own does, only if the pool has one of its name."""
+    if not pool.terms.has_queues:
+        return []
+    is_ours_alone = demand.queue and not pool.is_crew and all(kind.queue != demand.queue for kind in pool.classes)
+    return [each for each in demand.queues if each != demand.queue] if is_ours_alone else demand.queues
+
+
+def class_obstacle(demand: Demand, pool: Pool, kind: NodeClass) -> Obstacle | None:
+    terms, queues = pool.terms, partitions(demand, pool)
+    if queues and kind.queue not in queues and not (pool.is_crew and demand.queue):
         return Obstacle("queue")
     if (kind.charge and kind.charge != charge_of(demand, terms)) or demand.lease not in (None, kind.lease):
         return Obstacle("pilot")
     capacity = {"disk_mib": UNSTATED, **kind.capacity}
-    least = layout(demand, terms).piece
+    least = layout(demand, pool).piece
     if demand.request.get("memory_per") == "node" and "nodes" not in demand.request:
         least = least | {"memory_mib": demand.request.get("memory_mib", 0)}
     for resource, amount in least.items():
@@ -95,34 +116,104 @@ def class_obstacle(demand: Demand, terms: PoolTerms, kind: NodeClass) -> Obstacl
 def pieces_per_node(plan: Layout, kind: NodeClass) -> int:
     if plan.one_per_node:
         return 1
-    return min(kind.capacity.get(resource, UNSTATED) // amount for resource, amount in plan.piece.items())
+    return min(({"disk_mib": UNSTATED} | kind.capacity).get(name, 0) // amount for name, amount in plan.piece.items())
 
 
 def rows_by_queue(shape: Shape, pool: Pool, matches: Mask) -> dict[str | None, tuple[list[Numbers], int]]:
     """The rows that can take a piece, and how many pieces they take together. A task cannot span queues."""
-    plan = layout(shape.demand, pool.terms)
+    plan = layout(shape.demand, pool)
     found: dict[str | None, tuple[list[Numbers], int]] = {}
     for kind, rows in zip(pool.classes, pool.class_rows, strict=True):
-        if class_obstacle(shape.demand, pool.terms, kind) is None:
+        if class_obstacle(shape.demand, pool, kind) is None:
             earlier, pieces = found.get(kind.queue, ([], 0))
             matching = rows[matches[rows]]
             found[kind.queue] = ([*earlier, matching], pieces + len(matching) * pieces_per_node(plan, kind))
     return found
 
 
+def overview(state: State) -> Overview:
+    table = state.nodes
+    if state.overview.version != table.version:
+        view = state.overview = Overview(table.version)
+        view.on_agent, is_kept, is_machine = np.zeros((3, len(table)), np.bool_)
+        view.pools, view.pool_of = list(state.pools.values()), np.zeros(len(table), np.int64)
+        view.has_deadlines = bool(np.isfinite(table.ends_at[table.total["cpus"] > 0]).any())
+        for number, pool in enumerate(view.pools):
+            view.on_agent[pool.rows], view.pool_of[pool.rows] = not pool.terms.forwards, number
+            is_kept[pool.rows] = pool.keeps_guarantees
+            is_machine[[rows[0] for rows in pool.rows_by_name.values()]] = not pool.is_crew
+        view.time_limits = sorted({kind.max_time_s or 0 for pool in state.pools.values() for kind in pool.classes})
+        columns = [table.total.get(name, np.zeros(len(table), np.int64)) for name in RESOURCES[:3]]
+        totals = [int(column[is_machine].sum()) for column in columns]
+        state.books.capacity = [int(column[is_machine & is_kept].sum()) for column in columns]
+        state.books.cores_per = [1.0, *(totals[0] / total if total else 0 for total in totals[1:])]
+    return state.overview
+
+
 def fitting(state: State, shape: Shape) -> Mask:
     """The rows that could run the shape, were they empty. Rows that the verdict has not seen do not count."""
-    if shape.fits_version != state.nodes.version:
-        shape.fits = np.zeros(len(state.nodes), np.bool_)
-        shape.fits_version = state.nodes.version
-        if shape.verdict:
-            matches = state.nodes.fitted(shape.verdict.matches, shape.verdict.version)
-            for pool in state.pools.values():
-                if pool_obstacle(shape, pool) is None:
-                    for rows, pieces in rows_by_queue(shape, pool, matches).values():
-                        shape.fits[np.concatenate(rows)] = pieces >= layout(shape.demand, pool.terms).pieces
-    return shape.fits
+    return reach(state, shape).mask
 
 
-def reconsider(shape: Shape) -> None:
-    shape.fits_version = -1
+def reach(state: State, shape: Shape) -> Reach:
+    if shape.reach_version != state.nodes.version:
+        view, verdict, demand = overview(state), shape.verdict, shape.demand
+        matches = np.zeros(len(state.nodes), np.bool_)
+        if verdict:
+            matches = state.nodes.fitted(verdict.matches, verdict.version)
+        # Most shapes differ only in ways that no node cares about.
+        request = demand.request.copy()
+        if "time_s" in request:
+            request["time_s"] = bisect_left(view.time_limits, request["time_s"])
+        alike = replace(demand, request=request, requirements=None, rank=None, attributes={})
+        alike = alike if state.batch_pools else replace(alike, owner="", group="")
+        key = (alike.text(), matches.tobytes(), *shape.refused, *(verdict.refusals if verdict else ()))
+        shape.reach = view.reaches.get(key) or view.reaches.setdefault(key, _find_reach(state, shape, matches))
+        shape.reach_version = state.nodes.version
+        if len(shape.reach.rows) and shape.takes_all:
+            node = state.nodes[shape.reach.rows[0]]
+            plan = layout(demand, state.pools[node.pool])
+            shape.load = load_of([shape.need_on(node.kind, plan.piece)] * (plan.pieces if plan.one_per_node else 1))
+    return shape.reach
+
+
+def _find_reach(state: State, shape: Shape, matches: Mask) -> Reach:
+    mask, view = np.zeros(len(state.nodes), np.bool_), overview(state)
+    for pool in state.pools.values():
+        if pool.classes and pool_obstacle(shape, pool) is None:
+            for rows, pieces in rows_by_queue(shape, pool, matches).values():
+                mask[np.concatenate(rows)] = pieces >= layout(shape.demand, pool).pieces
+    bits = bits_of(mask)
+    if bits not in view.reaches:
+        batch_pools = [pool for pool in state.batch_pools if mask[pool.rows].any()]
+        found = view.reaches[bits] = Reach(mask, bits, np.flatnonzero(mask & view.on_agent), batch_pools)
+        found.cpus = int(state.nodes.total["cpus"][mask].sum())
+    return view.reaches[bits]
+
+
+def need_on_agent(state: State, shape: Shape, node: Node) -> Amounts:
+    """What one task holds on this node."""
+    if not shape.may_span:
+        return shape.need_on(node.kind)
+    plan = layout(shape.demand, state.pools[node.pool])
+    need = shape.need_on(node.kind, plan.piece)
+    # Only a task's first agent hands it particular GPUs, so on the others none may be left to anybody else.
+    return need | {"gpus": node.kind.capacity["gpus"]} if plan.pieces > 1 and "gpus" in need else need
+
+
+def first_gang(state: State, shape: Shape, rows: Iterable[int]) -> list[int]:
+    """The first of these agents' rows that are in one pool and enough for one task."""
+    gangs: dict[str, list[int]] = {}
+    for row in rows:
+        pool = state.pools[state.nodes[row].pool]
+        gang = gangs.setdefault(pool.name, [])
+        gang.append(row)
+        if not shape.may_span or len(gang) == layout(shape.demand, pool).pieces:
+            return gang
+    return []
+
+
+def reconsider(state: State, shape: Shape) -> None:
+    shape.reach_version = -1
+    if state.waiting.get(shape.key) is shape:
+        state.arrivals[shape.key] = shape

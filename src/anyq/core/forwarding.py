@@ -5,9 +5,11 @@ A pool's free capacity is an estimate. Each survey resets it, and in between our
 
 from collections.abc import Mapping
 
+import msgspec
 import numpy as np
 
-from anyq.core import budget, fit, health, inventory, placement, tasks
+from anyq.core import budget, fit, health, inventory, placement, tasks, usage
+from anyq.core.accounts import RESOURCES
 from anyq.core.model import Attempt, End, Job, Stop
 from anyq.core.placement import Holding
 from anyq.core.state import Forward, Pool, Shape, State
@@ -40,19 +42,28 @@ def _is_slow(pool: Pool, now: float) -> bool:
     return now - max(pool.last_taken_at, pool.forwards[min(pool.unsent)].attempt.assigned_at) > SLOW_S
 
 
-def has_backlog_room(pool: Pool, now: float) -> bool:
+def may_take_more(pool: Pool, now: float) -> bool:
     backlog = sum(not each.holding for pending in pool.pending.values() for each in pending.values())
     return backlog < pool.terms.backlog and vacancies(pool, now) > 0
 
 
-def overtake(state: State, pool: Pool, job: Job, shape: Shape) -> None:
-    """Take jobs of lower priority out of the backlog. They go in again behind this one."""
-    fits = fit.fitting(state, shape)[pool.rows]
-    for key, pending in pool.pending.items():
-        lesser = [each.attempt for each in pending.values() if not each.holding and each.attempt.job > 0]
-        lesser = [each for each in lesser if not each.stop and state.jobs[each.job].order[:2] > job.order[:2]]
-        if lesser and job.id > 0 and (fits & fit.fitting(state, state.shapes[key])[pool.rows]).any():
-            for attempt in lesser:
+def overtake(state: State, pool: Pool, job: Job, shape: Shape, is_entitled: bool) -> None:
+    """Take lesser jobs out of the backlog. They go in again behind this one."""
+    fits, ours = fit.fitting(state, shape)[pool.rows], state.books.payer(shape.demand)
+    for key, pending in pool.pending.items() if job.id > 0 else ():
+        other = state.shapes[key]
+        theirs = state.books.payer(other.demand)
+        if not (fits & fit.fitting(state, other)[pool.rows]).any():
+            continue
+        for attempt in [each.attempt for each in reversed(pending.values()) if not each.holding]:
+            rival = state.jobs[attempt.job]
+            if rival.nice != job.nice or ours.priority != theirs.priority:
+                is_lesser = (not rival.nice, theirs.priority) < (not job.nice, ours.priority)
+            elif ours.member is theirs.member:
+                is_lesser = rival.priority < job.priority
+            else:
+                is_lesser = is_entitled and ours.group is not theirs.group and theirs.group.is_borrowing(other.load)
+            if is_lesser and not attempt.stop and (rival.id > 0 or ours.group is not theirs.group):
                 stop(state, attempt, Stop.RECALL)
 
 
@@ -90,12 +101,16 @@ def landing_rows(state: State, shape: Shape, pool: Pool, holding: Holding) -> li
 
 def send(state: State, pool: Pool, job: Job, shape: Shape, holding: Holding, now: float) -> None:
     (attempt,) = tasks.assign(state, job, shape, 1, pool.name, None, now)
-    _expect(state, adopt(pool, attempt), holding, now)
+    if shape.whole_node:  # Which nodes it gets is the pool's affair.
+        attempt.nodes = msgspec.json.encode({"": dict(zip(RESOURCES[:3], shape.load, strict=False))}).decode()
+    _expect(state, adopt(state, pool, attempt, now), holding, now)
     state.outbox.for_pool(pool.name).submit.append((attempt, landing_rows(state, shape, pool, holding)))
 
 
-def adopt(pool: Pool, attempt: Attempt) -> Forward:
-    forward = pool.forwards[attempt.id] = Forward(attempt)
+def adopt(state: State, pool: Pool, attempt: Attempt, now: float) -> Forward:
+    claim = tasks.claim_in(pool, state.shapes[attempt.shape], usage.load_of_attempt(state, attempt))
+    forward = pool.forwards[attempt.id] = Forward(attempt, claim)
+    state.books.set(claim, 1, attempt.started_at is not None, now)
     if attempt.started_at is None:
         pool.pending.setdefault(attempt.shape, {})[attempt.id] = forward
         if attempt.native_id is None:
@@ -109,17 +124,18 @@ def stop(state: State, attempt: Attempt, why: Stop) -> None:
     state.outbox.for_pool(attempt.pool).stop.append(attempt)
 
 
-def reshape(state: State, attempt: Attempt, shape: Shape) -> None:
+def reshape(state: State, attempt: Attempt, shape: Shape, now: float) -> None:
     """Let a pending job follow an edit: in place if the pool still fits it."""
     pool = state.pools[attempt.pool]
-    rows = landing_rows(state, shape, pool, [])
-    if attempt.native_id is None or not rows:
+    rows, books = landing_rows(state, shape, pool, []), state.books
+    payer, before = books.payer(shape.demand), pool.forwards[attempt.id].claim.demand
+    is_charged_alike = payer is books.payer(before) and not payer.capped and not books.horizons
+    if attempt.native_id is None or not rows or not is_charged_alike:
         stop(state, attempt, Stop.RECALL)
         return
-    _expect(state, pool.forwards[attempt.id], [], 0)
-    _no_longer_pending(state, pool, pool.forwards[attempt.id])
+    abandon(state, pool, attempt.id, now)
     attempt.shape = shape.key
-    adopt(pool, attempt)
+    adopt(state, pool, attempt, now)
     state.outbox.attempts[attempt.id] = attempt
     state.outbox.for_pool(pool.name).update.append((attempt, rows))
 
@@ -177,34 +193,35 @@ def started(state: State, pool: Pool, attempt: Attempt, node: str, at: float, no
     pool.recent_starts, pool.last_start_at, pool.setbacks = _recent_starts(pool, now) + 1, now, 0
     pool.stalled.discard(shape.key)
     _no_longer_pending(state, pool, forward)
-    if node in pool.rows_by_name and fit.layout(shape.demand, pool.terms).pieces == 1:
+    if node in pool.rows_by_name and fit.layout(shape.demand, pool).pieces == 1:
         row = pool.rows_by_name[node][0]
         _expect(state, forward, [(row, shape.need_on(state.nodes[row].kind))], now)
     attempt.node = node
+    state.books.set(forward.claim, 1, 1, now)
     tasks.start(state, attempt, at)
 
 
 def ended(state: State, pool: Pool, end: End, now: float) -> None:
-    attempt = abandon(state, pool, end.attempt)
+    attempt = abandon(state, pool, end.attempt, now)
     job = tasks.finish(state, attempt, end, now)
     budget.spend(state, pool, attempt)
     if attempt.node and not job.pilot:
         shape, is_quick = state.shapes[attempt.shape], (attempt.ended_at or now) - (attempt.started_at or now) < 60
         shape.quick_forwards = shape.quick_forwards + 1 if is_quick and not end.exit_code else 0
-        health.note(health.record_of(state, pool.name, attempt.node), attempt)
+        health.note(state, health.record_of(state, pool.name, attempt.node), attempt)
         health.judge(state, (pool.name, attempt.node), now)
     tasks.changed(state, job, now)
 
 
 def withdrawn(state: State, pool: Pool, attempt: Attempt, now: float) -> None:
     """The attempt lost its gate to us, so it has not run and never will."""
-    tasks.changed(state, tasks.give_back(state, abandon(state, pool, attempt.id)), now)
+    tasks.changed(state, tasks.give_back(state, abandon(state, pool, attempt.id, now), now), now)
 
 
 def refused(state: State, pool: Pool, shape: Shape, reason: str, now: float) -> None:
     """Keep the shape from this pool for a while. If that leaves it none, its jobs need a person."""
     shape.refused[pool.name] = (reason, now)
-    fit.reconsider(shape)
+    fit.reconsider(state, shape)
     if fit.fitting(state, shape).any() or not all(each.is_described for each in state.pools.values()):
         return
     unsent = [each.attempt for each in pool.pending.get(shape.key, {}).values() if each.attempt.native_id is None]
@@ -245,9 +262,10 @@ def move(state: State, forward: Forward, holding: Holding, now: float) -> None:
     stop(state, forward.attempt, Stop.RECALL)
 
 
-def abandon(state: State, pool: Pool, number: int) -> Attempt:
+def abandon(state: State, pool: Pool, number: int, now: float) -> Attempt:
     """Stop expecting anything of an attempt from its pool."""
     forward = pool.forwards.pop(number)
+    state.books.set(forward.claim, 0, 0, now)
     _no_longer_pending(state, pool, forward)
     _expect(state, forward, [], 0)
     return forward.attempt

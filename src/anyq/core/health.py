@@ -5,7 +5,10 @@ more work while other hosts show how the same jobs do there. If they succeed, th
 are undone; if they fail too, or there is no other host to ask, it goes on.
 """
 
+from functools import lru_cache
+
 from anyq.core import tasks
+from anyq.core.capacity import EVERY_ROW
 from anyq.core.model import Attempt, Outcome, TaskState, host_name, public_name
 from anyq.core.state import Record, State
 from anyq.units import counted
@@ -18,6 +21,7 @@ QUARANTINE_S = 3600
 UNDECIDED = float("inf")
 
 
+@lru_cache(maxsize=100_000)
 def key_of(pool: str, node: str) -> tuple[str, str]:
     return public_name(pool), host_name(node).rpartition("@")[2]
 
@@ -27,7 +31,9 @@ def record_of(state: State, pool: str, node: str) -> Record:
     return state.hosts.get(key) or state.hosts.setdefault(key, Record())
 
 
-def note(record: Record, attempt: Attempt) -> None:
+def note(state: State, record: Record, attempt: Attempt) -> None:
+    if attempt.job not in record.done and attempt.job not in record.failed:
+        state.records_of.setdefault(attempt.job, {})[id(record)] = record
     if attempt.result is TaskState.DONE:
         record.done[attempt.job] = record.done.get(attempt.job, 0) + 1
         if record.streak:
@@ -107,18 +113,17 @@ def _undo_failures(state: State, record: Record, now: float) -> None:
 
 
 def mark(state: State) -> None:
-    """Bar the rows of the suspects, and no others."""
-    if state.suspects or state.nodes.barred.any():
-        state.nodes.barred[:] = [
-            node is not None and key_of(node.pool, node.name) in state.suspects for node in state.nodes.nodes
-        ]
+    """Bar the rows of the suspects and of the hosts that are drained by hand, and no others."""
+    table, hosts = state.nodes, state.closed.union(state.suspects)
+    if hosts or table.barred.any():
+        table.barred[:] = [node is not None and key_of(node.pool, node.name) in hosts for node in table.nodes]
+        table.stirred = EVERY_ROW
 
 
 def forget(state: State, jobs: set[int]) -> None:
-    for record in state.hosts.values():
-        for job in jobs:
+    for job in jobs:
+        for record in state.records_of.pop(job, {}).values():
             record.done.pop(job, None)
-            record.failed.pop(job, None)
-        if record.streak:
-            record.streak = [attempt for attempt in record.streak if attempt.job not in jobs]
-            record.judged = min(record.judged, len(record.streak))
+            if record.failed.pop(job, None) and record.streak:
+                record.streak = [attempt for attempt in record.streak if attempt.job != job]
+                record.judged = min(record.judged, len(record.streak))

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from anyq.core import fit, placement, tasks
 from anyq.core.model import CREW, PoolTerms
 from anyq.core.state import Pool, Shape, State, Verdict
+from anyq.core.terms import SiteTerms
 from anyq.nodes import NodeClass
 
 REFUSAL_LASTS_S = 600
@@ -25,6 +26,18 @@ def configure(state: State, terms: list[PoolTerms]) -> None:
     for each in terms:
         state.pools[each.name].terms = each
         state.pools[each.name].is_described |= each.kind == "agents" or each in crews
+    state.batch_pools = [pool for pool in state.pools.values() if pool.terms.forwards]
+    state.nodes.version += 1
+
+
+def set_policy(state: State, terms: SiteTerms, now: float) -> None:
+    """Verdicts have the answers to the site's expressions, so they all go out of date."""
+    state.reserved, state.books = {}, state.books.under(terms, now)
+    for shape in state.shapes.values():
+        for reservation in shape.reservations:
+            if reservation.claim:
+                state.books.set(reservation.claim, 0, 0, now)
+        shape.reservations, shape.rulings = [], {}
     state.nodes.version += 1
 
 
@@ -55,7 +68,7 @@ def matched(state: State, shape: Shape, verdict: Verdict) -> None:
     shape.verdict = verdict
     state.has_node_ranks |= verdict.node_rank is not None
     state.rematch_at = min(state.rematch_at, verdict.expires_at or math.inf)
-    fit.reconsider(shape)
+    fit.reconsider(state, shape)
 
 
 def unmatchable(state: State, shape: Shape, reason: str, now: float) -> None:
@@ -85,11 +98,11 @@ def may_be_unmatched(state: State, now: float) -> bool:
     return state.matched_version != state.nodes.version or now >= state.rematch_at
 
 
-def forget_refusals(shape: Shape, before: float = float("inf")) -> None:
+def forget_refusals(state: State, shape: Shape, before: float = float("inf")) -> None:
     for pool, (_, refused_at) in list(shape.refused.items()):
         if refused_at < before:
             del shape.refused[pool]
-            fit.reconsider(shape)
+            fit.reconsider(state, shape)
 
 
 def is_settling(state: State, now: float) -> bool:

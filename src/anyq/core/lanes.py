@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 
+import msgspec
 from msgspec import Struct
 
-from anyq.core import health, inventory, placement, tasks
+from anyq.core import fit, health, inventory, placement, tasks, usage
+from anyq.core.accounts import load_of
 from anyq.core.model import CREW, Attempt, End, Job, Outcome, Stop
 from anyq.core.state import UNKNOWN_RUN_S, Agent, Lane, Shape, State
-from anyq.nodes import NodeClass
+from anyq.nodes import Amounts, NodeClass
 
 AHEAD_S = 0.25  # Enough work to keep slots busy while a report is committed and answered.
 MAX_AHEAD = 4000
@@ -20,6 +22,7 @@ class Report(Struct, kw_only=True):
     ended: list[End] = []
     finishing: list[End] = []  # Ended, but not until their files are home. `deliver` follows.
     returned: list[int] = []
+    suspended: list[int] = []
     closed: dict[str, int] = {}  # Slots, by shape.
     is_draining: bool = False
     lag_s: float | None = None
@@ -30,6 +33,7 @@ class Holdings(Struct, kw_only=True):
 
     booted_at: float
     running: list[tuple[int, float]] = []
+    suspended: list[int] = []
     queued: list[int] = []
     ended: list[End] = []
     finishing: list[End] = []
@@ -38,8 +42,38 @@ class Holdings(Struct, kw_only=True):
     age_s: float = 0  # ...and has had.
 
 
-def lane_of(agent: Agent, shape: Shape, now: float) -> Lane:
-    return agent.lanes.get(shape.key) or agent.lanes.setdefault(shape.key, Lane(agent, shape, now))
+def lane_of(state: State, agent: Agent, shape: Shape, now: float) -> Lane:
+    if shape.key not in agent.lanes:
+        pool, need = state.pools[agent.node.pool], fit.need_on_agent(state, shape, agent.node)
+        load = load_of([need] * (fit.layout(shape.demand, pool).pieces if shape.may_span else 1))
+        agent.lanes[shape.key] = Lane(agent, shape, need, tasks.claim_in(pool, shape, load), now)
+    return agent.lanes[shape.key]
+
+
+def book(state: State, lane: Lane, now: float) -> None:
+    """After its slots have changed."""
+    shape, suspended = lane.shape, sum(each.suspended_at is not None for each in lane.preempted.values())
+    state.books.set(lane.claim, max(0, lane.slots - len(lane.preempted)), max(0, lane.slots - suspended), now)
+    if lane.slots:
+        shape.lanes[lane], state.holders[shape.key] = None, shape
+    elif shape.lanes.pop(lane, True) is None and not shape.lanes:
+        del state.holders[shape.key]
+
+
+def _drop(state: State, agent: Agent, now: float) -> None:
+    state.dozing.pop(agent, None)
+    for lane in agent.lanes.values():
+        state.fed.pop(lane, None)
+        lane.slots = 0
+        book(state, lane, now)
+
+
+def set_adrift(state: State, attempt: Attempt, now: float) -> None:
+    """Charge an attempt whose agent has not called yet."""
+    if attempt.started_at is not None and attempt.suspended_at is None and attempt.pool in state.pools:
+        load = usage.load_of_attempt(state, attempt)
+        state.adrift[attempt.id] = tasks.claim_in(state.pools[attempt.pool], state.shapes[attempt.shape], load)
+        state.books.set(state.adrift[attempt.id], 1, 1, now)
 
 
 def open_slots(state: State, lane: Lane, count: int, now: float) -> None:
@@ -47,13 +81,22 @@ def open_slots(state: State, lane: Lane, count: int, now: float) -> None:
     lane.moved_at = now
     state.nodes.charge([lane.agent.node.row], lane.need, count)
     opening = state.outbox.for_agent(lane.agent.key).open
-    opening[lane.shape.key] = (opening.get(lane.shape.key, (0, 0))[0] + count, lane.need.get("gpus", 0))
+    count += opening[lane.shape.key][0] if lane.shape.key in opening else 0
+    opening[lane.shape.key] = (count, lane.need.get("gpus", 0), lane.shape.whole_node)
+    book(state, lane, now)
 
 
-def give(state: State, lane: Lane, job: Job, count: int, now: float) -> None:
+def give(state: State, lane: Lane, job: Job, count: int, now: float, peers: Collection[Agent] = ()) -> None:
+    """A task that has `peers` holds its share of their nodes too, from the same moment and until it is over."""
     attempts = tasks.assign(state, job, lane.shape, count, *lane.agent.key, now)
     lane.attempts.update({attempt.id: attempt for attempt in attempts})
     lane.agent.idle_since = None
+    if peers or lane.shape.whole_node:
+        needs = {peer: fit.need_on_agent(state, lane.shape, peer.node) for peer in (lane.agent, *peers)}
+        for attempt in attempts:
+            attempt.nodes = msgspec.json.encode({each.node.name: need for each, need in needs.items()}).decode()
+            for peer in peers:
+                _host(state, peer, attempt, needs[peer])
     if pilot := lane.agent.pilot:
         for attempt in attempts:
             attempt.native_id = pilot.native_id
@@ -62,10 +105,15 @@ def give(state: State, lane: Lane, job: Job, count: int, now: float) -> None:
         state.fed[lane] = None
 
 
+def _host(state: State, agent: Agent, attempt: Attempt, need: Amounts) -> None:
+    agent.guests[attempt.id] = (attempt, need)
+    state.nodes.charge([agent.node.row], need, 1)
+
+
 def appetite(lane: Lane) -> int:
     """How many more attempts the lane should fetch ahead."""
     run_s = lane.shape.run_s
-    if run_s > short_s(lane) or not lane.slots or lane.recalling:
+    if lane.shape.may_span or run_s > short_s(lane) or not lane.slots or lane.recalling or lane.preempted:
         return 0
     ahead_s = AHEAD_S + 1.5 * lane.agent.lag_s
     return min(MAX_AHEAD, lane.slots * (1 + int(ahead_s / max(run_s, 1e-6)))) - lane.surplus
@@ -87,9 +135,47 @@ def stop(state: State, attempt: Attempt, why: Stop) -> None:
     if agent is not None and (lane := _lane_with(agent, attempt)):
         lane.recalling += attempt.stop is None and attempt.started_at is None
         orders = state.outbox.for_agent(agent.key)
-        (orders.kill if why is Stop.CANCEL else orders.recall).append(attempt.id)
+        if why is Stop.EVICT:
+            terms = state.books.terms.preemption
+            orders.evict.append((attempt.id, terms.signal, terms.grace_s))
+        else:
+            {Stop.CANCEL: orders.kill, Stop.SUSPEND: orders.suspend}.get(why, orders.recall).append(attempt.id)
     attempt.stop = why
     state.outbox.attempts[attempt.id] = attempt
+
+
+def preempt(state: State, attempt: Attempt, how: Stop, reason: str, now: float) -> None:
+    attempt.detail = reason
+    stop(state, attempt, how)
+    agent = state.agents.get((attempt.pool, attempt.node or ""))
+    if agent is not None and attempt.started_at is not None and (lane := _lane_with(agent, attempt)):
+        lane.preempted[attempt.id] = attempt
+        recall_surplus(state, lane, max(0, lane.surplus))  # Or the slot might go on with one of those.
+        book(state, lane, now)
+
+
+def _suspended(state: State, lane: Lane, attempt: Attempt, now: float) -> None:
+    """Its cores are free, and nothing else that it has."""
+    if attempt.suspended_at is None:
+        tasks.suspend(state, attempt, now)
+    lane.preempted[attempt.id] = lane.agent.suspended[attempt.id] = attempt
+    state.dozing[lane.agent] = None
+    state.nodes.charge([lane.agent.node.row], {"cpus": lane.need["cpus"]}, -1)
+    book(state, lane, now)
+
+
+def resume(state: State, lane: Lane, attempt: Attempt, now: float) -> None:
+    attempt.stop = attempt.detail = None
+    tasks.resume(state, attempt, now)
+    _end_preemption(state, lane, attempt, now)
+    state.outbox.for_agent(lane.agent.key).resume.append(attempt.id)
+
+
+def _end_preemption(state: State, lane: Lane, attempt: Attempt, now: float) -> None:
+    del lane.preempted[attempt.id]
+    if lane.agent.suspended.pop(attempt.id, None):
+        state.nodes.charge([lane.agent.node.row], {"cpus": lane.need["cpus"]}, 1)
+    book(state, lane, now)
 
 
 def connected(
@@ -99,17 +185,18 @@ def connected(
     pool, (name,) = state.pools[pool_name], kind.nodes
     key = (pool_name, name)
     if key in state.agents:
-        for lane in state.agents[key].lanes.values():
-            state.fed.pop(lane, None)
+        _drop(state, state.agents[key], now)
     state.outbox.agents.pop(key, None)
     placement.release_moves(state)
-    inventory.set_classes(state, pool, [*(each for each in pool.classes if name not in each.nodes), kind])
+    if name not in pool.rows_by_name or state.nodes[pool.rows_by_name[name][0]].kind != kind:
+        inventory.set_classes(state, pool, [*(each for each in pool.classes if name not in each.nodes), kind])
     agent = state.agents[key] = Agent(state.nodes[pool.rows_by_name[name][0]])
     for resource, column in state.nodes.free.items():
         column[agent.node.row] = state.nodes.total[resource][agent.node.row]
-    state.nodes.up[agent.node.row] = True
+    state.nodes.up[agent.node.row], state.nodes.leaving[agent.node.row] = True, False
     agent.pilot, pool.problem = pilot, None
     if holdings.life_s is not None:
+        fit.overview(state).has_deadlines = True
         ends_at = state.nodes.ends_at[agent.node.row] = now + holdings.life_s
         state.nodes.last_gamble_at[agent.node.row] = ends_at - min(GAMBLE_S, (holdings.life_s + holdings.age_s) / 2)
     health.mark(state)
@@ -117,15 +204,25 @@ def connected(
     running = {attempt for attempt, _ in holdings.running}
     has = running.union(holdings.queued, (end.attempt for end in holdings.ended + holdings.finishing))
     ours = {attempt.id: attempt for attempt in state.attempts.values() if (attempt.pool, attempt.node) == key}
+    for attempt in state.attempts.values():
+        if attempt.nodes and attempt.pool == pool_name and attempt.node != name and name in attempt.holding():
+            _host(state, agent, attempt, attempt.holding()[name])
     lost, never_arrived = [], []
     for attempt in ours.values():
-        lane = lane_of(agent, state.shapes[attempt.shape], now)
+        if attempt.id in state.adrift:
+            state.books.set(state.adrift.pop(attempt.id), 0, 0, now)
+        lane = lane_of(state, agent, state.shapes[attempt.shape], now)
         lane.attempts[attempt.id] = attempt
         lane.recalling += attempt.stop is not None and attempt.started_at is None
         state.fed[lane] = None
         if attempt.id in running:
             lane.slots += 1
             state.nodes.charge([agent.node.row], lane.need, 1)
+            if attempt.stop in (Stop.EVICT, Stop.SUSPEND):
+                lane.preempted[attempt.id] = attempt
+            book(state, lane, now)
+        if attempt.id in holdings.suspended and attempt.stop is None:  # The order to resume did not arrive.
+            state.outbox.for_agent(key).resume.append(attempt.id)
         if attempt.id in has:
             if attempt.stop is not None:
                 stop(state, attempt, attempt.stop)
@@ -138,7 +235,7 @@ def connected(
     if fenced := sorted(running.union(holdings.queued).difference(ours)):
         state.outbox.for_agent(key).kill.extend(fenced)
     report = Report(started=holdings.running, ended=holdings.ended + lost, finishing=holdings.finishing)
-    report.returned, report.is_draining = never_arrived, holdings.is_draining
+    report.returned, report.suspended, report.is_draining = never_arrived, holdings.suspended, holdings.is_draining
     reported(state, key, report, now)
 
 
@@ -151,6 +248,7 @@ def disconnected(state: State, key: tuple[str, str]) -> None:
 def reported(state: State, key: tuple[str, str], report: Report, now: float) -> None:
     agent = state.agents[key]
     touched: dict[int, Job] = {}
+    state.nodes.stirred |= 1 << agent.node.row
     agent.lag_s = agent.lag_s if report.lag_s is None else report.lag_s
     if report.is_draining and not agent.is_draining:
         drain(state, agent)
@@ -162,20 +260,28 @@ def reported(state: State, key: tuple[str, str], report: Report, now: float) -> 
             lane.recalling -= attempt.stop is not None
             lane.moved_at = now
             tasks.start(state, attempt, at)
+    for number in report.suspended:
+        attempt = state.attempts.get(number)
+        if attempt and attempt.stop and number not in agent.suspended and (lane := _lane_with(agent, attempt)):
+            _suspended(state, lane, attempt, now)
     _vacate(state, agent, report.finishing, now)
     ended = _vacate(state, agent, report.ended, now)
     for number in report.returned:
         attempt = state.attempts.get(number)
         if attempt is not None and (lane := _lane_with(agent, attempt)):
-            _leave(lane, attempt)
-            touched[attempt.job] = tasks.give_back(state, attempt)
+            _leave(state, lane, attempt, now)
+            touched[attempt.job] = tasks.give_back(state, attempt, now)
     for shape, count in report.closed.items():
         if lane := agent.lanes.get(shape):
             count = min(count, lane.slots)
             lane.slots -= count
             state.nodes.charge([agent.node.row], lane.need, -count)
-            state.fed[lane] = None
-    agent.lanes = {shape: lane for shape, lane in agent.lanes.items() if lane.slots or lane.attempts}
+            book(state, lane, now)
+            if lane.attempts:
+                state.fed[lane] = None
+            if lane.need["cpus"] > 1:
+                state.vacated[agent] = lane
+            _drop_if_empty(lane)
     if agent.pilot and (report.started or report.ended or report.finishing):
         job = state.jobs[agent.pilot.job]
         if job.pilot and agent.pilot.id not in job.pilot.worked:
@@ -190,12 +296,14 @@ def _vacate(state: State, agent: Agent, ends: list[End], now: float) -> list[End
     for end in ends:
         attempt = state.attempts.get(end.attempt)
         if attempt is not None and (lane := _lane_with(agent, attempt)):
-            _leave(lane, attempt)
+            _leave(state, lane, attempt, now)
             lane.moved_at = now
             news.append(end)
             if end.exit_code == 0 and end.ended_at and end.started_at:  # Or a node that fails all would be fed fastest.
                 run_s, usual_s = end.ended_at - end.started_at, lane.shape.run_s
                 lane.shape.run_s = run_s if usual_s == UNKNOWN_RUN_S else usual_s + (run_s - usual_s) / 16
+                if lane.shape.run_s <= short_s(lane):
+                    state.brisk[lane.shape.key] = lane.shape
     return news
 
 
@@ -204,8 +312,10 @@ def _finish(state: State, key: tuple[str, str], ends: list[End], touched: dict[i
         record, busy_core_s = health.record_of(state, *key), 0.0
         for end in ends:
             attempt = state.attempts[end.attempt]
+            if attempt.nodes and end.exit_code and end.outcome is Outcome.EXITED and _has_lost_a_peer(state, attempt):
+                end.outcome, end.detail = Outcome.LOST, "it failed while one of its nodes was out of contact"
             touched[attempt.job] = tasks.finish(state, attempt, end, now)
-            health.note(record, attempt)
+            health.note(state, record, attempt)
             busy_core_s += ((end.ended_at or now) - (attempt.started_at or now)) * state.shapes[attempt.shape].need[
                 "cpus"
             ]
@@ -217,9 +327,14 @@ def _finish(state: State, key: tuple[str, str], ends: list[End], touched: dict[i
         tasks.changed(state, job, now)
 
 
+def _has_lost_a_peer(state: State, attempt: Attempt) -> bool:
+    peers = [state.agents.get((attempt.pool, name)) for name in attempt.holding() if name != attempt.node]
+    return not all(peer and state.nodes.up[peer.node.row] for peer in peers)
+
+
 def drain(state: State, agent: Agent) -> None:
     """Give it nothing more, and let it go when it has finished what is running."""
-    agent.is_draining = state.outbox.for_agent(agent.key).leave = True
+    agent.is_draining = state.nodes.leaving[agent.node.row] = state.outbox.for_agent(agent.key).leave = True
 
 
 def remove(state: State, key: tuple[str, str], begun: Collection[int], detail: str, now: float) -> None:
@@ -227,12 +342,11 @@ def remove(state: State, key: tuple[str, str], begun: Collection[int], detail: s
     pool, agent = state.pools[key[0]], state.agents.pop(key, None)
     for attempt in [each for each in state.attempts.values() if (each.pool, each.node) == key]:
         if attempt.started_at is None and attempt.id not in begun and state.jobs[attempt.job].rerunnable:
-            tasks.changed(state, tasks.give_back(state, attempt), now)
+            tasks.changed(state, tasks.give_back(state, attempt, now), now)
         else:
             tasks.changed(state, tasks.finish(state, attempt, End(attempt.id, Outcome.LOST, detail=detail), now), now)
     if agent is not None:
-        for lane in agent.lanes.values():
-            state.fed.pop(lane, None)
+        _drop(state, agent, now)
         placement.release_moves(state)
         inventory.set_classes(state, pool, [each for each in pool.classes if key[1] not in each.nodes])
 
@@ -243,16 +357,16 @@ def deliver(state: State, ends: list[End], now: float) -> None:
     for end in ends:
         if attempt := state.attempts.get(end.attempt):
             by_agent.setdefault((attempt.pool, attempt.node or ""), {})[end.attempt] = end
-            abandon(state, attempt)
+            abandon(state, attempt, now)
     for key, own in by_agent.items():
         _finish(state, key, list(own.values()), {}, now)
 
 
-def abandon(state: State, attempt: Attempt) -> None:
+def abandon(state: State, attempt: Attempt, now: float) -> None:
     """Stop expecting an attempt from its agent."""
     agent = state.agents.get((attempt.pool, attempt.node or ""))
     if agent is not None and (lane := _lane_with(agent, attempt)):
-        _leave(lane, attempt)
+        _leave(state, lane, attempt, now)
 
 
 def is_in_contact(state: State, attempt: Attempt) -> bool:
@@ -265,6 +379,14 @@ def _lane_with(agent: Agent, attempt: Attempt) -> Lane | None:
     return lane if lane is not None and attempt.id in lane.attempts else None
 
 
-def _leave(lane: Lane, attempt: Attempt) -> None:
+def _leave(state: State, lane: Lane, attempt: Attempt, now: float) -> None:
     del lane.attempts[attempt.id]
     lane.recalling -= attempt.stop is not None and attempt.started_at is None
+    if attempt.id in lane.preempted:
+        _end_preemption(state, lane, attempt, now)
+    _drop_if_empty(lane)
+
+
+def _drop_if_empty(lane: Lane) -> None:
+    if not lane.slots and not lane.attempts:
+        del lane.agent.lanes[lane.shape.key]

@@ -53,6 +53,10 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
     must_finish: bool = False  # It may not be rerun, and does not say how long it takes.
     growth: float | None = None  # A retry gets this many times the memory or time that it ran out of.
     is_pilot: bool = False
+    group: str = ""
+    queue: str | None = None  # The one of `queues` that the configuration has.
+    nice: bool = False
+    preemptible: bool = False
 
     def text(self) -> str:
         return msgspec.json.encode(self, order="deterministic").decode()
@@ -73,6 +77,7 @@ class TaskState(StrEnum):
     QUEUED = "queued"
     HELD = "held"
     RUNNING = "running"
+    SUSPENDED = "suspended"
     DONE = "done"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -134,6 +139,8 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     cancelled: Ranges = []
     active: int = 0
     running: int = 0
+    suspended: int = 0  # Of those that are running.
+    displaced: int = 0  # Tasks that were preempted and have not started again.
     done: int = 0
     failed: int = 0
     failures: dict[int, int] = {}  # By position, for tasks that will be tried again.
@@ -161,7 +168,8 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     def counts(self) -> dict[TaskState, int]:
         others = {
             TaskState.HELD: ranges.size(self.held),
-            TaskState.RUNNING: self.running,
+            TaskState.RUNNING: self.running - self.suspended,
+            TaskState.SUSPENDED: self.suspended,
             TaskState.DONE: self.done,
             TaskState.FAILED: self.failed,
             TaskState.CANCELLED: ranges.size(self.cancelled),
@@ -171,7 +179,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     @property
     def state(self) -> TaskState:
         if self.running:
-            return TaskState.RUNNING
+            return TaskState.RUNNING if self.running > self.suspended else TaskState.SUSPENDED
         if self.active or self.queued:
             return TaskState.QUEUED
         if self.held:
@@ -188,14 +196,17 @@ class Outcome(StrEnum):
     OUT_OF_MEMORY = "out of memory"
     CANCELLED = "cancelled"
     LOST = "lost"  # Not the task's fault.
+    EVICTED = "evicted"
 
 
 class Stop(StrEnum):
-    """Why an attempt is being taken back. Only CANCEL touches one that has started."""
+    """Why an attempt is being taken back. RECALL and HOLD do not touch one that has started."""
 
     RECALL = "recall"
     HOLD = "hold"
     CANCEL = "cancel"
+    EVICT = "evict"
+    SUSPEND = "suspend"
 
 
 class End(Struct, array_like=True, gc=False):
@@ -229,14 +240,29 @@ class Attempt(Struct, gc=False):
     signal: int | None = None
     detail: str | None = None
     result: TaskState | None = None  # What became of the task.
+    suspended_at: float | None = None
+    suspended_s: float = 0  # Before that.
+    nodes: str | None = None  # If it has several or whole ones: `holding` as JSON.
+
+    def holding(self) -> dict[str, Amounts]:
+        """What it holds, by node."""
+        return msgspec.json.decode(self.nodes or "{}", type=dict[str, Amounts])
+
+    def ran_s(self, now: float) -> float:
+        if self.started_at is None:
+            return 0
+        return max(0, (self.suspended_at or self.ended_at or now) - self.started_at - self.suspended_s)
 
 
 class Ledger(Struct, omit_defaults=True):
-    """What a batch pool has been used for, and how its pilots have fared."""
+    """What a pool has been used for, and how its pilots have fared."""
 
     core_s: float = 0  # Of native jobs that are over.
     pilot_core_s: float = 0  # The pilots' part of that.
     busy_core_s: float = 0  # Of the tasks in pilots.
+    drained_core_s: float = 0
+    preempted_core_s: float = 0
+    preemptions: int = 0
     fates: dict[Fate, int] = {}
     failures: int = 0  # Of pilots, in a row.
     failed_at: float = 0
@@ -245,14 +271,27 @@ class Ledger(Struct, omit_defaults=True):
     is_unreachable: bool = False  # The last failure was that of connecting.
 
 
+class Drain(Struct, kw_only=True, omit_defaults=True):
+    """A person's order that a node be empty from `begins_at`."""
+
+    pool: str
+    node: str
+    ordered_at: float
+    begins_at: float
+    ends_at: float | None = None
+    evicts: bool = False
+    reason: str = ""
+
+
 class Counters(Struct):
-    """The last of each number that was handed out; none is ever used twice. And the pools' running totals."""
+    """The last of each number that was handed out; none is ever used twice. And the little that pools keep."""
 
     job: int = 0
     attempt: int = 0
     serial: int = 0
     pilot: int = 0
     ledgers: dict[str, Ledger] = {}
+    drains: list[Drain] = []
 
 
 class PoolTerms(Struct, frozen=True, kw_only=True):
@@ -262,6 +301,7 @@ class PoolTerms(Struct, frozen=True, kw_only=True):
     kind: str
     forwards: bool = False
     is_away: bool = False
+    is_dedicated: bool = False  # Of a batch pool: all its work is anyq's, or in the groups' accounts.
     spans_nodes: bool = False
     has_queues: bool = False
     shares_software: bool = True
@@ -269,6 +309,7 @@ class PoolTerms(Struct, frozen=True, kw_only=True):
     max_jobs: int = 1000
     backlog: int = 50
     account: str | None = None
+    accounts: dict[str, str] = {}  # By group.
     budget_core_s: float | None = None
     mode: str = "forward"
     max_pilots: int = 20
@@ -276,3 +317,6 @@ class PoolTerms(Struct, frozen=True, kw_only=True):
     pilot_nodes: int = 1
     pilot_time_s: float = 3600
     pilot_idle_s: float = 20
+
+    def account_for(self, demand: Demand) -> str | None:
+        return demand.account or self.accounts.get(demand.group) or self.account

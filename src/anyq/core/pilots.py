@@ -74,11 +74,11 @@ def request(state: State, pool: Pool, demand: Demand, count: int, pilot: Pilot, 
     state.counters.pilot += 1
     number, shape = state.counters.pilot, state.derived_shape(demand)
     name = f"anyq-{'pilot' if pilot.origin else 'lease'}-{number}"
-    job = Job(id=-number, serial=-1, name=name, parts=[(count, shape.key)], submitted_at=now)
+    job = Job(id=-number, serial=-1, name=name, parts=[(count, shape.key)], submitted_at=now, nice=demand.nice)
     job.priority = 2**32 - number  # Before any user's job, and oldest first.
     job.pilot, job.queued = pilot, {shape.key: [0, count]}
     state.jobs[job.id] = pool.pilots[job.id] = job
-    inventory.forget_refusals(shape)
+    inventory.forget_refusals(state, shape)
     tasks.changed(state, job, now)
     return job
 

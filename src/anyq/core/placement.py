@@ -29,10 +29,13 @@ def room_in(state: State, shape: Shape, rows: Numbers, need: Amounts) -> Numbers
     return room
 
 
-def best_first(state: State, shape: Shape, rows: Numbers, delay_s: Scores) -> list[int]:
-    """By the job's Rank, then the soonest start, then the tightest fit, which keeps large nodes free."""
-    order = np.lexsort((state.nodes.free["cpus"][rows], delay_s[rows], -rank_of(shape, rows)))
-    return rows[order].tolist()  # type: ignore[no-any-return]
+def best_first(state: State, shape: Shape, rows: Numbers, delay_s: Scores | None) -> list[int]:
+    """By the job's Rank, the site's, the soonest start, and the tightest fit, which keeps large nodes free."""
+    if len(rows) > 1:
+        ranks = (shape.verdict.site_rank, shape.verdict.rank) if shape.verdict else ()
+        keys = [state.nodes.free["cpus"][rows], *([] if delay_s is None else [delay_s[rows]])]
+        rows = rows[np.lexsort([*keys, *(-each[rows] for each in ranks if each is not None)])]
+    return rows.tolist()  # type: ignore[no-any-return]
 
 
 def hold(state: State, holding: Holding, times: int = 1) -> None:
@@ -55,7 +58,7 @@ def release_moves(state: State) -> None:
 
 def holdings(state: State, shape: Shape, pool: Pool, rows: Numbers) -> Iterator[Holding]:
     """Places for one task after another on `rows` of a batch pool, best first. The caller holds each that it takes."""
-    plan = fit.layout(shape.demand, pool.terms)
+    plan = fit.layout(shape.demand, pool)
     queues: dict[str | None, list[int]] = {}
     for row in rows[room_in(state, shape, rows, plan.piece) > 0].tolist():
         queues.setdefault(state.nodes[row].kind.queue, []).append(row)

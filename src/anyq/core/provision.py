@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from anyq.core import budget, control, fit, forwarding, inventory, pilots, tasks
+from anyq.core import budget, control, fit, forwarding, inventory, lines, openings, pilots, tasks
 from anyq.core.capacity import UNSTATED, Mask
 from anyq.core.model import Demand, Job, Pilot
 from anyq.core.state import Pool, Shape, State
@@ -81,8 +81,12 @@ class _Plan:
         attempts = list(state.attempts_of.get(job.id, {}).values())
         if any(attempt.stop for attempt in attempts):
             return
+        if job.queued and not openings.allowance(state, shape, pool, shape.load):
+            if job.pilot and job.pilot.origin:
+                control.cancel(state, job, (0, job.size), self.now)
+            return
         request = shape.demand.request
-        room, nodes = fit.layout(shape.demand, pool.terms).piece, request.get("nodes", 1) * job.size
+        room, nodes = fit.layout(shape.demand, pool).piece, request.get("nodes", 1) * job.size
         charge, life_s = fit.charge_of(shape.demand, pool.terms), request.get("time_s", math.inf)
         is_soon = all(each.started_at or pool.forwards[each.id].holding for each in attempts)
         imagined = Imagined(shape, charge, fit.fitting(state, shape), room, nodes, life_s, job)
@@ -97,8 +101,13 @@ class _Plan:
         ]
         if not all(inventory.is_current(state, shape, 0) for job, shape in waiting if job):
             return  # A pilot has just connected, and may be about to take these tasks.
-        for _, key in sorted((job.order, shape.key) for job, shape in waiting if job):
+        places = {shape.key: lines.place_of(state, job, shape, self.now) for job, shape in waiting if job}
+        payers = len({state.books.payer(state.shapes[key].demand) for key in places})
+        for key in sorted(places, key=places.__getitem__):  # With others waiting, each gets one pilot at a time.
+            for_others = max(0, self.may_add - 1) * (payers > 1)
+            self.may_add -= for_others
             self._provide(state.shapes[key])
+            self.may_add += for_others
         surplus = {}
         for each in self.soon + self.backlog:
             if each.kind is not None and each.used:
@@ -119,7 +128,11 @@ class _Plan:
     def _provide(self, shape: Shape) -> None:
         state, pool = self.state, self.pool
         left = waiting = tasks.waiting_count(state, shape, MAX_COUNTED)
-        worthwhile = waiting
+        worthwhile, books = waiting, state.books
+        payer, load = books.payer(shape.demand), (*shape.load[:3], 0)
+        allowed = books.within_limits(payer, load)[0]
+        if pool.keeps_guarantees:
+            allowed = min(allowed, books.lendable(payer, load, pool.terms.pilot_time_s))
         if shape.longest_s is not None:
             lanes = [agent.lanes[shape.key] for agent in state.agents.values() if shape.key in agent.lanes]
             oldest = (next(iter(lane.attempts.values())) for lane in lanes if lane.attempts)
@@ -131,11 +144,12 @@ class _Plan:
         for group, is_soon in ((self.soon, True), (self.backlog, False)):
             for each in group:
                 left -= each.take(state, pool, shape, left)
-            while (wanted := min(left, worthwhile - (waiting - left))) > 0 and (
+            while (wanted := min(left, allowed, worthwhile - (waiting - left))) > 0 and (
                 new := self._new(shape, wanted, is_soon)
             ):
                 group.append(new)
-                left -= new.take(state, pool, shape, left)
+                taken = new.take(state, pool, shape, min(left, allowed))
+                left, allowed = left - taken, allowed - taken
 
     def _new(self, shape: Shape, count: int, is_soon: bool) -> Imagined | None:
         """On the node that has room for the most tasks: now, or when it is empty."""
@@ -260,6 +274,9 @@ def _for_pilot(origin: Demand, pool: Pool, kind: NodeClass, request: Request) ->
     return replace(
         wishes,
         owner=origin.owner,
+        group=origin.group,
+        queue=origin.queue,
+        nice=origin.nice,
         account=origin.account,
         pools=[pool.name],
         queues=queues,

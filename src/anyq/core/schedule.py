@@ -1,27 +1,45 @@
-"""One pass over the waiting work, the most deserving first. For each job in turn:
+"""One pass over the waiting work, the most deserving first. For each job in its turn:
 
 1. start tasks where there is room now, on an agent or in a batch pool;
 2. let agents that are busy with its shape fetch more ahead;
-3. put a few in the backlog of each batch pool that fits.
+3. make room by preemption, if it may;
+4. put a few in the backlog of each batch pool that fits;
+5. reserve the nodes that will be ready soonest.
 
-A job that is pending in a batch pool takes its turn too, and moves if there is room for it elsewhere.
+A job that is pending in a batch pool has had its turn, and moves if there is room for it elsewhere.
 """
 
+import math
 from collections.abc import Iterator
 from heapq import heappop
 
 import numpy as np
 
-from anyq.core import budget, fit, forwarding, health, inventory, lanes, pilots, placement, provision, tasks
-from anyq.core.capacity import Mask, Numbers
+from anyq.core import (
+    drains,
+    fit,
+    forecast,
+    forwarding,
+    health,
+    inventory,
+    lanes,
+    lines,
+    pilots,
+    placement,
+    preemption,
+    provision,
+    reservations,
+    tasks,
+)
+from anyq.core.accounts import Account
+from anyq.core.capacity import EVERY_ROW
 from anyq.core.model import Job
-from anyq.core.placement import Holding
-from anyq.core.state import UNKNOWN_RUN_S, Agent, Forward, Lane, Pool, Shape, State
-from anyq.nodes import Amounts
+from anyq.core.openings import Openings, Place
+from anyq.core.state import UNKNOWN_RUN_S, Arena, Forward, Lane, Pool, Purpose, Reach, Shape, State
+from anyq.core.waiting import Waiting
 
 PROVISION_EVERY_S = 0.25
 MAX_ASSIGNED = 20_000  # In one pass, so that requests are answered in between.
-RESERVATION_CANDIDATES = 16
 
 
 def run(state: State, now: float) -> None:
@@ -29,13 +47,17 @@ def run(state: State, now: float) -> None:
         if job := state.jobs.get(heappop(state.sleepers)[1]):
             job.begin_at = None
             tasks.changed(state, job, now)
-    health.review(state, now)
-    if state.fed or state.waiting or any(pool.pending for pool in state.pools.values()):
-        while _Pass(state, now).run():
-            pass
-    if now >= state.provision_at and any(pool.terms.mode != "forward" or pool.pilots for pool in state.pools.values()):
+    if state.suspects:
+        health.review(state, now)
+    drains.review(state, now)
+    state.wake_at = math.inf
+    while _pass(state, now):
+        pass
+    if state.idling or state.reserved or state.counters.drains:
+        drains.count_idle(state, now)
+    if now >= state.provision_at and any(pool.terms.mode != "forward" or pool.pilots for pool in state.batch_pools):
         pilots.choose_ways(state, now)
-        is_at_work = any(pool.pilots or pool.piloted for pool in state.pools.values())
+        is_at_work = any(pool.pilots or pool.piloted for pool in state.batch_pools)
         state.provision_at = now + PROVISION_EVERY_S * is_at_work + len(state.waiting) / 1000
         pilots.tend(state, now)
         provision.run(state, now)
@@ -43,282 +65,272 @@ def run(state: State, now: float) -> None:
 
 def is_restless(state: State) -> bool:
     """Whether time alone may bring a decision."""
-    has_pending = any(pool.pending or pool.pilots for pool in state.pools.values())
-    return bool(has_pending or state.waiting or state.fed or state.sleepers or state.suspects)
+    has_pending = any(pool.pending or pool.pilots for pool in state.batch_pools)
+    return bool(has_pending or state.waiting or state.fed or state.sleepers or state.suspects or state.counters.drains)
 
 
-def _least(needs: list[Amounts]) -> Amounts:
-    return {name: min(need.get(name, 0) for need in needs) for name in needs[0]} if needs else {"cpus": 1}
+def next_moment(state: State) -> float:
+    """When it next does on agents."""
+    return min(state.wake_at, state.drains_due_at, state.sleepers[0][0] if state.sleepers else math.inf)
+
+
+def _pass(state: State, now: float) -> bool:
+    """Say whether another could do more."""
+    table = state.nodes
+    if state.arrivals or state.arenas_version != table.version:
+        lines.admit(state, now)
+    is_watchful = state.books.terms.restrains or preemption.is_possible(state) or state.counters.drains
+    stirred, table.stirred = EVERY_ROW if is_watchful else table.stirred, 0
+    arenas = [each for each in state.arenas if each.bits & stirred or each.batch_pools or each.is_restless]
+    if state.reserved:
+        reservations.review(state, sum(each.bits for each in arenas), now)
+    if state.vacated:
+        reservations.keep_vacated(state, now)
+    if not (arenas or state.fed or state.dozing or any(pool.pending for pool in state.batch_pools)):
+        return False
+    return _Pass(state, now).run(arenas)
 
 
 class _Pass:
     def __init__(self, state: State, now: float) -> None:
         self.state, self.now, self.table = state, now, state.nodes
         self.last_attempt = state.counters.attempt + MAX_ASSIGNED
-        self.usable = self.table.up & ~self.table.barred
-        for agent in state.agents.values():
-            if agent.is_draining or (agent.pilot and agent.pilot.stop):
-                self.usable[agent.node.row] = False
-        self.on_agent = np.zeros(len(self.table), np.bool_)
-        self.contested = np.zeros(len(self.table), np.bool_)  # Rows that more deserving work is waiting for.
-        self.delay_s = np.zeros(len(self.table))
-        self.batch_pools = [pool for pool in state.pools.values() if pool.terms.forwards]
-        self.batch_pools.sort(key=lambda pool: pool.backlog_wait_s or 0)
-        for pool in state.pools.values():
-            self.on_agent[pool.rows] = not pool.terms.forwards
-        for pool in self.batch_pools:
-            for kind, rows in zip(pool.classes, pool.class_rows, strict=True):
-                self.delay_s[rows] = 1 + pool.prompt_wait_s + (0 if kind.is_default else 1e-3)
-        self.places: dict[str, Iterator[tuple[Pool, Holding, int]]] = {}
+        self.openings = Openings(state, now)
+        self.waiting = Waiting(self.openings)
+        self.places: dict[str, tuple[int, Iterator[Place]]] = {}  # By shape, for one job.
+        self.most_free: dict[Reach | Arena, int] = {}  # Cores on one node, until something starts.
+        self.turned_away: dict[tuple[Reach, object], tuple[float, float]] = {}  # The shortest of each size.
         self.hungry: dict[str, list[Lane]] = {}
         self.stuck: set[tuple[str, str]] = set()  # Shapes, and pools that they cannot leave.
-        self.outranking: dict[Pool, tuple[tuple[bool, int], Mask]] = {}  # The highest priority that waits for each.
-        self.most_free: Amounts | None = None
-        self.may_reserve = True
-        self.has_deferred = False
-        self.favourite: np.ndarray | None = None
+        self.outranking: dict[Pool, tuple[Job, Shape]] = {}  # The first that waits for each.
 
-    def run(self) -> bool:
-        """Say whether another pass could do more."""
+    def run(self, arenas: list[Arena]) -> bool:
         state, first_attempt = self.state, self.state.counters.attempt
-        settling = inventory.is_settling(state, self.now)
-        self._learn_favourites()
         moves = [
             each
-            for pool in self.batch_pools
+            for pool in state.batch_pools
             for key in pool.pending
             for each in forwarding.movable(state, pool, key, self.now)
         ]
-        moves.sort(key=lambda each: state.jobs[each.attempt.job].order, reverse=True)
-        blocked: list[tuple[Shape, Job]] = []
-        while state.counters.attempt < self.last_attempt and (turn := tasks.next_turn(state)):
-            job, shape = turn
-            while moves and state.jobs[moves[-1].attempt.job].order < job.order:
-                self._move(moves.pop())
-            if self._is_hopeless(shape):
-                blocked.append((shape, job))
-                continue
-            if shape.refused:
-                inventory.forget_refusals(shape, self.now - inventory.REFUSAL_LASTS_S)
-            must_wait = shape.demand.rank and (settling or not inventory.is_current(state, shape, 0))
-            if not must_wait and self._serve(job, shape):
-                tasks.await_turn(state, shape, job)
-                continue
-            blocked.append((shape, job))
-            self.most_free = self._what_is_left(len(blocked))
-            if self.most_free is not None and self._exceeds(state.least_need):
-                break
-        if not state.turns:
-            state.least_need = _least([shape.least_need for shape, _ in blocked])
-        for shape, job in blocked:
-            tasks.await_turn(state, shape, job)
-        while moves:
-            self._move(moves.pop())
-        self._settle_lanes()
-        return self.has_deferred and first_attempt < state.counters.attempt < self.last_attempt
+        moves.sort(key=lambda each: state.jobs[each.attempt.job].order)
+        is_late = {each: self._is_outranked(each) for each in moves}
+        for each in [each for each in moves if not is_late[each]]:
+            self._move(each)
+        for arena in arenas:
+            self._serve_arena(arena)
+        for each in [each for each in moves if is_late[each]]:
+            self._move(each)
+        kept = [each for each in reservations.everything(state) if each.purpose is Purpose.KEPT]
+        for unused in kept:
+            state.agent_at(next(iter(unused.needs))).kept_since = None
+            reservations.release(state, unused, self.now)
+        has_resumed = bool(state.dozing) and self.waiting.resume()
+        if state.fed:
+            self._settle_lanes()
+        is_partial = self.openings.has_deferred and first_attempt < state.counters.attempt
+        if is_partial or kept or has_resumed or self.last_attempt <= state.counters.attempt:
+            self.table.stirred = EVERY_ROW
+        return bool(is_partial or kept or has_resumed) and state.counters.attempt < self.last_attempt
 
-    def _what_is_left(self, blocked: int) -> Amounts | None:
-        """The most that any node has free, once a start is all that the rest of the line could get."""
-        if (self.usable & self.on_agent & ~self.contested).any():
-            return None
-        if any(forwarding.has_backlog_room(pool, self.now) for pool in self.batch_pools):
-            return None
-        self.may_reserve &= blocked < RESERVATION_CANDIDATES
-        rows = self.usable & (self.table.free["cpus"] > 0)
-        return {name: int(column[rows].max(initial=0)) for name, column in self.table.free.items()}
-
-    def _exceeds(self, need: Amounts) -> bool:
-        return any(amount > (self.most_free or {}).get(name, 0) for name, amount in need.items())
-
-    def _is_hopeless(self, shape: Shape) -> bool:
-        return self.most_free is not None and not self.may_reserve and self._exceeds(shape.least_need)
-
-    def _serve(self, job: Job, shape: Shape) -> bool:
-        """Say whether the job got all that it may have, so that the next of its shape has a chance."""
-        for step in (self._start, self._fetch_ahead, self._join_backlogs):
-            if tasks.startable(job, shape, 1):
-                step(job, shape)
-        if not tasks.startable(job, shape, 1):
-            return True
-        self._wait(job, shape)
-        return False
-
-    def _start(self, job: Job, shape: Shape) -> None:
+    def _serve_arena(self, arena: Arena) -> None:
         state = self.state
-        while tasks.startable(job, shape, 1):
-            if shape.key not in self.places:
-                self.places[shape.key] = self._places(shape, self._open_rows(shape))
-            place = next(self.places[shape.key], None)
-            if place is None:
-                return
-            pool, holding, room = place
+        arena.is_restless = False
+        if state.brisk:
+            state.brisk = {key: shape for key, shape in state.brisk.items() if shape.lanes or shape.arena}
+        if arena.widths and not self._is_over(arena):
+            is_settling = inventory.is_settling(state, self.now)
+            turns = lines.Turns(state, arena, self.now)
+            for job, shape, at_most, account in turns:
+                must_wait = shape.demand.rank and (is_settling or not inventory.is_current(state, shape, 0))
+                arena.is_restless |= bool(must_wait or shape.refused)
+                if not must_wait and self._serve(job, shape, at_most, account):
+                    turns.another()
+                elif not state.books.terms.rules.backfills and tasks.startable(job, shape, 1):
+                    self.openings.usable[shape.reach.rows] = False
+                    self.most_free.clear()
+                if not arena.widths or state.counters.attempt >= self.last_attempt or self._is_over(arena):
+                    break
+            turns.close()
+        if not arena.widths and arena in state.arenas:
+            state.arenas.remove(arena)
+
+    def _free(self, rows: Reach | Arena) -> int:
+        if rows not in self.most_free:
+            free = self.table.free["cpus"][rows.rows] * self.openings.usable[rows.rows]
+            self.most_free[rows] = max(free.tolist()) if len(free) < 50 else int(free.max())
+        return self.most_free[rows]
+
+    def _is_over(self, arena: Arena) -> bool:
+        """Whether the rest of the line could get nothing."""
+        if self._free(arena) >= min(arena.widths) or preemption.is_possible(self.state):
+            return False
+        if arena.bits & ~self.openings.contested and any(each.arena is arena for each in self.state.brisk.values()):
+            return False
+        return not any(forwarding.may_take_more(pool, self.now) for pool in arena.batch_pools)
+
+    def _serve(self, job: Job, shape: Shape, at_most: int, account: Account | None) -> bool:
+        """Say whether the shape may get more in another turn."""
+        state, waiting = self.state, self.waiting
+        if shape.refused:
+            inventory.forget_refusals(state, shape, self.now - inventory.REFUSAL_LASTS_S)
+        reach = fit.reach(state, shape)
+        if self._free(reach) >= shape.least_need["cpus"] and self._start(job, shape, at_most):
+            return True
+        if shape.key in state.brisk:
+            self._fetch_ahead(job, shape)
+        if not tasks.startable(job, shape, 1) or waiting.preempt(job, shape, at_most):
+            return True
+        if reach.batch_pools and self._join_backlogs(job, shape, at_most, account is not None):
+            return True
+        is_rationed = waiting.ration(job, shape)
+        waiting.contest(job, shape)
+        return not is_rationed and waiting.reserve(job, shape, self._free(reach) > 0)
+
+    def _start(self, job: Job, shape: Shape, at_most: int) -> bool:
+        """Say whether the job got all that it may have in this turn."""
+        state, lengths = self.state, self._lengths(job, shape)
+        shortest = self.turned_away.get((shape.reach, shape.size))
+        if lengths and shortest and lengths[0] >= shortest[0] and lengths[1] >= shortest[1]:
+            return False
+        if self.places.get(shape.key, (0,))[0] != job.id:
+            self.places[shape.key] = (job.id, self.openings.places(job, shape, self.openings.open_rows(job, shape)))
+        while count := tasks.startable(job, shape, min(at_most, self.last_attempt - state.counters.attempt)):
+            pool, holding, room = next(self.places[shape.key][1], (None, [], 0))
+            if pool is None:
+                if lengths:
+                    self.turned_away[shape.reach, shape.size] = lengths
+                return False
+            count = min(count, room)
             if pool.terms.forwards:
                 forwarding.send(state, pool, job, shape, holding, self.now)
-                continue
-            lane = lanes.lane_of(self._agent(holding[0][0]), shape, self.now)
-            count = tasks.startable(job, shape, room)
-            lanes.open_slots(state, lane, count, self.now)
-            lanes.give(state, lane, job, count, self.now)
-            self.hungry.pop(shape.key, None)
-            if state.counters.attempt >= self.last_attempt:
-                return
+            else:
+                self._start_on_agents(job, shape, [row for row, _ in holding], count)
+            at_most -= count
+            self.most_free.clear()
+        return True
 
-    def _open_rows(self, shape: Shape) -> Numbers:
-        rows = self._lasting(shape, fit.fitting(self.state, shape) & self.usable & (self.table.free["cpus"] > 0))
-        if self.favourite is not None:
-            is_favourite = self._node_rank(shape, rows) >= self.favourite[rows]
-            self.has_deferred |= not is_favourite.all()
-            rows = rows[is_favourite]
-        return rows
+    def _lengths(self, job: Job, shape: Shape) -> tuple[float, float] | None:
+        """Its limit and the gap that it needs, if nothing else tells it from other tasks of its size."""
+        state, terms = self.state, self.state.books.terms
+        if len(state.reserved) < 2 or shape.reservations or job.priority or shape.reach.batch_pools:
+            return None
+        if self.openings.has_deadlines or terms.restrains or preemption.is_possible(state) or state.has_node_ranks:
+            return None
+        gap_s = terms.rules.gap_s(shape.demand, forecast.past(state, shape), False)
+        return shape.demand.request.get("time_s", math.inf), gap_s
 
-    def _lasting(self, shape: Shape, mask: Mask) -> Numbers:
-        """The rows that have life enough left for a task."""
-        rows, needs_s = np.flatnonzero(mask), shape.expected_s
-        if needs_s is not None:
-            return rows[self.table.ends_at[rows] >= self.now + needs_s]
-        return rows[self.table.last_gamble_at[rows] >= (np.inf if shape.demand.must_finish else self.now)]
-
-    def _may_forward(self, shape: Shape, pool: Pool) -> bool:
-        if not forwarding.vacancies(pool, self.now) or pilots.choose_way(self.state, pool, shape, self.now):
-            return False
-        return budget.allows(self.state, pool, shape)
-
-    def _places(self, shape: Shape, rows: Numbers) -> Iterator[tuple[Pool, Holding, int]]:
-        """Each place with room, best first, for as long as it has any, and how many tasks it has room for."""
-        state, table = self.state, self.table
-        if len(rows) and "ranks" not in shape.demand.request and "nodes" not in shape.demand.request:
-            rows = rows[placement.room_in(state, shape, rows, shape.need) > 0]
-        if not len(rows):
-            return
-        ordered = placement.best_first(state, shape, rows, self.delay_s)
-        seen: set[tuple[str, float]] = set()
-        for row in ordered:
-            node, here = table[row], np.array([row])
-            pool = state.pools[node.pool]
-            if not pool.terms.forwards:
-                while self.usable[row] and (room := int(placement.room_in(state, shape, here, shape.need)[0])):
-                    yield pool, [(row, shape.need_on(node.kind))], room
-                continue
-            rank = float(placement.rank_of(shape, here)[0])
-            if (pool.name, rank) not in seen and shape.key not in pool.stalled:
-                seen.add((pool.name, rank))
-                ranked = np.array(ordered)
-                ranked = ranked[np.isin(ranked, pool.rows) & (placement.rank_of(shape, ranked) >= rank)]
-                for holding in placement.holdings(state, shape, pool, ranked):
-                    if not self._may_forward(shape, pool):
-                        break
-                    yield pool, holding, 1
+    def _start_on_agents(self, job: Job, shape: Shape, rows: list[int], count: int) -> None:
+        state, now = self.state, self.now
+        first, *peers = agents = [state.agent_at(row) for row in rows]
+        for agent in agents if state.reserved else ():
+            reservations.used(
+                state, agent.node.row, job, shape, fit.need_on_agent(state, shape, agent.node), count, now
+            )
+        lane = lanes.lane_of(state, first, shape, now)
+        lanes.open_slots(state, lane, count, now)
+        lanes.give(state, lane, job, count, now, peers)
+        self.hungry.pop(shape.key, None)
+        shape.promise = None
+        if shape.reservations:
+            reservations.trim(state, shape, now)
 
     def _fetch_ahead(self, job: Job, shape: Shape) -> None:
+        state = self.state
         if job.throttle is not None or shape.run_s == UNKNOWN_RUN_S:
             return
         if shape.key not in self.hungry:
-            rows = self._lasting(shape, fit.fitting(self.state, shape) & self.usable & self.on_agent & ~self.contested)
-            found = (self._agent(row).lanes.get(shape.key) for row in rows.tolist() if self._is_welcome(shape, row))
-            self.hungry[shape.key] = [lane for lane in found if lane]
+            feedable = self.openings.feedable(job, shape)
+            self.hungry[shape.key] = [lane for lane in shape.lanes if feedable[lane.agent.node.row]]
         hungry = self.hungry[shape.key]
         while hungry and tasks.startable(job, shape, 1):
-            appetite = 0 if self.contested[hungry[-1].agent.node.row] else lanes.appetite(hungry[-1])
+            lane, row = hungry[-1], hungry[-1].agent.node.row
+            is_wanted = self.openings.contested >> row & 1 or row in state.reserved or lane.agent.suspended
+            appetite = 0 if is_wanted or self._is_over_a_limit(shape) else lanes.appetite(lane)
             if appetite > 0:
-                lanes.give(self.state, hungry[-1], job, tasks.startable(job, shape, appetite), self.now)
+                lanes.give(state, lane, job, tasks.startable(job, shape, appetite), self.now)
             else:
                 hungry.pop()
 
-    def _join_backlogs(self, job: Job, shape: Shape) -> None:
-        fits, left = fit.fitting(self.state, shape), {}
-        for pool in self.batch_pools:
-            if fits[pool.rows].any():
-                wanted = self.outranking.get(pool)
-                if wanted is None or wanted[0] == job.order[:2] or not (wanted[1] & fits)[pool.rows].any():
-                    forwarding.overtake(self.state, pool, job, shape)
-                    left[pool] = forwarding.backlog_vacancies(pool, shape, self.now) * self._may_forward(shape, pool)
+    def _is_over_a_limit(self, shape: Shape) -> bool:
+        """As it may be when the limit has just been lowered."""
+        capped = self.state.books.payer(shape.demand).capped
+        return any(account.claimed[each] > amount for account in capped for each, amount in account.limits)
+
+    def _join_backlogs(self, job: Job, shape: Shape, at_most: int, is_entitled: bool) -> bool:
+        """Say whether the job got all that it may have in this turn."""
+        state, left = self.state, {}
+        for pool in sorted(shape.reach.batch_pools, key=lambda pool: pool.backlog_wait_s or 0):
+            first = self.outranking.get(pool)
+            if first is None or not _outranks(state, *first, job, shape):
+                if self.openings.allowance(shape, pool, shape.load):
+                    forwarding.overtake(state, pool, job, shape, is_entitled)
+                left[pool] = forwarding.backlog_vacancies(pool, shape, self.now)
         for turn in range(max(left.values(), default=0)):
             for pool, count in left.items():
-                if turn < count and tasks.startable(job, shape, 1) and budget.allows(self.state, pool, shape):
-                    forwarding.send(self.state, pool, job, shape, [], self.now)
-        if tasks.startable(job, shape, 1):
-            self.outranking = dict.fromkeys(left, (job.order[:2], fits)) | self.outranking
+                if turn < count and self.openings.may_forward(shape, pool):
+                    forwarding.send(state, pool, job, shape, [], self.now)
+                    at_most -= 1
+                    if not at_most or not tasks.startable(job, shape, 1):
+                        return True
+        waits_for = [pool for pool in left if self.openings.allowance(shape, pool, shape.load)]
+        self.outranking = dict.fromkeys(waits_for, (job, shape)) | self.outranking
+        return False
+
+    def _is_outranked(self, forward: Forward) -> bool:
+        state = self.state
+        job, shape = state.jobs[forward.attempt.job], state.shapes[forward.attempt.shape]
+        fit.reach(state, shape)
+        rivals = (line.turns[0] for arena in state.arenas for line in arena.lines.values() if line.turns)
+        return any(
+            turn[4] in state.jobs and _outranks(state, state.jobs[turn[4]], turn[-1], job, shape) for turn in rivals
+        )
 
     def _move(self, forward: Forward) -> None:
-        attempt = forward.attempt
-        job, shape = self.state.jobs[attempt.job], self.state.shapes[attempt.shape]
+        state, attempt = self.state, forward.attempt
+        job, shape = state.jobs[attempt.job], state.shapes[attempt.shape]
         if attempt.stop or (attempt.shape, attempt.pool) in self.stuck or tasks.startable(job, shape, 1):
             return
-        rows = self._open_rows(shape)
-        if place := next(self._places(shape, rows[~np.isin(rows, self.state.pools[attempt.pool].rows)]), None):
-            forwarding.move(self.state, forward, place[1], self.now)
+        state.books.set(forward.claim, 0, 0, self.now)  # It is not in its own way.
+        rows = self.openings.open_rows(job, shape)
+        rows = rows[~np.isin(rows, state.pools[attempt.pool].rows)]
+        if place := next(self.openings.places(job, shape, rows), None):
+            forwarding.move(state, forward, place[1], self.now)
+            self.most_free.clear()
         else:
             self.stuck.add((attempt.shape, attempt.pool))
-            self._wait(job, shape)
-
-    def _wait(self, job: Job, shape: Shape) -> None:
-        """Keep less deserving work from holding on to the agents that this job waits for."""
-        wanted = np.zeros_like(self.on_agent)
-        wanted[self._lasting(shape, fit.fitting(self.state, shape) & self.on_agent)] = True
-        self.contested |= wanted
-        if self.may_reserve and (shape.whole_node or shape.need != {"cpus": 1}) and wanted.any():
-            row = self._row_to_reserve(job, shape, wanted & self.usable)
-            shape.reserved_row = row
-            if row is not None:
-                self.usable[row] = self.may_reserve = False
-
-    def _row_to_reserve(self, job: Job, shape: Shape, wanted: Mask) -> int | None:
-        """A node that would have room but for less deserving work, which must not keep a wide job out for ever."""
-        rows = np.flatnonzero(wanted)
-        candidates: list[int] = rows[np.argsort(-self.table.free["cpus"][rows])[:RESERVATION_CANDIDATES]].tolist()
-        if shape.reserved_row is not None and wanted[shape.reserved_row]:
-            candidates.insert(0, shape.reserved_row)
-        for row in candidates:
-            agent = self._agent(row)
-            missing = {name: n - int(self.table.free[name][row]) for name, n in shape.need_on(agent.node.kind).items()}
-            if max(missing.values()) <= 0:
-                continue
-            for lane in agent.lanes.values():
-                in_slots = (each for each, _ in zip(lane.attempts.values(), range(lane.slots), strict=False))
-                behind = sum(self.state.jobs[each.job].order > job.order for each in in_slots)
-                missing = {name: amount - behind * lane.need.get(name, 0) for name, amount in missing.items()}
-            if max(missing.values()) <= 0:
-                return row
-        return None
+            self.waiting.contest(job, shape)
+        state.books.set(forward.claim, 1, 0, self.now)
 
     def _settle_lanes(self) -> None:
         """Find slots for attempts that were fetched ahead and are not getting their turn."""
-        state = self.state
+        state, openings = self.state, self.openings
         for lane in list(state.fed):
             shape, row = lane.shape, lane.agent.node.row
             if lane.surplus <= 0 or not self.table.up[row]:
                 del state.fed[lane]
                 continue
-            quiet_s = self.now - lane.moved_at
-            rows = self._open_rows(shape)
-            room = placement.room_in(state, shape, rows, shape.need) if len(rows) else rows
-            if here := int(room[rows == row].sum()):
+            job, quiet_s = state.jobs[next(reversed(lane.attempts.values())).job], self.now - lane.moved_at
+            rows = openings.open_rows(job, shape)
+            rows = rows[fit.overview(state).on_agent[rows]]
+            pool = state.pools[lane.agent.node.pool]
+            if row in rows and (here := openings.room_on_agent(job, shape, pool, row, lane.need)):
+                reservations.used(state, row, job, shape, lane.need, min(here, lane.surplus), self.now)
                 lanes.open_slots(state, lane, min(here, lane.surplus), self.now)
-            elif not lane.slots or quiet_s > 2 * lanes.short_s(lane) or not self.usable[row]:
+            elif not lane.slots or quiet_s > 2 * lanes.short_s(lane) or not openings.usable[row]:
                 shape.run_s = UNKNOWN_RUN_S
                 lanes.recall_surplus(state, lane, lane.surplus)
-            elif not lane.recalling and (elsewhere := int(room[self.on_agent[rows]].sum())):
-                lanes.recall_surplus(state, lane, min(lane.surplus, elsewhere))
+            elif not lane.recalling and (place := next(openings.places(job, shape, rows), None)):
+                elsewhere = placement.room_in(state, shape, rows, shape.need).sum()
+                lanes.recall_surplus(state, lane, min(lane.surplus, max(place[2], int(elsewhere))))
 
-    def _learn_favourites(self) -> None:
-        """For each agent, the highest Rank that it gives to waiting work that it has room for, and to any."""
-        if not self.state.has_node_ranks:
-            return
-        shapes = [shape for shape in list(self.state.waiting.values()) if tasks.first_in_line(self.state, shape)]
-        self.favourite, self.longed_for = np.full((2, len(self.table)), -np.inf)
-        for shape in shapes:
-            rows = np.flatnonzero(fit.fitting(self.state, shape) & self.on_agent)
-            if len(rows):
-                self.longed_for[rows] = np.maximum(self.longed_for[rows], self._node_rank(shape, rows))
-                rows = rows[placement.room_in(self.state, shape, rows, shape.need) > 0]
-                self.favourite[rows] = np.maximum(self.favourite[rows], self._node_rank(shape, rows))
 
-    def _is_welcome(self, shape: Shape, row: int) -> bool:
-        return self.favourite is None or bool(self._node_rank(shape, np.array([row]))[0] >= self.longed_for[row])
-
-    def _node_rank(self, shape: Shape, rows: Numbers) -> np.ndarray:
-        return placement.scores(shape.verdict.node_rank if shape.verdict else None, rows)
-
-    def _agent(self, row: int) -> Agent:
-        node = self.table[row]
-        return self.state.agents[node.pool, node.name]
+def _outranks(state: State, job: Job, shape: Shape, other_job: Job, other: Shape) -> bool:
+    """By priority, which no share or age makes up for, and for the same nodes."""
+    ours, theirs = state.books.payer(shape.demand), state.books.payer(other.demand)
+    is_mine = ours.member is theirs.member
+    is_higher = (not job.nice, ours.priority, job.priority * is_mine) > (
+        not other_job.nice,
+        theirs.priority,
+        other_job.priority * is_mine,
+    )
+    return is_higher and bool(shape.reach.bits & other.reach.bits)

@@ -1,13 +1,25 @@
 """All that the core knows, and what it has decided since the last commit."""
 
+import math
+from collections import Counter, deque
+from enum import Enum
+
 import numpy as np
 from msgspec import Struct, field
 
+from anyq.core.accounts import Account, Books, Claim, Load, Payer, load_of
 from anyq.core.capacity import Mask, Node, NodeTable, Numbers, Scores
 from anyq.core.model import Attempt, Counters, Demand, Job, Ledger, Order, PoolTerms, digest_of, public_name
+from anyq.core.terms import SiteTerms
 from anyq.nodes import Amounts, NodeClass
 
 UNKNOWN_RUN_S = float("inf")
+RUNS_KEPT = 8
+MAX_HISTORIES = 100_000
+
+# Nice, the site's order, priority, when it is due, the job, its task's position, and the shape with its key.
+Turn = tuple[bool, float, int, float, int, int, str, "Shape"]
+Used = dict[tuple[int, Payer, str, Load], list[float]]  # By hour and pool: seconds, and their moment in the hour.
 
 
 class Verdict(Struct, frozen=True, kw_only=True):
@@ -18,8 +30,31 @@ class Verdict(Struct, frozen=True, kw_only=True):
     matches: Mask
     rank: Scores | None = None  # The job's of the node.
     node_rank: Scores | None = None  # The node's of the job.
+    site_rank: Scores | None = None
+    drainable: Mask | None = None
+    order: float = 0
     expires_at: float | None = None
     refusals: dict[str, str] = {}  # By pool, why its system cannot express the request.
+
+
+class Reach:
+    """The rows that could run a shape, were they empty. Many shapes share one."""
+
+    def __init__(self, mask: Mask, bits: int, agent_rows: Numbers, batch_pools: list["Pool"]) -> None:
+        self.mask, self.bits, self.agent_rows, self.batch_pools = mask, bits, agent_rows, batch_pools
+        self.rows = np.flatnonzero(mask)
+        self.cpus = 0
+
+
+NOWHERE = Reach(np.zeros(0, np.bool_), 0, np.zeros(0, np.int64), [])
+
+
+class History:
+    """The latest run times of tasks that are alike in some way."""
+
+    def __init__(self) -> None:
+        self.runs: deque[float] = deque(maxlen=RUNS_KEPT)
+        self.count = 0
 
 
 class Shape:
@@ -29,20 +64,28 @@ class Shape:
         self.key = key
         self.demand = demand
         self.need = demand.total()
-        is_divisible = "ranks" in demand.request or "nodes" in demand.request
-        self.least_need = {"cpus": 1} if is_divisible else self.need  # On any one node.
+        self.may_span = max(demand.request.get("nodes", 1), demand.request.get("ranks", 1)) > 1
+        self.least_need = {"cpus": 1} if self.may_span else self.need  # On any one node.
         self.whole_node = demand.request.get("whole_node", False)
+        self.takes_all = self.whole_node or demand.request.get("whole_memory", False)  # Of something, on its nodes.
         self.line: list[Order] = []  # A heap. An entry counts only while `ready` has it too.
         self.ready: dict[int, Order] = {}
-        self.turn: Order | None = None
+        self.turn: Turn | None = None
+        self.arena: Arena | None = None
         self.verdict: Verdict | None = None
         self.refused: dict[str, tuple[str, float]] = {}  # By pool: its words when it turned a task down, and when.
-        self.fits: Mask = np.zeros(0, np.bool_)  # The rows that could run it, were they empty.
-        self.fits_version = -1
+        self.reach = NOWHERE
+        self.reach_version = -1
+        self.load = load_of([self.need], int(not demand.is_pilot))  # For whole nodes, on the first that fits.
+        self.size = (self.whole_node, demand.request.get("whole_memory"), self.may_span and key, *self.need.items())
+        self.histories: tuple[History, ...] = ()  # From the most alike.
         self.run_s = UNKNOWN_RUN_S
         self.longest_s: float | None = None  # That any of its tasks is known to have run.
         self.quick_forwards = 0  # How many forwarded tasks in a row have succeeded within a minute.
-        self.reserved_row: int | None = None
+        self.lanes: dict[Lane, None] = {}  # Those that have slots.
+        self.reservations: list[Reservation] = []
+        self.promise: tuple[int, float] | None = None  # A job, and the start that it was first reserved for.
+        self.rulings: dict[str, bool] = {}  # By shape: whether the site's expression lets this one evict it.
 
     @property
     def expected_s(self) -> float | None:
@@ -62,11 +105,10 @@ class Shape:
 class Lane:
     """The slots that one shape holds on one agent. A slot runs the lane's attempts in turn, and closes at the last."""
 
-    def __init__(self, agent: "Agent", shape: Shape, now: float) -> None:
-        self.agent = agent
-        self.shape = shape
-        self.need = shape.need_on(agent.node.kind)
+    def __init__(self, agent: "Agent", shape: Shape, need: Amounts, claim: Claim, now: float) -> None:
+        self.agent, self.shape, self.need, self.claim = agent, shape, need, claim
         self.slots = 0
+        self.preempted: dict[int, Attempt] = {}  # Being evicted or suspended, or suspended. Each has a slot.
         self.attempts: dict[int, Attempt] = {}
         self.recalling = 0
         self.moved_at = now
@@ -82,6 +124,9 @@ class Agent:
         self.node = node
         self.key = (node.pool, node.name)
         self.lanes: dict[str, Lane] = {}
+        self.guests: dict[int, tuple[Attempt, Amounts]] = {}  # Multi-node tasks that started on another agent.
+        self.suspended: dict[int, Attempt] = {}
+        self.kept_since: float | None = None  # That a drained slot has been passing from one wide task to the next.
         self.pilot: Attempt | None = None
         self.is_draining = False
         self.idle_since: float | None = None
@@ -91,8 +136,8 @@ class Agent:
 class Forward:
     """An attempt on a batch pool."""
 
-    def __init__(self, attempt: Attempt) -> None:
-        self.attempt = attempt
+    def __init__(self, attempt: Attempt, claim: Claim) -> None:
+        self.attempt, self.claim = attempt, claim
         self.holding: list[tuple[int, Amounts]] = []  # Rows that it uses, or is expected to. Empty in the backlog.
         self.expected_since: float | None = None
         self.moving_to: list[tuple[int, Amounts]] = []  # Rows kept for it elsewhere while it is withdrawn.
@@ -109,6 +154,7 @@ class Pool:
         self.class_rows: list[Numbers] = []
         self.rows: Numbers = np.zeros(0, np.int64)
         self.rows_by_name: dict[str, list[int]] = {}
+        self.is_crew = self.name != self.public_name
         self.is_described = False
         self.problem: str | None = None
         # The rest concerns batch pools.
@@ -128,13 +174,76 @@ class Pool:
         self.pilots: dict[int, Job] = {}  # Leases too.
         self.piloted: set[str] = set()  # Shapes that wait for its pilots, rather than being forwarded.
         self.surplus_since: dict[int, float] = {}
+        self.direct: dict[tuple[str, str], Claim] = {}  # By group and user: what runs there without anyq.
+        self.direct_at = 0.0
+
+    @property
+    def keeps_guarantees(self) -> bool:
+        return not self.is_crew and (self.terms.is_dedicated or not self.terms.forwards)
+
+
+class Purpose(Enum):
+    PASSING = "for the rest of one pass, against less deserving jobs"
+    DRAIN = "until the task starts, against narrower jobs"
+    KEPT = "for one pass, for whichever wide task comes first"
+    PLEDGE = "made by preemption, against everything"
+
+
+class Reservation:
+    """Room on agents that is held for one task."""
+
+    def __init__(self, purpose: Purpose, job: Job | None, shape: Shape, needs: dict[int, Amounts]) -> None:
+        self.purpose, self.job, self.shape, self.needs = purpose, job, shape, needs  # By row.
+        self.at = math.inf  # When it is expected to be ready.
+        self.promised_at = math.inf  # After that, only what is all but sure to end in time may use them.
+        self.review_at = math.inf
+        self.spare: dict[int, Amounts] = {}  # By row, what will be free then and is not needed. Good for one pass.
+        self.has_had_turn = False
+        self.due_back_at = math.inf  # If it is inside a guaranteed allocation.
+        self.claim: Claim | None = None
+
+
+class Line:
+    """The shapes with which one user, in one group, waits in an arena."""
+
+    def __init__(self, payer: Payer, history: History) -> None:
+        self.payer, self.history, self.learnt = payer, history, history.count
+        self.turns: list[Turn] = []  # A heap. An entry counts only if it is the shape's `turn`.
+
+
+class Arena:
+    """Waiting shapes whose rows overlap, directly or through others. What happens in another cannot concern them."""
+
+    def __init__(self) -> None:
+        self.bits = 0
+        self.rows: Numbers = np.zeros(0, np.int64)
+        self.batch_pools: list[Pool] = []
+        self.lines: dict[Account, Line] = {}
+        self.widths: Counter[int] = Counter()  # How many shapes need how many cores on one node.
+        self.is_restless = False  # Something other than room on its rows may let a task start.
+
+
+class Overview:
+    """What follows from the nodes, until they change."""
+
+    def __init__(self, version: int = -1) -> None:
+        self.version = version
+        self.on_agent: Mask = np.zeros(0, np.bool_)
+        self.pools: list[Pool] = []
+        self.pool_of: Numbers = np.zeros(0, np.int64)  # Each row's place in `pools`.
+        self.has_deadlines = False
+        self.time_limits: list[int] = []
+        self.reaches: dict[object, Reach] = {}
 
 
 class AgentOrders(Struct):
     assign: list[Attempt] = []
-    open: dict[str, tuple[int, int]] = {}  # By shape: how many slots, and the GPUs of each.
+    open: dict[str, tuple[int, int, bool]] = {}  # By shape: how many slots, the GPUs of each, and if it is exclusive.
     recall: list[int] = []
     kill: list[int] = []
+    evict: list[tuple[int, int, float]] = []  # With the signal and the grace.
+    suspend: list[int] = []
+    resume: list[int] = []
     leave: bool = False
 
 
@@ -152,6 +261,8 @@ class Outbox(Struct):
     jobs: dict[int, Job] = {}
     attempts: dict[int, Attempt] = {}
     dropped: list[int] = []
+    used: Used = {}
+    has_counters: bool = False  # They must be stored, even if nothing else is.
     agents: dict[tuple[str, str], AgentOrders] = {}
     pools: dict[str, PoolOrders] = {}
 
@@ -183,10 +294,26 @@ class State(Struct):
     sleepers: list[tuple[float, int]] = []  # A heap of the jobs that may not begin yet.
     shapes: dict[str, Shape] = {}
     waiting: dict[str, Shape] = {}  # The shapes that may have a task ready.
-    turns: list[
-        tuple[Order, int, str]
-    ] = []  # A heap of those shapes. An entry counts only if it is the shape's `turn`.
-    least_need: Amounts = field(default_factory=lambda: {"cpus": 1})  # No waiting task needs less of anything.
+    arrivals: dict[str, Shape] = {}  # Those of them whose place in line is yet to be found.
+    arenas: list[Arena] = []
+    arenas_version: int = -1
+    brisk: dict[str, Shape] = {}  # Those that may be fetched ahead.
+    holders: dict[str, Shape] = {}  # The shapes that have slots on agents.
+    books: Books = field(default_factory=lambda: Books(SiteTerms()))
+    adrift: dict[int, Claim] = {}  # By attempt: what runs on agents that have not called since the server started.
+    histories: dict[object, History] = {}
+    reserved: dict[int, list[Reservation]] = {}  # By row: one of any purpose, or any number of pledges.
+    vacated: dict[Agent, Lane] = {}  # Where a wide slot has just closed.
+    dozing: dict[Agent, None] = {}  # The agents that have suspended tasks.
+    questions: dict[tuple[str, str], None] = {}  # Pairs of shapes that lack a ruling.
+    idling: dict[str, int] = {}  # By pool: the cores that draining has kept idle since `idling_since`.
+    idling_since: float = 0
+    closed: set[tuple[str, str]] = set()  # The hosts that are drained by hand, by public pool name.
+    drains_due_at: float = 0
+    drains_version: int = -1
+    wake_at: float = math.inf  # When time alone next brings a decision on agents.
+    overview: Overview = field(default_factory=Overview)
+    batch_pools: list[Pool] = []
     rematch_at: float = 0  # Until then, while the nodes are at `matched_version`, all their verdicts are good.
     matched_version: int = -1
     has_node_ranks: bool = False
@@ -197,11 +324,16 @@ class State(Struct):
     settling_until: float = 0.0  # Until then, Rank waits for pools that have not described themselves.
     provision_at: float = 0.0
     hosts: dict[tuple[str, str], Record] = {}  # By public pool name and host.
+    records_of: dict[int, dict[int, Record]] = {}  # By job, those that know of it.
     suspects: dict[tuple[str, str], Record] = {}  # Those of them that are barred.
     outbox: Outbox = field(default_factory=Outbox)
 
     def shape(self, key: str, demand: Demand) -> Shape:
         return self.shapes.get(key) or self.shapes.setdefault(key, Shape(key, demand))
+
+    def agent_at(self, row: int) -> Agent:
+        node = self.nodes[row]
+        return self.agents[node.pool, node.name]
 
     def public_pools(self) -> list[Pool]:
         return [pool for pool in self.pools.values() if pool.name == pool.public_name]
@@ -222,7 +354,14 @@ class State(Struct):
     def forget_unused_shapes(self) -> None:
         used = {key for job in self.jobs.values() for key in job.shapes()}
         used.update(attempt.shape for attempt in self.attempts.values())
+        used.update(self.waiting, self.holders)
         self.shapes = {key: shape for key, shape in self.shapes.items() if key in used}
+        for shape in self.shapes.values():
+            shape.rulings = {key: ruling for key, ruling in shape.rulings.items() if key in used}
+        if len(self.histories) > MAX_HISTORIES:
+            self.histories = {
+                key: each for key, each in self.histories.items() if isinstance(key, tuple) or key in used
+            }
         for pool in self.pools.values():
             pool.stalled &= used
             pool.piloted &= used

@@ -7,14 +7,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from anyq.core import ranges
-from anyq.core.model import Attempt, End, Job, Outcome, Stop, TaskState
+from anyq.core import forecast, ranges, usage
+from anyq.core.accounts import IN_A_PILOT, Claim, Load
+from anyq.core.model import CREW, Attempt, End, Job, Outcome, Stop, TaskState
 from anyq.core.ranges import Ranges
-from anyq.core.state import Shape, State
+from anyq.core.state import Pool, Shape, State
 from anyq.limits import MAX_AMOUNT
 from anyq.spec import Condition
 
 MIN_TELLING_S = 60  # A task that was cut off sooner says nothing about how long its kind takes.
+RAN_ITS_COURSE = (Outcome.EXITED, Outcome.TIMED_OUT)
 MAX_LOSSES = 20  # A task that takes its node down with it must not do so for ever.
 
 
@@ -70,33 +72,9 @@ def offer(state: State, job: Job) -> None:
         if shape.ready.get(job.id) != order and startable(job, shape, 1):
             shape.ready[job.id] = order
             heappush(shape.line, order)
-            state.waiting[key] = shape
-            await_turn(state, shape, job)
-            state.least_need = {name: min(n, shape.least_need.get(name, 0)) for name, n in state.least_need.items()}
+            state.waiting[key] = state.arrivals[key] = shape
             if not shape.verdict or shape.verdict.expires_at or shape.verdict.version != state.nodes.version:
                 state.rematch_at = 0
-
-
-def await_turn(state: State, shape: Shape, job: Job) -> None:
-    """A job's shapes go in the order of their tasks."""
-    order = job.order
-    if shape.turn is None or order < shape.turn:
-        shape.turn = order
-        heappush(state.turns, (order, job.queued.get(shape.key, [0])[0], shape.key))
-
-
-def next_turn(state: State) -> tuple[Job, Shape] | None:
-    """The most deserving job and shape. The shape has no other turn until `await_turn`."""
-    while state.turns:
-        order, _, key = heappop(state.turns)
-        shape = state.shapes.get(key)
-        if shape is not None and shape.turn == order:
-            shape.turn = None
-            if job := first_in_line(state, shape):
-                if job.order == order:
-                    return job, shape
-                await_turn(state, shape, job)
-    return None
 
 
 def first_in_line(state: State, shape: Shape) -> Job | None:
@@ -109,7 +87,21 @@ def first_in_line(state: State, shape: Shape) -> Job | None:
         if shape.ready.get(order[-1]) == order:
             del shape.ready[order[-1]]
     state.waiting.pop(shape.key, None)
+    leave_arena(shape)
     return None
+
+
+def leave_arena(shape: Shape) -> None:
+    if shape.arena is not None:
+        widths, width = shape.arena.widths, shape.least_need["cpus"]
+        widths[width] -= 1
+        if not widths[width]:
+            del widths[width]
+        shape.arena = shape.turn = None
+
+
+def claim_in(pool: Pool, shape: Shape, load: Load) -> Claim:
+    return Claim(shape.demand, IN_A_PILOT if pool.is_crew else load, pool.keeps_guarantees, not pool.terms.forwards)
 
 
 def assign(state: State, job: Job, shape: Shape, count: int, pool: str, node: str | None, now: float) -> list[Attempt]:
@@ -122,6 +114,7 @@ def assign(state: State, job: Job, shape: Shape, count: int, pool: str, node: st
         del job.queued[key]
     state.counters.attempt += len(attempts)
     job.active += len(attempts)
+    job.displaced = max(0, job.displaced - len(attempts))
     state.attempts.update(attempts)
     state.attempts_of.setdefault(job.id, {}).update(attempts)
     state.outbox.attempts.update(attempts)
@@ -134,7 +127,7 @@ def start(state: State, attempt: Attempt, at: float) -> None:
         return
     job = state.jobs[attempt.job]
     attempt.started_at = at
-    if attempt.stop is not Stop.CANCEL:
+    if attempt.stop in (Stop.RECALL, Stop.HOLD):
         attempt.stop = None
     job.running += 1
     state.outbox.attempts[attempt.id] = attempt
@@ -149,12 +142,23 @@ def finish(state: State, attempt: Attempt, end: End, now: float) -> Job:
     """Record how an attempt ended, and decide what becomes of its task. The caller tells `changed`."""
     if attempt.started_at is None:
         start(state, attempt, end.started_at or now)
-    job = _close(state, attempt)
+    if attempt.suspended_at is not None:
+        resume(state, attempt, end.ended_at or now)
+    job = _close(state, attempt, now)
     job.running -= 1
     attempt.ended_at, attempt.outcome = end.ended_at or now, end.outcome
-    attempt.exit_code, attempt.signal, attempt.detail = end.exit_code, end.signal, end.detail
+    attempt.exit_code, attempt.signal = end.exit_code, end.signal
+    attempt.detail = attempt.detail or end.detail if end.outcome is Outcome.EVICTED else end.detail
     state.outbox.attempts[attempt.id] = attempt
-    shape, run_s = state.shapes[attempt.shape], attempt.ended_at - (attempt.started_at or now)
+    shape, run_s = state.shapes[attempt.shape], attempt.ran_s(now)
+    if not attempt.pool.endswith(CREW):
+        usage.record_attempt(state, state.outbox.used, attempt, now)
+    if end.outcome in RAN_ITS_COURSE and job.id > 0:
+        forecast.learn(state, shape, run_s)
+    elif end.outcome is Outcome.EVICTED and attempt.pool in state.pools:
+        ledger = state.ledger(state.pools[attempt.pool])
+        ledger.preemptions += 1
+        ledger.preempted_core_s += run_s * usage.load_of_attempt(state, attempt)[0]
     is_done = end.exit_code == 0 and end.outcome is Outcome.EXITED
     if run_s > (shape.longest_s or (-1 if is_done else MIN_TELLING_S)):
         shape.longest_s = run_s
@@ -176,6 +180,23 @@ def finish(state: State, attempt: Attempt, end: End, now: float) -> Job:
     return job
 
 
+def suspend(state: State, attempt: Attempt, at: float) -> None:
+    attempt.suspended_at = at
+    _count_suspended(state, attempt, 1)
+
+
+def resume(state: State, attempt: Attempt, at: float) -> None:
+    attempt.suspended_s += max(0, at - (attempt.suspended_at or at))
+    attempt.suspended_at = None
+    _count_suspended(state, attempt, -1)
+
+
+def _count_suspended(state: State, attempt: Attempt, more: int) -> None:
+    job = state.outbox.jobs[attempt.job] = state.jobs[attempt.job]
+    job.suspended += more
+    state.outbox.attempts[attempt.id] = attempt
+
+
 def _grow(state: State, job: Job, attempt: Attempt) -> None:
     """Give the next attempt more of what this one ran out of, if the job asks for that."""
     demand = state.shapes[attempt.shape].demand
@@ -192,7 +213,12 @@ def _after_mishap(job: Job, attempt: Attempt) -> TaskState:
         return TaskState.CANCELLED
     if job.pilot:
         return TaskState.FAILED
-    if attempt.outcome is Outcome.LOST:
+    if attempt.outcome is Outcome.EVICTED:
+        job.displaced += 1
+        if not job.rerunnable:
+            job.note = f"a task was evicted ({attempt.detail}), and the job forbids reruns"
+            return TaskState.HELD
+    elif attempt.outcome is Outcome.LOST:
         job.losses[position] = job.losses.get(position, 0) + 1
         if not job.rerunnable:
             job.note = f"a task was lost ({attempt.detail}), and the job forbids reruns"
@@ -207,9 +233,9 @@ def _after_mishap(job: Job, attempt: Attempt) -> TaskState:
     return TaskState.HELD if job.on_hold else TaskState.QUEUED
 
 
-def give_back(state: State, attempt: Attempt) -> Job:
+def give_back(state: State, attempt: Attempt, now: float) -> Job:
     """Undo an attempt that is known never to have started, and never to start. The caller tells `changed`."""
-    job = _close(state, attempt)
+    job = _close(state, attempt, now)
     job.running -= attempt.started_at is not None
     state.outbox.attempts.pop(attempt.id, None)
     state.outbox.dropped.append(attempt.id)
@@ -218,7 +244,12 @@ def give_back(state: State, attempt: Attempt) -> Job:
     return job
 
 
-def _close(state: State, attempt: Attempt) -> Job:
+def _close(state: State, attempt: Attempt, now: float) -> Job:
+    if attempt.id in state.adrift:
+        state.books.set(state.adrift.pop(attempt.id), 0, 0, now)
+    for name in attempt.holding() if attempt.nodes else ():
+        if (peer := state.agents.get((attempt.pool, name))) and attempt.id in peer.guests:
+            state.nodes.charge([peer.node.row], peer.guests.pop(attempt.id)[1], -1)
     job = state.jobs[attempt.job]
     job.active -= 1
     del state.attempts[attempt.id]

@@ -25,14 +25,18 @@ def job_ad(demand: Demand) -> Ad:
         "MyType": '"Job"',
         "JobUniverse": "5",
         "RequestNodes": str(request.get("nodes", 1)),
+        "AnyqGroup": quote(demand.group),
+        "AnyqQueue": quote(demand.queue or next(iter(demand.queues), "")),
+        "AnyqPreemptible": str(demand.preemptible).lower(),
+        "NiceUser": str(demand.nice).lower(),
         "RequestWholeNode": str(request.get("whole_node", False)).lower(),
     }
     for resource, amount in ({"memory_mib": 0, "disk_mib": 0, "gpus": 0} | demand.total()).items():
         name, scale = _CAPACITY_NAMES.get(resource, (resource, 1))
         standard[f"Request{name}"] = str(amount * scale)
     defaults = {"MaxRuntime": str(request["time_s"])} if "time_s" in request else {}
-    if demand.account:
-        defaults["AcctGroup"] = quote(demand.account)
+    if demand.account or demand.group:
+        defaults["AcctGroup"] = quote(demand.account or demand.group)
     gpu_type = request.get("gpu_type")
     standard["Requirements"] = both(
         demand.requirements, gpu_type and f"stringListIMember({quote(gpu_type)}, TARGET.GPUTypes)"
@@ -62,8 +66,22 @@ def node_differences(kind: NodeClass, name: str, site: Ad, requirements: str | N
     }
 
 
+def node_ad(kind: NodeClass, name: str, pool: str, pool_kind: str, site: Ad, requirements: str | None) -> Ad:
+    return overlay(
+        class_ad(kind, pool, pool_kind, site, requirements), node_differences(kind, name, site, requirements)
+    )
+
+
 def is_native(demand: Demand, site: Ad) -> bool:
     """Whether a pool that speaks ClassAds would understand the job's expressions as anyq does."""
-    ours = {"anyqpool", "anyqpoolkind", "anyqclass", *(name.lower() for name in site)}
+    ours = {
+        "anyqpool",
+        "anyqpoolkind",
+        "anyqclass",
+        "anyqgroup",
+        "anyqqueue",
+        "anyqpreemptible",
+        *(name.lower() for name in site),
+    }
     found = [reads(text) for text in (demand.requirements or "", demand.rank or "", *demand.attributes.values())]
     return not any(each.anything or each.names & ours for each in found)

@@ -1,7 +1,7 @@
 """Matches a job ad against all nodes, evaluating each clause once for each distinct value of what it reads."""
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import classad2
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from anyq.matching.clauses import attributes, is_one_expression, reads, split
 from anyq.matching.columns import Column, Columns
-from anyq.matching.messages import Clause, Matched
+from anyq.matching.messages import Clause, Compare, Match, Matched
 from anyq.nodes import Ad
 
 MAX_CACHED_VALUES = 500_000
@@ -46,9 +46,29 @@ def _number(text: str, mine: Any, target: Any) -> float | None:
     return result if isinstance(result, float) else None
 
 
-def number_in(ad: Ad, name: str) -> float | None:
-    value = _number(name, _classad(tuple(ad), tuple(ad.values())), classad2.ClassAd())
+def number_in(ad: Ad, expression: str) -> float | None:
+    value = _number(expression, _classad(tuple(ad), tuple(ad.values())), classad2.ClassAd())
     return value if value is not None and math.isfinite(value) else None
+
+
+def compare(question: Compare) -> list[bool]:
+    """Ads that are the same in all that the expression reads are evaluated once."""
+    found, kinds = reads(question.expression), []
+    for ad in question.ads:
+        read = {name: text for name, text in ad.items() if name.lower() in found.names}
+        is_plain = not found.anything and all(reads(text).names <= {"true", "false"} for text in read.values())
+        kinds.append((tuple(read.items()) if is_plain else None, tuple(ad.items())))
+
+    @cache
+    def holds(mine: tuple[tuple[str, str], ...], theirs: tuple[tuple[str, str], ...]) -> bool:
+        ads = (_classad(tuple(dict(each)), tuple(dict(each).values())) for each in (mine, theirs))
+        return bool(_number(question.expression, *ads))
+
+    answers = []
+    for first, second in question.pairs:
+        (mine, my_whole), (theirs, their_whole) = kinds[first], kinds[second]
+        answers.append(holds(my_whole, their_whole) if mine is None or theirs is None else holds(mine, theirs))
+    return answers
 
 
 class Evaluator:
@@ -58,8 +78,8 @@ class Evaluator:
         self._cached = 0
         self._is_volatile = False
 
-    def match(self, job: Ad, explain: bool) -> Matched:
-        job = {name.lower(): text for name, text in job.items()}
+    def match(self, question: Match) -> Matched:
+        job, explain = {name.lower(): text for name, text in question.job.items()}, question.explain
         self._is_volatile = False
         if self._cached > MAX_CACHED_VALUES:
             self._values, self._cached = {}, 0
@@ -79,8 +99,14 @@ class Evaluator:
         node_rank = np.zeros(self.nodes.size)
         for text, rows in self._node_expressions("rank", "0"):
             node_rank += np.where(rows, self._evaluate(text, False, job, rows & matches), 0)
-        ranks = [np.nan_to_num(each).tobytes() if each.any() else None for each in (rank, node_rank)]
-        return Matched(matches.tobytes(), ranks[0], ranks[1], self._is_volatile, clauses)
+        site_rank = self._evaluate(question.rank, True, job, matches) if question.rank else np.zeros(0)
+        ranks = [np.nan_to_num(each).tobytes() if each.any() else None for each in (rank, node_rank, site_rank)]
+        drainable = (
+            (self._evaluate(question.drainable, False, job, matches) != 0).tobytes() if question.drainable else None
+        )
+        order = (number_in(job, question.order) or 0) if question.order else 0
+        self._is_volatile |= bool(question.order) and self._closure(question.order or "", job)[1]
+        return Matched(matches.tobytes(), ranks[0], ranks[1], self._is_volatile, clauses, order, ranks[2], drainable)
 
     def _node_expressions(self, name: str, default: str) -> list[tuple[str, NDArray[np.bool_]]]:
         column = self.nodes.by_name.get(name)

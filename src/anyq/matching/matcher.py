@@ -15,7 +15,7 @@ from anyq.core.capacity import Node, NodeTable
 from anyq.errors import InputError, UnavailableError
 from anyq.limits import MAX_EXPRESSION_CHARS
 from anyq.matching.columns import NodeGroup
-from anyq.matching.messages import Inspect, Inspected, Match, Matched, Question, SetNodes
+from anyq.matching.messages import Compare, Inspect, Inspected, Match, Matched, Question, SetNodes
 from anyq.nodes import Ad
 
 Answer = TypeVar("Answer")
@@ -65,9 +65,12 @@ class Matcher:
             raise InputError(f"{name} is not a ClassAd expression: {ad[name][:200]}")
         return answer.numbers
 
-    async def match(self, table: NodeTable, job: Ad, explain: bool = False) -> tuple[Matched, int]:
+    async def match(self, table: NodeTable, question: Match) -> tuple[Matched, int]:
         """The answer, and the version of the table that it holds for."""
-        return await asyncio.shield(self._ask(table, Match(job, explain), Matched))
+        return await asyncio.shield(self._ask(table, question, Matched))
+
+    async def compare(self, question: Compare) -> list[bool]:
+        return (await asyncio.shield(self._ask(None, question, list[bool])))[0]
 
     async def _ask(self, table: NodeTable | None, question: Question, kind: type[Answer]) -> tuple[Answer, int]:
         async with self._lock:

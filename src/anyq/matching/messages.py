@@ -27,6 +27,9 @@ class Inspected(Struct):
 class Match(Struct, tag=True):
     job: Ad
     explain: bool = False
+    order: str | None = None  # These three are the site's.
+    rank: str | None = None
+    drainable: str | None = None
 
 
 class Clause(Struct):
@@ -42,6 +45,17 @@ class Matched(Struct):
     node_rank: bytes | None
     is_volatile: bool
     clauses: list[Clause]  # Those that rule a row out, if an explanation was asked for.
+    order: float
+    site_rank: bytes | None
+    drainable: bytes | None
 
 
-Question = SetNodes | Inspect | Match
+class Compare(Struct, tag=True):
+    """Evaluate an expression for pairs of ads, the first being MY. The answer is a boolean for each."""
+
+    expression: str
+    ads: list[Ad]
+    pairs: list[tuple[int, int]]
+
+
+Question = SetNodes | Inspect | Match | Compare

@@ -7,7 +7,7 @@ import sys
 from msgspec import msgpack
 
 from anyq.matching import evaluator
-from anyq.matching.messages import Inspect, Inspected, Question, SetNodes
+from anyq.matching.messages import Compare, Inspect, Inspected, Question, SetNodes
 
 MEMORY_LIMIT_BYTES = 4 * 2**30
 CPU_LIMIT_S = 2.0
@@ -34,8 +34,10 @@ def main() -> None:
                 answer = Inspected(
                     malformed, {name: evaluator.number_in(question.ad, name) for name in question.numbers}
                 )
+            elif isinstance(question, Compare):
+                answer = evaluator.compare(question)
             else:
-                answer = matcher.match(question.job, question.explain)
+                answer = matcher.match(question)
             signal.setitimer(signal.ITIMER_PROF, 0)
         body = msgpack.encode(answer)
         sink.write(len(body).to_bytes(4) + body)

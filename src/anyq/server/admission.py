@@ -58,7 +58,7 @@ def in_pilot(
     state: State, hello: Hello, pool: Pool, config: BatchConfig, job: Job, demand: Demand
 ) -> tuple[NodeClass, list[str]]:
     """It has the pilot's share of the node, and the whole node's ad, which is what tasks were matched against."""
-    host, capacity = host_name(hello.node), dict(fit.layout(demand, pool.terms).piece)
+    host, capacity = host_name(hello.node), dict(fit.layout(demand, pool).piece)
     gpus = hello.facts.gpus[: capacity.get("gpus", 0)]
     gpus = gpus if len(gpus) == capacity.get("gpus", 0) else list(map(str, range(capacity["gpus"])))
     queue, site = next(iter(demand.queues), None), config.site_ad()
@@ -75,10 +75,7 @@ def in_pilot(
     )
     unknown = NodeClass(name=host, capacity=capacity, ad=_platform(hello.facts), nodes={host: {}})
     kind, name = (node.kind, node.name) if node else (unknown, host)
-    ad = ads.overlay(
-        ads.class_ad(kind, pool.name, config.kind, site, config.requirements),
-        ads.node_differences(kind, name, site, config.requirements),
-    )
+    ad = ads.node_ad(kind, name, pool.name, config.kind, site, config.requirements)
     lease = None if job.pilot and job.pilot.origin else -job.id
     charge = fit.charge_of(demand, pool.terms)
     return NodeClass(

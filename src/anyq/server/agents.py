@@ -44,7 +44,8 @@ class Refused(Exception):
 
 
 class Surroundings(Protocol):
-    config: Config
+    @property
+    def config(self) -> Config: ...
 
     def courier_of(self, pool: str) -> Courier | None: ...
 
@@ -114,7 +115,12 @@ class Agents:
         with self.engine.changing() as state:
             lanes.disconnected(state, key)
             is_guest = isinstance(self.site.config.pools.get(key[0]), AgentsConfig)
-            if is_guest and not any((each.pool, each.node) == key for each in state.attempts.values()):
+            is_needed = key in state.agents and bool(state.agents[key].guests)
+            if (
+                is_guest
+                and not is_needed
+                and not any((each.pool, each.node) == key for each in state.attempts.values())
+            ):
                 lanes.remove(state, key, (), "", time.time())
         self.site.agents_changed()
 

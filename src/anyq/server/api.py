@@ -12,6 +12,8 @@ from litestar.params import FromPath, FromQuery, QueryParameter
 from anyq.core.model import TaskState
 from anyq.errors import AnyqError, InputError
 from anyq.limits import MAX_REQUEST_BYTES
+from anyq.policy import guarantees
+from anyq.server import accounting, maintenance
 from anyq.server.desk import Desk, Verb
 from anyq.server.engine import Engine, forever, log
 from anyq.server.leases import Leases
@@ -24,6 +26,7 @@ Body = TypeVar("Body")
 AnyRequest = Request[Any, Any, Any]
 Reply = Response[bytes]
 Seconds = Annotated[float, QueryParameter(ge=0, le=3600)]
+Moment = Annotated[float, QueryParameter(ge=0, le=2**40)]
 Limit = Annotated[int | None, QueryParameter(ge=0, le=2**40)]
 
 
@@ -105,6 +108,34 @@ def create(engine: Engine, site: Site) -> Litestar:
     async def nodes() -> Reply:
         return reply(await views.nodes())
 
+    @get("/shares")
+    async def shares() -> Reply:
+        await site.refresh()
+        return reply(accounting.shares(engine.state))
+
+    @get("/usage")
+    async def usage(by: FromQuery[list[accounting.Column]], since: Moment = 0, until: Moment = 2**40) -> Reply:
+        return reply(await accounting.used(engine, by, since, until))
+
+    @get("/history")
+    async def history(after: Limit = 0, since: Moment = 0) -> Reply:
+        return reply(await accounting.history(engine, after or 0, since))
+
+    @get("/guarantees")
+    async def broken_guarantees() -> Reply:
+        await site.refresh()
+        return reply(guarantees.shortfalls(engine.state))
+
+    @get("/drains")
+    async def drains() -> Reply:
+        return reply(maintenance.listing(engine.state))
+
+    @post("/drains")
+    async def drain(request: AnyRequest) -> Reply:
+        wish = await body(request, maintenance.Wish)
+        await site.settled()
+        return reply(await maintenance.carry_out(engine, wish))
+
     @get("/server")
     async def server() -> Reply:
         return reply(views.server())
@@ -164,6 +195,7 @@ def create(engine: Engine, site: Site) -> Litestar:
         [
             *(submit, plan, jobs, show, edit, status, why, act, output, create_lease, list_leases, release),
             *(pools, nodes, login, invite, server, reload, stop, move_in),
+            *(shares, usage, history, broken_guarantees, drains, drain),
         ],
         exception_handlers={Exception: failure},
         request_max_body_size=MAX_REQUEST_BYTES,

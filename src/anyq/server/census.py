@@ -27,10 +27,21 @@ def pools(state: State, door_problem: str | None) -> list[Json]:
             "pending": tasks[pool.name, False],
             "usual_wait_s": pool.backlog_wait_s,
             "quarantined": explain.quarantined(state, pool),
+            **_losses(state, pool),
             **(_usage(state, pool) if pool.terms.forwards else {}),
         }
         for pool in state.public_pools()
     ]
+
+
+def _losses(state: State, pool: Pool) -> Json:
+    ledger = state.ledger(pool)
+    idling = state.idling.get(pool.name, 0) + state.idling.get(pool.name + CREW, 0)
+    return {
+        "drained_core_hours": (ledger.drained_core_s + idling * max(0, time.time() - state.idling_since)) / 3600,
+        "preempted_core_hours": ledger.preempted_core_s / 3600,
+        "preemptions": ledger.preemptions,
+    }
 
 
 def _usage(state: State, pool: Pool) -> Json:
@@ -66,6 +77,7 @@ def nodes(state: State, site: Site) -> list[Json]:
             "up": int((state.nodes.up & ~state.nodes.barred)[rows].sum()),
             "nodes": [host_name(name) for name in kind.nodes],
             "quarantined": [host_name(name) for name in kind.nodes if health.key_of(pool.name, name) in state.suspects],
+            "drained": [host_name(name) for name in kind.nodes if health.key_of(pool.name, name) in state.closed],
             "cpus": 0,
             "memory_mib": None,
             "disk_mib": None,
@@ -74,7 +86,7 @@ def nodes(state: State, site: Site) -> list[Json]:
             "resources": {name: amount for name, amount in kind.capacity.items() if name not in _STANDARD},
             "free_cpus": _capacity(state, rows.tolist())["free_cpus"],
             "max_time_s": kind.max_time_s,
-            "attributes": site.class_ad(pool.name, kind),
+            "attributes": site.assessor.class_ad(pool.name, kind),
         }
         for pool in state.pools.values()
         for kind, rows in zip(pool.classes, pool.class_rows, strict=True)

@@ -83,6 +83,8 @@ class Connection:
                 message["forget"] = True
             message |= {"recipes": {}, "assign": [], "open": orders.open}
             message |= {"recall": orders.recall, "kill": orders.kill, "leave": orders.leave}
+            if orders.evict or orders.suspend or orders.resume:
+                message |= {"evict": orders.evict, "suspend": orders.suspend, "resume": orders.resume}
             groups = self._assign(message, orders.assign)
         if self.courier is None:
             return lambda: self.write(message)
@@ -99,10 +101,10 @@ class Connection:
     def _assign(self, message: Json, assigned: list[Attempt]) -> list[tuple[list[Any], list[Attempt]]]:
         """Put the tasks in the message, and return each list of them with its attempts."""
         groups = []
-        for (number, shape), attempts in groupby(assigned, attrgetter("job", "shape")):
+        for (number, shape, nodes), attempts in groupby(assigned, attrgetter("job", "shape", "nodes")):
             book = self.engine.cookbook(self.engine.state.jobs[number])
             for part, alike in groupby(attempts, lambda attempt, book=book: book.part_at(attempt.position)):  # type: ignore[misc]
-                key, own = f"{number}.{book.revision}.{part}.{shape}", list(alike)
+                key, own = f"{number}.{book.revision}.{part}.{shape}{nodes or ''}", list(alike)
                 if key not in self._recipes:
                     self._recipes.add(key)
                     message["recipes"][key] = self.engine.recipe_and_task(own[0])[0]

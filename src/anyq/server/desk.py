@@ -19,6 +19,7 @@ from anyq.limits import MAX_SHAPES_PER_JOB
 from anyq.matching import ads
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
+from anyq.policy import charging
 from anyq.server import misfits, validation
 from anyq.server.edits import apply_edit
 from anyq.server.engine import Engine
@@ -41,7 +42,7 @@ _JOB_WIDE: tuple[str, ...] = (
     "software_here",
     "native",
 )
-_JOB_WIDE += ("lease", "growth")
+_JOB_WIDE += ("lease", "growth", "group", "nice", "preemptible")
 _SETTINGS = ("priority", "nice", "throttle", "retries", "rerunnable")
 
 
@@ -102,9 +103,13 @@ class Desk:
         return any(pool.is_away for pool in self.site.config.pools.values())
 
     async def shape(self, demand: Demand, statement: str | None = None) -> Shape:
+        config = self.site.config
+        if config.groups or config.users or config.queues or demand.group or statement is None:
+            demand, statement = await self._evaluated(demand), None
+            demand = charging.charged(config, demand, charging.choose_group(config, demand))
         shape = self.engine.state.shapes.get(digest_of(statement or _encoded(demand)))
         if shape is None:
-            demand = await self._evaluated(demand)
+            demand = await self._evaluated(demand) if statement else demand
             key = digest_of(_encoded(demand))
             shape = self.engine.state.shapes.get(key) or Shape(key, demand)
         if shape.verdict is None and (demand.requirements or demand.rank or demand.attributes):
@@ -119,7 +124,7 @@ class Desk:
         if written := {name: text for name, text in stated.items() if text is not None} | demand.attributes:
             await self.site.matcher.inspect(written)
         for name in demand.attributes:
-            if name.lower() in ("requirements", "rank", "owner"):
+            if name.lower() in ("requirements", "rank", "owner", "anyqgroup", "anyqqueue", "anyqpreemptible"):
                 raise InputError(f"the attribute {name} cannot be set this way" + _INSTEAD.get(name.lower(), ""))
         asked = [name for name in demand.attributes if name.lower() in _REQUEST_ATTRIBUTES]
         if not asked:
@@ -287,7 +292,7 @@ class Desk:
         return {"id": number, "running": job.running, **await self._prospects(job, list(shaped.shapes))}
 
 
-_INSTEAD = {"requirements": "; use --requires", "rank": "; use --rank"}
+_INSTEAD = {"requirements": "; use --requires", "rank": "; use --rank", "anyqgroup": "; use --group"}
 
 
 def _fixed_part(template: str) -> str:

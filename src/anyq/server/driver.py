@@ -8,9 +8,10 @@ from collections.abc import Callable, Collection, Iterable
 import msgspec
 
 from anyq.config import BatchConfig
-from anyq.core import fit, forwarding, lanes, pilots
+from anyq.core import fit, forwarding, lanes, pilots, usage
 from anyq.core.model import CREW, Attempt, End, Outcome, Stop
 from anyq.core.state import Pool, PoolOrders
+from anyq.nodes import Amounts
 from anyq.pools import registry
 from anyq.pools.adapter import JobRefused, NativeJob, NativeState, PoolFull, PoolUnreachable
 from anyq.server import places, reconcile
@@ -24,6 +25,7 @@ from anyq.server.way_in import WayIn
 SPOOL_EVERY_S = 0.25
 DESCRIBE_EVERY_S = 600
 IDLE_SURVEY_EVERY_S = 600
+DIRECT_SURVEY_EVERY_S = 60  # While it has none of our jobs, but may have our groups' own.
 CANCEL_EVERY_S = 1.0
 CANCELS_PER_CALL = 500
 MAX_FALSE_STARTS = 3
@@ -33,10 +35,18 @@ _WAITING = (NativeState.PENDING, NativeState.HELD)
 
 class Driver:
     def __init__(
-        self, engine: Engine, name: str, config: BatchConfig, bundle: str, door: Door, on_news: Callable[[str], None]
+        self,
+        engine: Engine,
+        name: str,
+        config: BatchConfig,
+        bundle: str,
+        door: Door,
+        on_news: Callable[[str], None],
+        group_of: Callable[[str], str],
     ) -> None:
         """`on_news` is told when the pool's nodes, or the folders that it shares, turn out otherwise."""
         self.engine, self.name, self.config, self.door, self.on_news = engine, name, config, door, on_news
+        self.group_of = group_of
         instance = engine.store.instance
         self.ssh = Ssh(name, config.ssh, config.ssh_options, engine.paths.state) if config.ssh else None
         folders = (f"{engine.paths.state}/pools/{name}/{instance}", f"{config.folder}/{instance}/{name}")
@@ -289,7 +299,7 @@ class Driver:
         await asyncio.sleep(self.config.poll_interval)
         if not self.pool.forwards and not self.pool.needs_a_person and not self.is_wanted():
             self.is_idle = True
-            await wait_for(self._survey_due, IDLE_SURVEY_EVERY_S)
+            await wait_for(self._survey_due, DIRECT_SURVEY_EVERY_S if self.pool.terms.accounts else IDLE_SURVEY_EVERY_S)
             self.is_idle = False
 
     def is_wanted(self) -> bool:
@@ -311,7 +321,13 @@ class Driver:
             description = await self.adapter.describe()
         listing = await self.adapter.survey()
         free = await self.adapter.free()
+        direct: dict[tuple[str, str], list[Amounts]] = {}
+        for job in (
+            await self.adapter.direct_jobs(set(accounts.values())) if (accounts := self.pool.terms.accounts) else ()
+        ):
+            direct.setdefault((self.group_of(job.account), job.user), []).append(job.amounts)
         with self.engine.changing() as state:
+            usage.found_running(state, self.pool, direct, time.time())
             if description is not None:
                 self.described_at = time.monotonic()
                 wanted = self.config.partitions

@@ -9,6 +9,7 @@ from anyq.formats.templates import literal
 from anyq.spec import JobSpec, Overrides
 
 _JOB_WIDE = {"name", "priority", "nice", "retries", "throttle", "pools", "queues", "account", "growth", "lease"}
+_JOB_WIDE |= {"group", "preemptible"}
 _PER_PART = {"request", "requirements", "rank", "attributes"}
 
 

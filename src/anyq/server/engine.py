@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from anyq.agent.recipe import Json, Task
-from anyq.core import control, schedule
-from anyq.core.model import FINAL_STATES, Attempt, Job
+from anyq.core import control, forecast, schedule, usage
+from anyq.core.capacity import EVERY_ROW
+from anyq.core.model import FINAL_STATES, Attempt, Job, host_name
 from anyq.core.state import Outbox, Shape, State
 from anyq.errors import NotFoundError, UnavailableError
 from anyq.paths import Paths
@@ -20,6 +21,7 @@ from anyq.spec import JobSpec
 from anyq.store.database import Batch, Deposed, Store
 
 TICK_S = 0.5
+RUNS_RECALLED = 5000
 MAX_COOKBOOKS = 2000
 PAUSE_AFTER_FAILURE_S = 1.0
 
@@ -113,6 +115,10 @@ class Engine:
         """With the attempt's own limits, which may have grown."""
         recipe, task = self.cookbook(self.job(attempt.job)).for_attempt(attempt, self.forwarded_to(attempt))
         request = self.shape(attempt.shape).demand.request
+        if attempt.nodes and len(holding := attempt.holding()) > 1:
+            ranks = request.get("ranks")
+            per_rank = max(1, request.get("cpus", 1) // ranks) if ranks else 1
+            recipe["hosts"] = [(host_name(name), need["cpus"] // per_rank) for name, need in holding.items()]
         return recipe | {name: value for name, value in request.items() if name in ("time_s", "cpu_time_s")}, task
 
     def recently_ended(self, job: int, position: int) -> list[Attempt]:
@@ -137,7 +143,21 @@ class Engine:
             self.shape(key)
         for outlet in self.outlets:
             outlet.restart()
-        control.restore(self.state, jobs, attempts)
+        self._recall(time.time())
+        control.restore(self.state, jobs, attempts, time.time())
+        self.wake()
+
+    def _recall(self, now: float) -> None:
+        """Fair share and run times, from the record of what has run."""
+        state, hour = self.state, int(now // usage.HOUR_S)
+        first_hour = hour - int(usage.HALF_LIVES_KEPT * state.books.terms.half_life_s // usage.HOUR_S) - 1
+        for at, group, user, _, *amounts, moment in self.store.usage(first_hour, hour + 2, by_hour=True):
+            usage.recall(state, group, user, at * usage.HOUR_S + moment / (amounts[0] or 1), amounts, now)
+        for attempt in self.store.ended_attempts(state.counters.attempt - RUNS_RECALLED, 0, RUNS_RECALLED):
+            forecast.learn(state, self.shape(attempt.shape), attempt.ran_s(now))
+
+    def _tick(self) -> None:
+        self.state.nodes.stirred = EVERY_ROW
         self.wake()
 
     @contextlib.contextmanager
@@ -153,7 +173,7 @@ class Engine:
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            tick = loop.call_later(TICK_S, self.wake) if schedule.is_restless(self.state) else None
+            tick = loop.call_later(TICK_S, self._tick) if schedule.is_restless(self.state) else None
             await self._awake.wait()
             self._awake.clear()
             if tick:

@@ -4,11 +4,13 @@ import time
 
 import numpy as np
 
-from anyq.core import budget, control, fit, forwarding, pilots, placement, ranges
+from anyq.core import budget, control, fit, forwarding, outlook, pilots, placement, ranges
 from anyq.core.model import CREW, Attempt, Job, Outcome, Stop, public_name
+from anyq.core.openings import Openings
 from anyq.core.state import Pool, Shape, State
-from anyq.server.misfits import MAX_LISTED, amount, listed
-from anyq.units import counted, show_seconds
+from anyq.server import standing
+from anyq.server.misfits import MAX_LISTED, listed
+from anyq.units import counted, show_amount, show_seconds
 
 MIN_BUDGET_S = 35
 _UNTIL = {"done": "succeed", "ended": "end", "failed": "fail", "started": "start"}
@@ -47,10 +49,29 @@ def _has_room(state: State, shape: Shape, pool: Pool) -> bool:
     return len(rows) > 0 and next(placement.holdings(state, shape, pool, rows), None) is not None
 
 
-def start_in_s(state: State, shape: Shape, pool: Pool) -> float | None:
+def _may_start(state: State, job: Job, shape: Shape, pool: Pool) -> bool:
+    openings = Openings(state, time.time())
+    if job.nice:
+        for other in [each for each in state.waiting.values() if not each.demand.nice]:
+            openings.contested |= fit.reach(state, other).bits
+    rows = openings.open_rows(job, shape)
+    return next(openings.places(job, shape, rows[np.isin(rows, pool.rows)]), None) is not None
+
+
+def start_in_s(state: State, job: Job, shape: Shape, pool: Pool) -> float | None:
     """None when there is nothing to judge by."""
     if pool.terms.forwards and _has_room(state, shape, state.pools[pool.name + CREW]):
         return 0
+    if standing.restraint(state, shape, pool):
+        return None
+    if not pool.terms.forwards:
+        if not len(_usable_rows(state, shape, pool)):
+            return None
+        if _may_start(state, job, shape, pool) and not outlook.ahead(state, job, shape, time.time()):
+            return 0
+        at = outlook.start_at(state, job, shape, pool, time.time())
+        is_held_back = at is not None and at <= time.time() and not _may_start(state, job, shape, pool)
+        return None if at is None or is_held_back else round(max(0, at - time.time()), 1)
     is_too_dear = not budget.allows(state, pool, shape) and not pilots.suits(state, pool, shape, 1, time.time())
     if is_too_dear or pool.problem is not None or not len(_usable_rows(state, shape, pool)):
         return None
@@ -59,13 +80,18 @@ def start_in_s(state: State, shape: Shape, pool: Pool) -> float | None:
     return pool.backlog_wait_s and round(pool.backlog_wait_s, 1)
 
 
-def delay(state: State, shape: Shape, pool: Pool) -> str:
+def delay(state: State, job: Job, shape: Shape, pool: Pool) -> str:
     """What stands between the shape and a pool that fits it."""
-    if not pool.terms.forwards:
-        return _delay(state, shape, pool)
-    crew = state.pools[pool.name + CREW]
-    if _has_room(state, shape, crew):
+    if pool.terms.forwards and _has_room(state, shape, state.pools[pool.name + CREW]):
         return "a pilot has room now"
+    if restraint := standing.restraint(state, shape, pool):
+        return restraint
+    if not pool.terms.forwards:
+        if _has_room(state, shape, pool) and not _may_start(state, job, shape, pool):
+            rows = _usable_rows(state, shape, pool)
+            rows = rows[state.nodes.free["cpus"][rows] >= shape.least_need["cpus"]]
+            return standing.held_for_others(state, shape, rows.tolist()) or "its room is wanted by other jobs"
+        return _delay(state, shape, pool)
     if shape.demand.lease:
         return "the lease has no room, or too little time left"
     remarks = [pilot_trouble(state, pool)]
@@ -93,11 +119,11 @@ def _delay(state: State, shape: Shape, pool: Pool) -> str:
         return "it seems to have room, but is not starting such jobs"
     if _has_room(state, shape, pool):
         return "it has room now"
-    for resource, needs in fit.layout(shape.demand, pool.terms).piece.items():
+    for resource, needs in fit.layout(shape.demand, pool).piece.items():
         most = max(0, int(state.nodes.free[resource][rows].max()))
         if most < needs:
-            free = f"the most that a node has free is {amount(resource, most)}" if most else "none is free"
-            return f"it is busy: the job needs {amount(resource, needs)}, and {free}"
+            free = f"the most that a node has free is {show_amount(resource, most)}" if most else "none is free"
+            return f"it is busy: the job needs {show_amount(resource, needs)}, and {free}"
     return "it is busy"
 
 
@@ -125,14 +151,7 @@ def holds(state: State, job: Job, span: tuple[int, int], shapes: list[Shape]) ->
     if shapes and job.throttle is not None and job.active >= job.throttle:
         lines.append(f"Its throttle lets only {counted(job.throttle, 'task')} run at once.")
     if shapes and not lines:
-        mine = np.any([fit.fitting(state, shape) for shape in shapes], axis=0)
-        rivals = [shape for shape in state.waiting.values() if (fit.fitting(state, shape) & mine).any()]
-        ahead = {order for shape in rivals for order in shape.ready.values() if order < job.order}
-        if ahead := {order for order in ahead if order[-1] in state.jobs and state.jobs[order[-1]].queued}:
-            verb = "is" if len(ahead) == 1 else "are"
-            lines.append(
-                f"{counted(len(ahead), 'job')} {verb} ahead of it for the same nodes, job {min(ahead)[-1]} first."
-            )
+        lines += standing.lines(state, job, shapes[0])
     return lines
 
 
@@ -156,6 +175,15 @@ def _place(state: State, attempt: Attempt) -> str:
         return f"out of contact in {pool}; if you are sure that it is over, use `anyq retry --force {attempt.job}`"
     if attempt.stop is Stop.CANCEL:
         return f"being cancelled in {pool}"
+    if attempt.stop in (Stop.EVICT, Stop.SUSPEND):
+        doing = (
+            "being evicted from"
+            if attempt.stop is Stop.EVICT
+            else "suspended in"
+            if attempt.suspended_at
+            else "being suspended in"
+        )
+        return f"{doing} {pool}: {attempt.detail}"
     if attempt.started_at is not None:
         return f"running in {pool}"
     forward = state.pools[attempt.pool].forwards.get(attempt.id)

@@ -54,10 +54,10 @@ class Handover:
             log=f"{self.place.folder}/logs/{attempt}",
             request=request,
             nodes=nodes,
-            requirements=demand.requirements if is_native and not self.engine.state.suspects else None,
+            requirements=demand.requirements if is_native and not self.engine.state.nodes.barred.any() else None,
             rank=demand.rank if is_native else None,
             attributes=demand.attributes,
-            account=demand.account or config.account,
+            account=pool.terms.account_for(demand),
             extra=[*demand.native.get(config.kind, ()), *config.options, *["--no-kill"] * outlives_a_node],
         )
 

@@ -31,7 +31,10 @@ class Leases:
             if name in request:
                 request[name] = -(-request[name] // cpus)
         where = Demand(
-            queues=wishes.get("queues", []), account=wishes.get("account"), requirements=wishes.get("requirements")
+            group=wishes.get("group", ""),
+            queues=wishes.get("queues", []),
+            account=wishes.get("account"),
+            requirements=wishes.get("requirements"),
         )
         shape = await self.desk.shape(
             replace(where, owner=self.site.owner, pools=names, request=request, is_pilot=True)

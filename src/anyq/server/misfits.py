@@ -7,19 +7,9 @@ from anyq.core.fit import Obstacle
 from anyq.core.model import CREW, host_name
 from anyq.core.state import Pool, Shape, State
 from anyq.matching.messages import Clause
-from anyq.units import counted, show_mib, show_seconds
+from anyq.units import show_amount, show_mib, show_seconds
 
 MAX_LISTED = 6
-
-
-def amount(resource: str, count: int) -> str:
-    if resource.endswith("_mib"):
-        return f"{show_mib(count)} of {resource.removesuffix('_mib')}"
-    return (
-        counted(count, {"cpus": "core", "gpus": "GPU"}[resource])
-        if resource in ("cpus", "gpus")
-        else f"{count} {resource}"
-    )
 
 
 def listed(words: list[str]) -> str:
@@ -35,7 +25,7 @@ def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str
     ):
         return None
     if shape.demand.lease and (leased := [each for each in crew.classes if each.lease == shape.demand.lease]):
-        obstacle = fit.pool_obstacle(shape, crew) or fit.class_obstacle(shape.demand, crew.terms, leased[0])
+        obstacle = fit.pool_obstacle(shape, crew) or fit.class_obstacle(shape.demand, crew, leased[0])
         if obstacle is None or obstacle.what in ("pilot", "queue"):
             return "the lease's account, partition or nodes are not what the job needs, or the job needs a native job"
         return f"{_shortfall(obstacle)} in the lease" if obstacle.needs else _pool_obstacle(shape, pool, obstacle)
@@ -45,7 +35,7 @@ def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str
         return "no agent is connected; `anyq token` writes one for a machine"
     if not pool.classes:
         return pool.problem or ("it has no node that you may use" if pool.is_described else "it has not answered yet")
-    obstacles = [fit.class_obstacle(shape.demand, pool.terms, kind) for kind in pool.classes]
+    obstacles = [fit.class_obstacle(shape.demand, pool, kind) for kind in pool.classes]
     if all(each and each.what == "queue" for each in obstacles):
         known = listed(list(dict.fromkeys(kind.queue or "" for kind in pool.classes)))
         return f"it has no partition {' or '.join(shape.demand.queues)}; it has {known} (choose one with --queue)"
@@ -90,14 +80,14 @@ def _shortfall(obstacle: Obstacle) -> str:
     largest = (
         "no node has any" if not has else f"the largest node has {show_mib(has) if what.endswith('_mib') else has}"
     )
-    return f"needs {amount(what, needs)}; {largest}"
+    return f"needs {show_amount(what, needs)}; {largest}"
 
 
 def _ruled_out(state: State, shape: Shape, pool: Pool, rows: np.ndarray, clauses: list[Clause]) -> str:
     """For a class that is large enough."""
     matches = state.nodes.fitted(shape.verdict.matches, shape.verdict.version) if shape.verdict else None
     if matches is not None and matches[rows].any():
-        plan = fit.layout(shape.demand, pool.terms)
+        plan = fit.layout(shape.demand, pool)
         most = max(pieces for _, pieces in fit.rows_by_queue(shape, pool, matches).values())
         noun = "nodes" if plan.one_per_node else "ranks"
         return f"needs {plan.pieces} {noun}; the most that one partition can give it is {most}"

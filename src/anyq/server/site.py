@@ -7,24 +7,23 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 from msgspec.structs import replace
 
 from anyq import config as configuration
 from anyq.agent.processes import boot_id
 from anyq.agent.recipe import Json
 from anyq.agent.relay import Stream
-from anyq.config import AgentsConfig, BatchConfig, Config, LocalConfig, PoolConfig
-from anyq.core import fit, inventory
-from anyq.core.capacity import Mask, Node
-from anyq.core.model import Attempt, PoolTerms, public_name
-from anyq.core.state import Outbox, Shape, Verdict
+from anyq.config import AgentsConfig, BatchConfig, Config, LocalConfig
+from anyq.core import fit, inventory, usage
+from anyq.core.capacity import Mask
+from anyq.core.model import Attempt, public_name
+from anyq.core.state import Outbox, Shape
+from anyq.core.terms import SiteTerms
 from anyq.errors import AnyqError, InputError
-from anyq.matching import ads
-from anyq.matching.columns import NodeGroup
-from anyq.matching.matcher import ExpressionTooCostly, Matcher
+from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
-from anyq.nodes import Ad, NodeClass
+from anyq.policy import charging, terms
+from anyq.policy.assessor import VOLATILE_VERDICT_S, Assessor
 from anyq.pools import registry
 from anyq.pools.adapter import JobRefused
 from anyq.pools.runner import LocalRunner
@@ -37,20 +36,18 @@ from anyq.server.engine import Engine, forever, log, wait_for
 from anyq.server.local_agents import LocalAgents
 
 SETTLE_S = 5.0
-VOLATILE_VERDICT_S = 5.0
 AGENT_RESTART_S = 1.0
-_PLAIN_TERMS = ("max_jobs", "backlog", "account", "mode", "max_pilots", "pilot_cpus", "pilot_nodes")
 
 
 class Site:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.config = Config({})
+        self.assessor, self.terms = Assessor(Config({})), SiteTerms()
         self.config_stamp: tuple[int, int] | None = None
         self.owner = LocalRunner().user
         self.host = os.uname().nodename
         self.bundle = bundle.build(engine.paths.state)
-        self.matcher = Matcher(self._group_nodes)
+        self.matcher = self.assessor.matcher
         self.agents = Agents(engine, self)
         self.door = Door(engine.paths, self._receive)
         self.drivers: dict[str, Driver] = {}
@@ -60,28 +57,26 @@ class Site:
         self._looked_for_wants_at = 0.0
         engine.outlets += [self.agents, self]
 
-    async def read_config(self) -> Config:
+    @property
+    def config(self) -> Config:
+        return self.assessor.config
+
+    async def read_config(self) -> tuple[Config, SiteTerms]:
         """Validate the whole file, expressions included, and change nothing."""
         path = self.engine.paths.config
         config = configuration.read(path)
-        if not config.pools:
-            return Config(configuration.for_systems(await registry.detect(LocalRunner())), config.server)
-        written = {
-            f"pools.{name}.{key}": text
-            for name, pool in config.pools.items()
-            for key, text in pool.expressions().items()
-        }
+        config.pools = config.pools or configuration.for_systems(await registry.detect(LocalRunner()))
         try:
-            if written:
+            if written := config.expressions():
                 await self.matcher.inspect(written)
+            return config, terms.site_terms(config)
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
-        return config
 
     async def start(self) -> None:
         await self.matcher.start()
         self.config_stamp = self._stamp()
-        self.config = await self.read_config()
+        self.assessor.config, self.terms = await self.read_config()
         self.engine.load()
         self.loops += [forever("local agents", self._keep_agents), forever("matching", self._keep_matched)]
 
@@ -95,18 +90,24 @@ class Site:
         await self.matcher.close()
 
     async def reload(self) -> None:
-        stamp, config = self._stamp(), await self.read_config()
+        stamp, (config, site_terms) = self._stamp(), await self.read_config()
         old = self.config.pools
         replaced = {name for name in old if name not in config.pools or config.pools[name].kind != old[name].kind}
         if busy := sorted(replaced & {public_name(attempt.pool) for attempt in self.engine.state.attempts.values()}):
             raise AnyqError(f"pool {busy[0]} still has tasks, so it cannot be removed; wait for them or cancel them")
-        changed = {name for name in old if old[name] != config.pools.get(name)}
+        changed = {
+            name
+            for name in old
+            if name in replaced or old[name] != replace(config.pools[name], simulate=old[name].simulate)
+        }
         if config.server.listen != self.config.server.listen:
             changed |= self.drivers.keys()
             self.door.close()
-        self.config, self.config_stamp = config, stamp
+        self.assessor.config, self.terms, self.config_stamp = config, site_terms, stamp
         self.agents.hang_up(changed.__contains__)
         with self.engine.changing() as state:
+            for pool in [each for each in state.batch_pools if each.name in replaced]:
+                usage.found_running(state, pool, {}, time.time())
             inventory.configure(state, [pool.terms for pool in state.public_pools() if pool.name not in replaced])
             for name in changed - replaced:
                 state.pools[name].is_described = False
@@ -133,35 +134,31 @@ class Site:
         for name, pool in self.config.pools.items():
             if isinstance(pool, BatchConfig) and name not in self.drivers:
                 self.drivers[name] = Driver(
-                    self.engine, name, pool, self.bundle, self.door, partial(self._driver_has_news, name)
+                    self.engine,
+                    name,
+                    pool,
+                    self.bundle,
+                    self.door,
+                    partial(self._driver_has_news, name),
+                    partial(self._group_in, name),
                 )
                 self.drivers[name].start()
         self.door.listen = self.config.server.listen
-        inventory.configure(self.engine.state, [self._terms(name, pool) for name, pool in self.config.pools.items()])
+        adapters = {name: driver.adapter for name, driver in self.drivers.items()}
+        inventory.configure(
+            self.engine.state, [terms.pool_terms(self.config, name, adapters.get(name)) for name in self.config.pools]
+        )
+        inventory.set_policy(self.engine.state, self.terms, time.time())
         self.engine.state.settling_until = time.time() + SETTLE_S
         self._agents_changed.set()
 
-    def _terms(self, name: str, pool: PoolConfig) -> PoolTerms:
-        terms = PoolTerms(name=name, kind=pool.kind, software=tuple(pool.software), is_away=pool.is_away)
-        if isinstance(pool, BatchConfig | AgentsConfig):
-            terms = replace(terms, shares_software=pool.shares_software or not pool.is_away)
-        if not isinstance(pool, BatchConfig):
-            return terms
-        return replace(
-            terms,
-            forwards=True,
-            spans_nodes=self.drivers[name].adapter.spans_nodes,
-            has_queues=self.drivers[name].adapter.has_queues,
-            budget_core_s=None if pool.budget_core_hours is None else pool.budget_core_hours * 3600,
-            pilot_time_s=pool.pilot_time,
-            pilot_idle_s=pool.pilot_idle,
-            **{key: getattr(pool, key) for key in _PLAIN_TERMS},
-        )
+    def _group_in(self, pool: str, account: str) -> str:
+        return charging.group_of_account(self.config, account, pool) or ""
 
     def prepare(self, outbox: Outbox) -> Callable[[], None]:
         actions = [self.drivers[name].prepare(orders) for name, orders in outbox.pools.items() if name in self.drivers]
         now = time.time()
-        if inventory.may_be_unmatched(self.engine.state, now):
+        if self.engine.state.questions or inventory.may_be_unmatched(self.engine.state, now):
             self._matching_due.set()
         if abs(now - self._looked_for_wants_at) > 0.4:
             self._looked_for_wants_at = now
@@ -191,30 +188,20 @@ class Site:
     async def assess(self, shape: Shape, explain: bool = False) -> list[Clause]:
         """Give the shape its verdict, and return the clauses that rule nodes out if asked to."""
         state = self.engine.state
-        answer, version = await self.matcher.match(state.nodes, ads.job_ad(shape.demand), explain)
+        verdict, clauses = await self.assessor.verdict(state, shape, time.time(), explain)
         if state is not self.engine.state:
             return []
-        rank, node_rank = (np.frombuffer(each) if each else None for each in (answer.rank, answer.node_rank))
-        matches, refusals = np.frombuffer(answer.matches, np.bool_).copy(), {}
-        if not shape.demand.is_staged and not shape.demand.is_pilot:
-            refusals = self._keep_to_shared_folders(shape.demand.folder, matches)
-        verdict = Verdict(
-            table=state.nodes,
-            version=version,
-            matches=matches,
-            rank=rank,
-            node_rank=node_rank,
-            expires_at=time.time() + VOLATILE_VERDICT_S if answer.is_volatile or refusals else None,
-            refusals=refusals,
-        )
+        is_local = not shape.demand.is_staged and not shape.demand.is_pilot
+        if is_local and (refusals := self._keep_to_shared_folders(shape.demand.folder, verdict.matches)):
+            verdict = replace(verdict, refusals=refusals, expires_at=time.time() + VOLATILE_VERDICT_S)
         inventory.matched(state, shape, verdict)
         for name in self.drivers:
             try:
                 self.native_script(shape, name, "job")
             except JobRefused as error:
                 verdict.refusals[name] = str(error)
-        fit.reconsider(shape)
-        return answer.clauses
+        fit.reconsider(state, shape)
+        return clauses
 
     def _keep_to_shared_folders(self, folder: str | None, matches: Mask) -> dict[str, str]:
         """Rule out the nodes that are not seen to share the folder, and say which pools that leaves none."""
@@ -266,24 +253,9 @@ class Site:
                 with self.engine.changing() as state:
                     inventory.unmatchable(state, shape, str(error), time.time())
             self.engine.wake()
-
-    def class_ad(self, name: str, kind: NodeClass) -> Ad:
-        if (pool := self.config.pools.get(name)) is None:
-            return kind.ad  # That of a pilot's agent is whole already.
-        return ads.class_ad(kind, name, pool.kind, pool.site_ad(), pool.requirements)
-
-    def _group_nodes(self, nodes: list[Node]) -> list[NodeGroup]:
-        groups: dict[int, NodeGroup] = {}
-        site_ads = {name: pool.site_ad() for name, pool in self.config.pools.items()}
-        for node in nodes:
-            if id(node.kind) not in groups:
-                groups[id(node.kind)] = NodeGroup(self.class_ad(node.pool, node.kind), {})
-            pool = self.config.pools.get(node.pool)
-            differences = (
-                ads.node_differences(node.kind, node.name, site_ads[node.pool], pool.requirements) if pool else {}
-            )
-            groups[id(node.kind)].rows[node.row] = differences
-        return list(groups.values())
+        if self.engine.state.questions:
+            await self.assessor.rule(self.engine.state)
+            self.engine.wake()
 
     async def _keep_agents(self) -> None:
         pools = self.config.pools

@@ -9,18 +9,18 @@ from collections import Counter
 from anyq import __version__
 from anyq.agent import recipe as recipes
 from anyq.agent.recipe import Json
-from anyq.core import control, fit, ranges
+from anyq.core import control, fit, ranges, tasks
 from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name, public_name
 from anyq.core.state import Shape
 from anyq.pools.adapter import PoolUnreachable
-from anyq.server import census, explain, misfits
+from anyq.server import census, explain, misfits, standing
 from anyq.server.desk import Desk
 from anyq.server.engine import Engine
 from anyq.server.recipes import Cookbook
 from anyq.server.shipments import Shipment
 from anyq.server.site import Site
 from anyq.spec import JobSpec, Request
-from anyq.units import counted
+from anyq.units import counted, show_seconds
 
 _STATED = ("cpus", "memory_mib", "disk_mib", "gpus", "nodes", "time_s")
 _DEFAULTS = {"cpus": 1, "gpus": 0, "nodes": 1}
@@ -123,6 +123,7 @@ class Views:
             "requirements": demand.requirements,
             "rank": demand.rank,
             "attributes": demand.attributes,
+            "group": demand.group or None,
             "retries": job.retries,
             "throttle": job.throttle,
             "after": [{"job": parent, "until": until} for parent, until in job.after],
@@ -138,11 +139,8 @@ class Views:
         has_started = attempt.started_at is not None
         courier = self.site.courier_for(attempt) if has_started and attempt.outcome is None else None
         if attempt.outcome is None:
-            state = (
-                ("running" if has_started else "assigned")
-                if control.is_in_contact(self.engine.state, attempt)
-                else "out of contact"
-            )
+            state = "suspended" if attempt.suspended_at else "running" if has_started else "assigned"
+            state = state if control.is_in_contact(self.engine.state, attempt) else "out of contact"
         return {
             "task": task.number,
             "attempt": attempt.id,
@@ -150,6 +148,7 @@ class Views:
             "result": attempt.result,
             "pool": pool,
             "node": node,
+            "nodes": [host_name(name) for name in attempt.holding() if name] or [node] * bool(node),
             "in_pilot": attempt.pool != pool,
             "abroad": list(Shipment(recipe, task, pool, node or "").streams) if courier else [],
             "native_id": attempt.native_id,
@@ -168,7 +167,11 @@ class Views:
         await self.site.refresh()
         shaped = await self.desk.shaped(spec)
         first, counters = shaped.shapes[shaped.parts[0][1]], self.engine.state.counters
-        job = Job(id=counters.job + 1, serial=counters.serial, name=spec["name"], parts=shaped.parts, submitted_at=0)
+        job = Job(
+            id=counters.job + 1, serial=counters.serial, name=spec["name"], parts=shaped.parts, submitted_at=time.time()
+        )
+        job.priority, job.nice = spec.get("priority", 0), spec.get("nice", False)
+        pools = await self._pool_prospects(job, first, spec["name"], job.size)
         return {
             "format": spec["format"],
             "name": spec["name"],
@@ -180,26 +183,29 @@ class Views:
             "rank": first.demand.rank,
             "attributes": first.demand.attributes,
             "first_task": _first_task(Cookbook(job, spec, self.engine.paths), 0),
-            "pools": await self._pool_prospects(first, spec["name"], job.size),
+            "pools": pools,
+            "group": first.demand.group or None,
+            "expected_run_s": standing.expected_run_s(self.engine.state, first),
+            "standing": standing.lines(self.engine.state, job, first),
             "notes": misfits.caveats(self.engine.state, first),
             "queues": first.demand.queues,
             "account": first.demand.account,
         }
 
-    async def _pool_prospects(self, shape: Shape, name: str | None, tasks: int) -> list[Json]:
+    async def _pool_prospects(self, job: Job, shape: Shape, name: str | None, count: int) -> list[Json]:
         """With the job's `name`, also the scripts that batch pools would get."""
         clauses, state = await self.desk.explained(shape), self.engine.state
         prospects = []
         for pool in state.public_pools():
             misfit = misfits.misfit(state, shape, pool, clauses)
-            mode = explain.mode(state, shape, pool, tasks)
+            mode = explain.mode(state, shape, pool, count)
             is_forwarded = name is not None and mode == "forward"
             prospects.append(
                 {
                     "name": pool.name,
                     "fits": misfit is None,
-                    "reason": misfit or explain.delay(state, shape, pool),
-                    "start_in_s": explain.start_in_s(state, shape, pool),
+                    "reason": misfit or explain.delay(state, job, shape, pool),
+                    "start_in_s": explain.start_in_s(state, job, shape, pool),
                     "mode": None if misfit else mode,
                     "native_script": self.site.native_script(shape, pool.name, name or "") if is_forwarded else None,
                 }
@@ -234,9 +240,13 @@ class Views:
             )
         shapes += [engine.shape(each.shape) for each in attempts if each.started_at is None]
         shapes.sort(key=lambda shape: bool(fit.fitting(engine.state, shape).any()))
-        pools = await self._pool_prospects(shapes[0], None, job.counts()[TaskState.QUEUED]) if shapes else []
+        pools = await self._pool_prospects(job, shapes[0], None, job.counts()[TaskState.QUEUED]) if shapes else []
         if shapes and misfits.awaits_lease(engine.state, shapes[0]):
             lines, pools = [*lines, f"It waits for room in lease {shapes[0].demand.lease}."], []
+        starts = [each["start_in_s"] for each in pools if each["fits"] and each["start_in_s"] is not None]
+        if starts and min(starts) >= 1 and tasks.startable(job, shapes[0], 1):
+            subject = "Its next task" if job.size > 1 else "It"
+            lines.append(f"{subject} is expected to start in about {show_seconds(min(starts))}.")
         if pools and not any(pool["fits"] for pool in pools):
             lines.append("No pool can run it as it is. `anyq edit` changes what it asks for.")
         return {**{key: view[key] for key in ("id", "name", "state", "counts")}, "reasons": lines, "pools": pools}
@@ -264,6 +274,8 @@ def _task_state(job: Job, position: int, last: Attempt | None) -> TaskState:
             return state
     if last is None or any(ranges.contains(each, position) for each in job.queued.values()):
         return TaskState.QUEUED
+    if last.suspended_at is not None:
+        return TaskState.SUSPENDED
     return last.result or (TaskState.QUEUED if last.started_at is None else TaskState.RUNNING)
 
 

@@ -10,16 +10,16 @@ from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import URL, Connection, Executable, Table, bindparam, create_engine, event, select
+from sqlalchemy import URL, Connection, Executable, Table, bindparam, create_engine, event, func, select
 from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.sql.elements import ClauseElement
 
 from anyq.core import ranges
-from anyq.core.model import FINAL_STATES, Attempt, Counters, Demand, Job, TaskState, digest_of
-from anyq.core.state import Outbox
+from anyq.core.model import FINAL_STATES, Attempt, Counters, Demand, Job, Outcome, TaskState, digest_of
+from anyq.core.state import Outbox, Used
 from anyq.errors import AnyqError
 from anyq.spec import JobSpec
-from anyq.store.schema import attempts, blobs, jobs, server, specs
+from anyq.store.schema import attempts, blobs, jobs, server, specs, usage
 from anyq.store.upgrade import upgrade
 
 Row = tuple[Any, ...]
@@ -35,6 +35,13 @@ class Deposed(AnyqError):
         super().__init__("another server has taken over this store")
 
 
+def usage_rows(used: Used) -> list[Row]:
+    return [
+        (hour, *payer.key[:2], pool, load[0] * seconds, load[1] * seconds, load[2] * seconds, load[0] * moment)
+        for (hour, payer, pool, load), (seconds, moment) in used.items()
+    ]
+
+
 class Batch(Struct):
     """One commit. Its rows are plain values, so the core may go on changing while another thread writes them."""
 
@@ -44,7 +51,9 @@ class Batch(Struct):
     jobs: list[Row] = []
     attempts: list[Row] = []
     dropped: list[Row] = []
+    usage: list[Row] = []
     counters: str = ""
+    has_counters: bool = False
 
     def add_blob(self, body: str) -> str:
         digest = digest_of(body)
@@ -61,10 +70,13 @@ class Batch(Struct):
         self.attempts = list(map(msgspec.structs.astuple, outbox.attempts.values()))
         self.dropped = [(number,) for number in outbox.dropped]
         self.blobs |= outbox.demands
+        self.usage, self.has_counters = usage_rows(outbox.used), outbox.has_counters
         self.counters = msgspec.json.encode(counters).decode()
 
     def __bool__(self) -> bool:
-        return bool(self.jobs or self.attempts or self.dropped or self.specs or self.blobs)
+        return bool(
+            self.jobs or self.attempts or self.dropped or self.specs or self.blobs or self.usage or self.has_counters
+        )
 
 
 class Store:
@@ -95,6 +107,7 @@ class Store:
                 attempts.update().values(result=bindparam("r")).where(attempts.c.id == bindparam("i"))
             ),
             "attempts": self._upsert(attempts, fixed=3),
+            "usage": self._upsert(usage, fixed=4, adds=True),
             "dropped": self._sql(attempts.delete().where(attempts.c.id == bindparam("id"))),
         }
         self._job = self._sql(select(jobs.c.record).where(jobs.c.id == bindparam("id")))
@@ -103,9 +116,11 @@ class Store:
     def _sql(self, statement: ClauseElement) -> str:
         return str(statement.compile(self._engine))
 
-    def _upsert(self, table: Table, fixed: int) -> str:
+    def _upsert(self, table: Table, fixed: int, adds: bool = False) -> str:
         statement = insert(table)
-        changing = {column.name: statement.excluded[column.name] for column in list(table.c)[fixed:]}
+        changing: dict[str, Any] = {column.name: statement.excluded[column.name] for column in list(table.c)[fixed:]}
+        if adds:
+            changing = {name: table.c[name] + more for name, more in changing.items()}
         return self._sql(statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changing))
 
     def close(self) -> None:
@@ -196,6 +211,19 @@ class Store:
         """The positions of failed tasks, and the rows for `Batch.retried` that make them failed no longer."""
         found = self.attempts_of(job, span, None, TaskState.FAILED)
         return ranges.of(each.position for each in found), [(RETRIED, each.id) for each in found]
+
+    def ended_attempts(self, after: int, since: float, limit: int) -> list[Attempt]:
+        """Users' attempts that ran their course, by id."""
+        ran = attempts.c.outcome.in_([Outcome.EXITED, Outcome.TIMED_OUT, Outcome.OUT_OF_MEMORY])
+        query = select(attempts).where(ran, attempts.c.id > after, attempts.c.job > 0, attempts.c.ended_at >= since)
+        return self._attempts(query.order_by(attempts.c.id).limit(limit))
+
+    def usage(self, first_hour: int, stop_hour: int, by_hour: bool) -> Sequence[Row]:
+        """Rows as the table has them. Unless `by_hour`, they are summed over the hours."""
+        names = [usage.c.group_name, usage.c.user_name, usage.c.pool]
+        query = select(func.min(usage.c.hour), *names, *map(func.sum, list(usage.c)[4:]))
+        query = query.where(usage.c.hour >= first_hour, usage.c.hour < stop_hour)
+        return self._rows(query.group_by(*names, *[usage.c.hour] * by_hour))
 
     def _attempts(self, query: Executable) -> list[Attempt]:
         names = Attempt.__struct_fields__

@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text, text
 
-VERSION = "0001"
+VERSION = "0002"
 
 Id = BigInteger().with_variant(Integer, "sqlite")  # Only INTEGER makes a key SQLite's row id.
 metadata = MetaData()
@@ -60,6 +60,23 @@ attempts = Table(
     Column("signal", Integer),
     Column("detail", Text),
     Column("result", Text),
+    Column("suspended_at", Double),
+    Column("suspended_s", Double, nullable=False, server_default="0"),
+    Column("nodes", Text),
     Index("attempts_by_task", "job", "position"),
     Index("attempts_open", "id", sqlite_where=text("outcome IS NULL"), postgresql_where=text("outcome IS NULL")),
+)
+
+# What attempts that are over, and groups' own native jobs, have used.
+usage = Table(
+    "usage",
+    metadata,
+    Column("hour", BigInteger, primary_key=True),  # Since 1970.
+    Column("group_name", Text, primary_key=True),
+    Column("user_name", Text, primary_key=True),
+    Column("pool", Text, primary_key=True),
+    Column("cpu_s", Double, nullable=False),
+    Column("memory_mib_s", Double, nullable=False),
+    Column("gpu_s", Double, nullable=False),
+    Column("moment", Double, nullable=False),  # Divided by `cpu_s`, the mean second of the hour at which it was used.
 )

@@ -1,42 +1,51 @@
-"""anyq.toml: its keys, and errors that name them."""
+"""The tables under [pools]."""
 
 import re
-import tomllib
-from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from anyq.adtext import quote
+from anyq.config.values import Count, Delay, Mib, Name, Positive, Seconds, convert
 from anyq.errors import InputError
-from anyq.limits import MAX_AMOUNT
 from anyq.nodes import Ad
-from anyq.units import parse_mib, parse_seconds
-
-Count = Annotated[int, Meta(ge=0, le=MAX_AMOUNT)]
-Positive = Annotated[int, Meta(ge=1, le=MAX_AMOUNT)]
-Name = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")]
-Table = TypeVar("Table")
 
 POOL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
-
-
-class Mib(int):
-    """Written as a number of MiB, or like "16G"."""
-
-
-class Seconds(float):
-    """Written as a number of seconds, or like "2h"."""
 
 
 class Expression(Struct, forbid_unknown_fields=True):
     expr: str
 
 
+Attributes = dict[Name, bool | int | float | str | list[str] | Expression]
+
+
+class SimulatedNodes(Struct, kw_only=True, forbid_unknown_fields=True):
+    nodes: Annotated[int, Meta(ge=1, le=10**6)] = 1
+    cpus: Positive | None = None
+    memory: Mib | None = None
+    gpus: Count = 0
+    partition: str | None = None
+    max_time: Seconds | None = None
+    attributes: Attributes = {}
+
+    def ad(self) -> Ad:
+        return {name: _expression(value) for name, value in self.attributes.items()}
+
+
+class Simulated(SimulatedNodes, kw_only=True):
+    """What `anyq simulate` takes a pool to be like. The server ignores it."""
+
+    more: list[SimulatedNodes] = []
+    queue_delay: Delay = Delay(0)
+    node_fails_every: Seconds | None = None
+    repair: Seconds = Seconds(600)
+
+
 class PoolConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     kind: str
-    attributes: dict[Name, bool | int | float | str | list[str] | Expression] = {}
+    attributes: Attributes = {}
+    simulate: Simulated | None = None
     requirements: str | None = None
     software: list[str] = []
     disconnect_grace: Seconds | None = None
@@ -84,6 +93,7 @@ class AgentsConfig(MachineConfig, kw_only=True):
 class BatchConfig(PoolConfig, kw_only=True):
     mode: Literal["forward", "pilot", "auto"] = "auto"
     account: str | None = None
+    dedicated: bool = False
     partitions: list[str] = []
     options: list[str] = []
     max_jobs: Positive = 1000
@@ -115,39 +125,8 @@ class BatchConfig(PoolConfig, kw_only=True):
         return [self.setup] if isinstance(self.setup, str) else self.setup
 
 
-class ServerConfig(Struct, forbid_unknown_fields=True):
-    listen: Annotated[str, Meta(pattern=r"^([^:\s]+|\[[0-9a-fA-F:]+\](?=:))(:[0-9]{1,5})?\Z")] | None = None
-    logout_ends_processes: bool | None = None
-
-
 _KINDS: dict[str, type[PoolConfig]] = {"local": LocalConfig, "agents": AgentsConfig}
 _KINDS |= dict.fromkeys(("slurm", "htcondor", "gridengine", "pbs", "lsf"), BatchConfig)
-
-
-class Config(Struct):
-    pools: dict[str, PoolConfig]
-    server: ServerConfig = field(default_factory=ServerConfig)
-
-
-class _File(Struct, forbid_unknown_fields=True):
-    pools: dict[str, Any] = {}
-    server: dict[str, Any] = {}
-
-
-def read(path: str) -> Config:
-    """A file that is absent has no pools."""
-    try:
-        document = _convert(tomllib.loads(Path(path).read_text("utf-8-sig")), _File, "")
-        pools = {name: _pool(name, table) for name, table in document.pools.items()}
-        return Config(pools, _convert(document.server, ServerConfig, "server"))
-    except FileNotFoundError:
-        return Config({})
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: it is not UTF-8 text; save it as UTF-8") from error
-    except (tomllib.TOMLDecodeError, InputError, RecursionError) as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def for_systems(kinds: list[str]) -> dict[str, PoolConfig]:
@@ -155,7 +134,7 @@ def for_systems(kinds: list[str]) -> dict[str, PoolConfig]:
     return {kind: _KINDS[kind](kind=kind) for kind in kinds or ["local"]}
 
 
-def _pool(name: str, table: Any) -> PoolConfig:
+def read_pool(name: str, table: Any) -> PoolConfig:
     if not isinstance(table, dict):
         raise InputError(f"pools.{name}: expected a table; write each pool under a heading like [pools.NAME]")
     if not POOL_NAME.fullmatch(name):
@@ -164,33 +143,7 @@ def _pool(name: str, table: Any) -> PoolConfig:
     if not isinstance(kind, str) or kind not in _KINDS:
         problem = "it is missing" if kind is None else f"{kind!r} is not known"
         raise InputError(f"pools.{name}.kind: {problem}; the kinds are {', '.join(_KINDS)}")
-    return _convert(table, _KINDS[kind], f"pools.{name}")
-
-
-def _convert(table: dict[str, Any], kind: type[Table], prefix: str) -> Table:
-    try:
-        return msgspec.convert(table, kind, dec_hook=_quantity)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at ")
-        key = prefix + "".join(re.findall(r"`\$([^`]*)`", place)).replace("[...]", "")
-        if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
-            known = "expr" if place else ", ".join(each.name for each in msgspec.structs.fields(kind))  # type: ignore[arg-type]
-            key, problem = f"{key}.{unknown[1]}", f"unknown key; the keys here are {known}"
-        elif key == "server.listen":
-            problem = 'expected an address, as in "10.1.2.3", "0.0.0.0:7400" or "[::1]:7400"'
-        elif "matching regex" in problem:
-            problem = "a name has only letters, digits and '_', and starts with a letter"
-        raise InputError(f"{key.lstrip('.')}: {problem[0].lower()}{problem[1:].replace('`', '')}") from error
-
-
-def _quantity(kind: type, value: Any) -> Any:
-    try:
-        amount = (parse_mib if kind is Mib else parse_seconds)(value) if isinstance(value, str) else value
-    except InputError as error:
-        raise ValueError(str(error)) from error
-    if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 < amount <= MAX_AMOUNT:
-        raise ValueError("expected a positive number, or text like " + ('"16G"' if kind is Mib else '"30s"'))
-    return kind(amount)
+    return convert(table, _KINDS[kind], f"pools.{name}")
 
 
 def _expression(value: bool | int | float | str | list[str] | Expression) -> str:

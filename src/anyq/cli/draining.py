@@ -1,0 +1,56 @@
+"""`anyq drain`."""
+
+from argparse import ArgumentParser, Namespace
+
+from anyq import hostlist
+from anyq.cli import options, text
+from anyq.client.api import Client
+from anyq.errors import InputError
+from anyq.units import counted
+
+
+def drain_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("nodes", nargs="*", metavar="NODE", help="a name, or several as in node[01-16]")
+    add("--pool", metavar="NAME", help="only in this pool")
+    add("--at", type=options.future_moment, metavar="WHEN", help="be empty by then, as in '2027-03-01 08:00' or 2h")
+    add("--for", dest="for_s", type=options.duration, metavar="TIME", help="take jobs again after that long")
+    add("--evict", action="store_true", help="also requeue the tasks that are running")
+    add("--reason", default="", metavar="TEXT")
+    add("--undo", action="store_true", help="let the nodes take jobs again, and drop their windows")
+    options.add_json(parser)
+
+
+def drain(arguments: Namespace) -> int:
+    has_terms = arguments.at or arguments.for_s or arguments.evict or arguments.reason
+    if not arguments.nodes and (has_terms or arguments.undo):
+        raise InputError("name the nodes, as in `anyq drain node7`")
+    if arguments.undo and has_terms:
+        raise InputError("--undo takes only nodes and --pool")
+    try:
+        nodes = [name for each in arguments.nodes for name in hostlist.expand(each)]
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    wish = {"nodes": nodes, "pool": arguments.pool, "begins_at": arguments.at, "for_s": arguments.for_s}
+    wish |= {"evicts": arguments.evict, "reason": arguments.reason, "undo": arguments.undo}
+    found = Client().call("POST", "/drains", wish) if nodes else Client().call("GET", "/drains")
+    if arguments.json:
+        text.print_json(found)
+    elif arguments.undo:
+        print(f"{counted(len(nodes), 'node')} may take jobs again")
+    else:
+        rows = [
+            (
+                each["node"],
+                each["pool"],
+                each["state"],
+                each["running"],
+                text.moment(each["begins_at"]),
+                text.moment(each["ends_at"]),
+                each["reason"],
+            )
+            for each in found
+            if arguments.pool in (None, each["pool"])
+        ]
+        text.print_table(("NODE", "POOL", "STATE", "RUNNING", "FROM", "UNTIL", "REASON"), rows)
+    return 0

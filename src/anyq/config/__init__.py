@@ -1,0 +1,79 @@
+"""anyq.toml, read whole."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from anyq.config.policy import (
+    DrainConfig,
+    GroupConfig,
+    PolicyConfig,
+    PreemptionConfig,
+    QueueConfig,
+    UserConfig,
+    read_groups,
+)
+from anyq.config.pools import AgentsConfig, BatchConfig, LocalConfig, MachineConfig, PoolConfig, for_systems, read_pool
+from anyq.config.values import convert
+from anyq.errors import InputError
+from anyq.nodes import Ad
+
+__all__ = ["AgentsConfig", "BatchConfig", "Config", "LocalConfig", "MachineConfig", "PoolConfig", "for_systems", "read"]
+
+
+class ServerConfig(Struct, forbid_unknown_fields=True):
+    listen: Annotated[str, Meta(pattern=r"^([^:\s]+|\[[0-9a-fA-F:]+\](?=:))(:[0-9]{1,5})?\Z")] | None = None
+    logout_ends_processes: bool | None = None
+
+
+class Config(Struct):
+    pools: dict[str, PoolConfig]
+    server: ServerConfig = field(default_factory=ServerConfig)
+    groups: dict[str, GroupConfig] = {}  # Parents first.
+    users: dict[str, UserConfig] = {}
+    queues: dict[str, QueueConfig] = {}
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    preemption: PreemptionConfig = field(default_factory=PreemptionConfig)
+    drain: DrainConfig = field(default_factory=DrainConfig)
+
+    def expressions(self) -> Ad:
+        """Every expression that the site wrote, by key."""
+        found: dict[str, str | None] = {
+            f"pools.{name}.{key}": text for name, pool in self.pools.items() for key, text in pool.expressions().items()
+        }
+        found |= {"policy.order": self.policy.order, "policy.rank": self.policy.rank}
+        found |= {"preemption.when": self.preemption.when, "drain.requirements": self.drain.requirements}
+        return {key: text for key, text in found.items() if text is not None}
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    pools: dict[str, Any] = {}
+    groups: dict[str, Any] = {}
+    users: dict[str, Any] = {}
+    queues: dict[str, Any] = {}
+    server: ServerConfig = field(default_factory=ServerConfig)
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    preemption: PreemptionConfig = field(default_factory=PreemptionConfig)
+    drain: DrainConfig = field(default_factory=DrainConfig)
+
+
+def read(path: str) -> Config:
+    """A file that is absent has no pools."""
+    try:
+        file = convert(tomllib.loads(Path(path).read_text("utf-8-sig")), _File, "")
+        pools = {name: read_pool(name, table) for name, table in file.pools.items()}
+        users = {name: convert(table, UserConfig, f"users.{name}") for name, table in file.users.items()}
+        queues = {name: convert(table, QueueConfig, f"queues.{name}") for name, table in file.queues.items()}
+        return Config(
+            pools, file.server, read_groups(file.groups), users, queues, file.policy, file.preemption, file.drain
+        )
+    except FileNotFoundError:
+        return Config({})
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: it is not UTF-8 text; save it as UTF-8") from error
+    except (tomllib.TOMLDecodeError, InputError, RecursionError) as error:
+        raise InputError(f"{path}: {error}") from error

@@ -1,0 +1,251 @@
+"""Who holds how much, and has held lately. Tasks, pilots and what groups run directly are all claims here."""
+
+import math
+from collections.abc import Iterable
+
+from anyq.core.model import Demand
+from anyq.core.terms import GroupTerms, SiteTerms, Standing
+from anyq.nodes import Amounts
+
+Load = tuple[int, int, int, int]
+RESOURCES = ("cpus", "memory_mib", "gpus", "tasks")
+CPUS, MEMORY, GPUS, TASKS = range(4)
+PLENTY = 2**62
+IN_A_PILOT: Load = (0, 0, 0, 1)  # The pilot is charged for the cores.
+
+
+def load_of(needs: Iterable[Amounts], tasks: int = 1) -> Load:
+    cpus = memory_mib = gpus = 0
+    for need in needs:
+        cpus += need.get("cpus", 0)
+        memory_mib += need.get("memory_mib", 0)
+        gpus += need.get("gpus", 0)
+    return (cpus, memory_mib, gpus, tasks)
+
+
+class Account:
+    """Of a group, a user in a group, a user as a whole or a queue. Its lists follow RESOURCES."""
+
+    def __init__(self, kind: str, name: str, terms: Standing, parent: "Account | None" = None) -> None:
+        self.kind, self.name, self.terms, self.parent = kind, name, terms, parent
+        self.limits = [(RESOURCES.index(each), amount) for each, amount in terms.limits.items()]
+        stated = terms.allocation if isinstance(terms, GroupTerms) else {}
+        self.allocation = {RESOURCES.index(each): amount for each, amount in stated.items() if amount > 0}
+        self.reclaim_s = terms.reclaim_s if isinstance(terms, GroupTerms) and self.allocation else None
+        self.claimed = [0, 0, 0, 0]  # With what is about to start, and without what is being evicted.
+        self.held = [0, 0, 0, 0]
+        self.mean = [0.0, 0.0, 0.0]  # Of `held`, decaying...
+        self.at = 0.0  # ...up to this time.
+        self.reserved_cpus = 0
+        self.full_at = 0.0  # When it last had its whole allocation.
+        self.owed: dict[float, list[int]] = {}  # By reclaim time: what it and those beneath keep for longer, or may.
+
+    def age(self, now: float, half_life_s: float) -> None:
+        if now > self.at:
+            kept, held, mean = 0.5 ** ((now - self.at) / half_life_s), self.held, self.mean
+            self.at = now
+            mean[0] = held[0] + (mean[0] - held[0]) * kept
+            mean[1] = held[1] + (mean[1] - held[1]) * kept
+            mean[2] = held[2] + (mean[2] - held[2]) * kept
+
+    def entitled(self, load: Load) -> int:
+        """How many more of `load` its allocation covers. GPUs are in nobody's allocation unless it names them."""
+        counts = [(amount - self.claimed[each]) // load[each] for each, amount in self.allocation.items() if load[each]]
+        return max(0, min(counts)) if counts and (not load[GPUS] or GPUS in self.allocation) else 0
+
+    def is_borrowing(self, load: Load, less: Load = (0, 0, 0, 0)) -> bool:
+        """Whether a task of this load is above the allocation, with `less` given back already."""
+        counted = [each for each in self.allocation if load[each]]
+        if not counted or (load[GPUS] and GPUS not in self.allocation):
+            return True
+        return any(self.claimed[each] - less[each] > self.allocation[each] for each in counted)
+
+    def guaranteed(self, resource: int, horizon_s: float) -> int:
+        return self.allocation.get(resource, 0) if self.reclaim_s is not None and self.reclaim_s <= horizon_s else 0
+
+
+class Payer:
+    """The accounts that one user's work in one group and queue is charged to."""
+
+    def __init__(self, member: Account, path: list[Account], meters: list[Account], queue: str | None) -> None:
+        self.member, self.path, self.group = member, path, path[0]  # The path goes up, and ends below the root.
+        self.key = (self.group.name, member.name, queue)
+        self.accounts = [member, *path, *meters]
+        self.capped = [each for each in (*path, *meters) if each.limits]
+        self.allocated = [each for each in path if each.allocation]
+        self.priority = (self.group.terms.priority, member.terms.priority)
+        # The nearest group that says what its whole-node jobs evict. Its subgroups count as its own.
+        stated = [(each.terms.whole_node_evicts, each.name) for each in path if isinstance(each.terms, GroupTerms)]
+        self.whole_node_evicts, self.family = next((each for each in stated if each[0] != "nothing"), ("nothing", ""))
+
+
+class Claim:
+    """Any number of like pieces of capacity. `may_be_evicted` and `is_kept` depend on the pool that has them."""
+
+    def __init__(self, demand: Demand, load: Load, is_kept: bool, may_be_evicted: bool) -> None:
+        self.demand, self.load, self.is_kept, self.may_be_evicted = demand, load, is_kept, may_be_evicted
+        self.claimed = self.held = 0
+
+
+class Books:
+    def __init__(self, terms: SiteTerms) -> None:
+        self.terms = terms
+        self.root = Account("group", "", GroupTerms())
+        self.groups: dict[str, Account] = {}
+        self.leaves: dict[str, Account] = {}  # Where a group's own jobs go, beside those of its subgroups.
+        self.members: dict[tuple[str, str], Account] = {}
+        self.meters: dict[tuple[str, str], Account] = {}
+        self.claims: dict[Claim, None] = {}
+        self.has_volunteers = False  # Whether work that has agreed to be preempted has been seen.
+        self.capacity = [0, 0, 0]  # Of the pools in which a guarantee can be kept.
+        self.cores_per = [1.0, 0.0, 0.0]  # What each resource counts for, by how much of it there is.
+        self._payers: dict[tuple[str, str, str | None], Payer] = {}
+        for name, group in terms.groups.items():
+            self.groups[name] = Account("group", name, group, self.groups.get(name.rpartition(".")[0], self.root))
+        for account in self.groups.values():
+            self.leaves[account.name] = self._own_part(account)
+        guarantors = [each for each in (*self.groups.values(), *self.leaves.values()) if each.reclaim_s is not None]
+        self.horizons = sorted({each.reclaim_s or 0 for each in guarantors})
+        self.guaranteed = sorted({resource for each in guarantors for resource in each.allocation})
+        self.depth = max((len(self._path(leaf, True)) for leaf in self.leaves.values()), default=0)
+        for account in dict.fromkeys(reversed([self.root, *self.groups.values(), *self.leaves.values()])):
+            for horizon_s in self.horizons:
+                owed = account.owed.setdefault(horizon_s, [0, 0, 0])
+                for each in self.guaranteed if account.parent else ():
+                    above = (account.parent or self.root).owed.setdefault(horizon_s, [0, 0, 0])
+                    above[each] += max(owed[each], account.guaranteed(each, horizon_s))
+
+    def guaranteed_in_all(self, resource: int) -> int:
+        owed = Books(self.terms).root.owed
+        return owed[self.horizons[-1]][resource] if self.horizons else 0
+
+    def _own_part(self, account: Account) -> Account:
+        children = [each for each in self.groups.values() if each.parent is account]
+        if not children:
+            return account
+        terms = self.terms.groups[account.name]
+        left = {
+            name: amount - sum(each.allocation.get(RESOURCES.index(name), 0) for each in children)
+            for name, amount in terms.allocation.items()
+        }
+        return Account("group", account.name, GroupTerms(allocation=left, priority=terms.priority), account)
+
+    def _path(self, account: Account | None, only_allocated: bool = False) -> list[Account]:
+        path = []
+        while account is not None and account is not self.root:
+            path += [account] if account.allocation or not only_allocated else []
+            account = account.parent
+        return path
+
+    def payer(self, demand: Demand) -> Payer:
+        key = (demand.group, demand.owner, demand.queue)
+        return self._payers.get(key) or self._payers.setdefault(key, self._new_payer(*key))
+
+    def _new_payer(self, group: str, user: str, queue: str | None) -> Payer:
+        """A group that is no longer configured goes on, with no allocation."""
+        leaf = self.leaves.get(group) or self.leaves.setdefault(group, Account("group", group, GroupTerms(), self.root))
+        if leaf.parent is self.root:
+            leaf.owed = leaf.owed or {horizon_s: [0, 0, 0] for horizon_s in self.horizons}
+        person = self.terms.user(user)
+        member = self.members.setdefault((group, user), Account("member", user, person, leaf))
+        limited = [("user", user, person), ("queue", queue or "", self.terms.queues.get(queue or "", Standing()))]
+        meters = [self.meters.setdefault(each[:2], Account(*each)) for each in limited if each[2].limits]
+        return Payer(member, self._path(leaf), meters, queue)
+
+    def return_s(self, demand: Demand, may_be_evicted: bool) -> float:
+        """How soon capacity that is lent to this work can be had back."""
+        preemption, limit_s = self.terms.preemption, demand.request.get("time_s", math.inf)
+        if may_be_evicted and (demand.preemptible or "allocation" in preemption.grounds):
+            return min(limit_s, preemption.min_run_s + preemption.grace_s)
+        return limit_s
+
+    def set(self, claim: Claim, claimed: int, held: int, now: float) -> None:
+        more_claimed, more_held, load = claimed - claim.claimed, held - claim.held, claim.load
+        if not more_claimed and not more_held:
+            return
+        payer, half_life_s = self.payer(claim.demand), self.terms.half_life_s
+        claim.claimed, claim.held = claimed, held
+        self.has_volunteers |= claim.demand.preemptible
+        if claimed or held:
+            self.claims[claim] = None
+        else:
+            del self.claims[claim]
+        for account in payer.allocated if more_claimed < 0 else ():
+            if not account.entitled(load):
+                account.full_at = now
+        for account in payer.accounts:
+            account.age(now, half_life_s)
+            for each, amount in enumerate(load):
+                if amount:
+                    account.claimed[each] += amount * more_claimed
+                    account.held[each] += amount * more_held
+        if self.horizons and claim.is_kept:
+            return_s = self.return_s(claim.demand, claim.may_be_evicted)
+            for horizon_s in [each for each in self.horizons if each < return_s]:
+                for each in self.guaranteed:
+                    self._owe(payer, horizon_s, each, load[each] * more_claimed)
+
+    def _owe(self, payer: Payer, horizon_s: float, resource: int, more: int) -> None:
+        for account in (*payer.path, self.root):
+            owed, floor = account.owed[horizon_s], account.guaranteed(resource, horizon_s)
+            before = max(owed[resource], floor)
+            owed[resource] += more
+            more = max(owed[resource], floor) - before
+
+    def within_limits(self, payer: Payer, load: Load) -> tuple[int, tuple[Account, int] | None]:
+        """How many more of `load` the limits allow, and the account and resource that allow the fewest."""
+        fewest, tightest = PLENTY, None
+        for account in payer.capped:
+            for each, amount in account.limits:
+                if load[each]:
+                    count = (amount - max(account.claimed[each], account.held[each])) // load[each]
+                    if count < fewest:
+                        fewest, tightest = count, (account, each)
+        return max(0, fewest), tightest
+
+    def lendable(self, payer: Payer, load: Load, return_s: float) -> int:
+        """How many more of `load` can be kept for `return_s` with every guarantee still good."""
+        fewest = PLENTY
+        for horizon_s in self.horizons:
+            for each in self.guaranteed if horizon_s < return_s else ():
+                if load[each]:
+                    slack = sum(max(0, a.guaranteed(each, horizon_s) - a.owed[horizon_s][each]) for a in payer.path)
+                    slack += max(0, self.capacity[each] - self.root.owed[horizon_s][each])
+                    fewest = min(fewest, slack // load[each])
+        return fewest
+
+    def cores(self, amounts: list[int] | list[float] | Load) -> float:
+        """The dominant resource, as the cores that are the same share of the site."""
+        per = self.cores_per
+        return max(amounts[0], amounts[1] * per[1], amounts[2] * per[2])
+
+    def allocated_cores(self, account: Account) -> float:
+        return max((amount * self.cores_per[each] for each, amount in account.allocation.items()), default=0)
+
+    def usage(self, account: Account, now: float) -> float:
+        """What fair share goes by, in cores. The present counts too, or one pass would give everything to one user."""
+        account.age(now, self.terms.half_life_s)
+        return (2 * self.cores(account.mean) + self.cores(account.claimed) + account.reserved_cpus) / 3
+
+    def excess(self, account: Account, now: float) -> float:
+        """Below the allocation, the part of it that is missing, as a negative number; above, the cores per weight."""
+        usage, allocated = self.usage(account, now), self.allocated_cores(account)
+        return usage / allocated - 1 if usage < allocated else (usage - allocated) / account.terms.weight
+
+    def remember(self, group: str, user: str, mean: list[float], now: float) -> None:
+        """Add usage from before these books were opened."""
+        payer = self.payer(Demand(group=group, owner=user))
+        for account in (payer.member, *payer.path):
+            account.age(now, self.terms.half_life_s)
+            account.mean = [old + new for old, new in zip(account.mean, mean, strict=True)]
+
+    def under(self, terms: SiteTerms, now: float) -> "Books":
+        """The same claims and history, on other terms."""
+        books = Books(terms)
+        for (group, user), account in self.members.items():
+            account.age(now, self.terms.half_life_s)
+            books.remember(group, user, account.mean, now)
+        for claim in self.claims:
+            claimed, held, claim.claimed, claim.held = claim.claimed, claim.held, 0, 0
+            books.set(claim, claimed, held, now)
+        return books

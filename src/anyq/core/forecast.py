@@ -1,0 +1,88 @@
+"""How long tasks are expected to take, from what like ones took, and so when a node will have room."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from operator import itemgetter
+
+from anyq.core.model import Attempt, Stop
+from anyq.core.state import Agent, History, Shape, State
+from anyq.nodes import Amounts
+
+Departures = list[tuple[float, Amounts]]
+
+
+def histories(state: State, shape: Shape) -> tuple[History, ...]:
+    """Of the same shape, of its owner's tasks with the same time limit, and of all its owner's."""
+    if not shape.histories:
+        demand, known = shape.demand, state.histories
+        keys = (shape.key, (demand.owner, demand.request.get("time_s")), (demand.owner,))
+        shape.histories = tuple(known.get(key) or known.setdefault(key, History()) for key in keys)
+    return shape.histories
+
+
+def learn(state: State, shape: Shape, run_s: float) -> None:
+    for history in shape.histories or histories(state, shape):
+        history.runs.append(run_s)
+        history.count += 1
+
+
+def past(state: State, shape: Shape) -> Sequence[float]:
+    own, alike, _ = shape.histories or histories(state, shape)
+    return own.runs or alike.runs
+
+
+def loose_past(state: State, shape: Shape) -> Sequence[float]:
+    """Good enough for a place in line, where a wrong guess delays nobody by much."""
+    return past(state, shape) or shape.histories[-1].runs
+
+
+def limit_at(state: State, attempt: Attempt, now: float) -> float:
+    """When it must have ended."""
+    if attempt.stop in (Stop.EVICT, Stop.CANCEL):
+        return now
+    if attempt.suspended_at is not None:
+        return math.inf
+    limit_s = state.shapes[attempt.shape].demand.request.get("time_s", math.inf)
+    return (now if attempt.started_at is None else attempt.started_at) + attempt.suspended_s + limit_s
+
+
+def end_at(state: State, attempt: Attempt, now: float) -> float:
+    """When it is expected to."""
+    if attempt.stop in (Stop.EVICT, Stop.CANCEL):
+        return now
+    shape, ran_s = state.shapes[attempt.shape], attempt.ran_s(now)
+    return now + max(0, state.books.terms.rules.run_s(shape.demand, past(state, shape), ran_s) - ran_s)
+
+
+def occupants(agent: Agent) -> Iterator[tuple[Attempt | None, Amounts]]:
+    """What holds the node's capacity. A slot with no attempt is about to close."""
+    for lane in agent.lanes.values():
+        for attempt in lane.preempted.values():
+            yield attempt, lane.need if attempt.suspended_at is None else lane.need | {"cpus": 0}
+        left = lane.slots - len(lane.preempted)
+        for attempt in islice((each for each in lane.attempts.values() if each.id not in lane.preempted), max(0, left)):
+            left -= 1
+            yield attempt, lane.need
+        for _ in range(left):
+            yield None, lane.need
+    yield from agent.guests.values()
+
+
+def departures(agent: Agent, when: Callable[[Attempt], float], now: float) -> Departures:
+    return sorted([(when(attempt) if attempt else now, need) for attempt, need in occupants(agent)], key=itemgetter(0))
+
+
+def ready_at(free: Amounts, need: Amounts, leaving: Departures, now: float) -> float:
+    missing = {name: amount - free[name] for name, amount in need.items() if amount > free[name]}
+    at = now
+    for ends_at, held in leaving:
+        if not missing:
+            break
+        at, missing = ends_at, {name: n - held.get(name, 0) for name, n in missing.items() if n > held.get(name, 0)}
+    return math.inf if missing else at
+
+
+def free_at(free: Amounts, leaving: Departures, at: float) -> Amounts:
+    gone = [held for ends_at, held in leaving if ends_at <= at]
+    return {name: amount + sum(held.get(name, 0) for held in gone) for name, amount in free.items()}

@@ -1,0 +1,245 @@
+"""Whose turn it is.
+
+Work inside its group's allocation goes first, then that inside a parent's, and so on up; then the rest; then nice work.
+Within each of these rounds the group with the least excess goes, in it the most deserving user, and of that user's
+jobs the one of highest priority that is due first.
+"""
+
+from collections.abc import Iterator
+from heapq import heapify, heappop, heappush
+
+import numpy as np
+
+from anyq.core import fit, forecast, inventory, tasks
+from anyq.core.accounts import PLENTY, Account
+from anyq.core.model import Job
+from anyq.core.rules import P
+from anyq.core.state import Arena, Line, Shape, State, Turn
+
+SHARE_WORTH_S = P.get("K", 2) * 86400  # Having all of a group's usage delays a user's jobs by this much.
+MAX_OVERDUE_S = P.get("X", 43200)  # Between users, waiting any longer than this earns nothing more.
+TURNS_PER_LINE = 4
+
+UserKey = tuple[bool, int, float, float, float, int]
+GroupKey = tuple[bool, int, list[float], UserKey]
+
+
+def admit(state: State, now: float) -> None:
+    """Give every shape that has arrived, or whose rows have changed, its place."""
+    if state.arenas_version != state.nodes.version:
+        state.arenas, state.arenas_version = [], state.nodes.version
+        for shape in state.waiting.values():
+            shape.arena = shape.turn = None
+        state.arrivals = dict(state.waiting)
+    arrivals, state.arrivals = state.arrivals, {}
+    for shape in arrivals.values():
+        if shape.refused:
+            inventory.forget_refusals(state, shape, now - inventory.REFUSAL_LASTS_S)
+        reach, job = fit.reach(state, shape), tasks.first_in_line(state, shape)
+        if job is None or not reach.bits:
+            continue
+        if shape.arena is None or reach.bits & ~shape.arena.bits:
+            _join(state, shape)
+        state.nodes.stirred |= reach.bits
+        line = _line_of(state, shape)
+        if shape.turn is None or shape.turn[4] != job.id or shape.turn[:3] != _precedence(job, shape):
+            heappush(line.turns, _new_turn(state, job, shape))
+
+
+def _join(state: State, shape: Shape) -> None:
+    tasks.leave_arena(shape)
+    bits = shape.reach.bits
+    met = sorted((each for each in state.arenas if each.bits & bits), key=lambda each: len(each.widths))
+    if not met:
+        state.arenas.append(Arena())
+    arena = met.pop() if met else state.arenas[-1]
+    for other in met:
+        state.arenas.remove(other)
+        bits |= other.bits
+        arena.widths += other.widths
+        for member, line in other.lines.items():
+            for turn in line.turns:
+                if turn[-1].turn is turn:
+                    turn[-1].arena = arena
+                    heappush(arena.lines.setdefault(member, Line(line.payer, line.history)).turns, turn)
+    if bits & ~arena.bits:
+        is_new, arena.bits = not arena.bits and not met, arena.bits | bits
+        mask = shape.reach.mask if is_new else state.nodes.mask_of(arena.bits)
+        arena.rows = shape.reach.rows if is_new else np.flatnonzero(mask)
+        arena.batch_pools = shape.reach.batch_pools if is_new else [p for p in state.batch_pools if mask[p.rows].any()]
+    shape.arena = arena
+    arena.widths[shape.least_need["cpus"]] += 1
+
+
+def _line_of(state: State, shape: Shape) -> Line:
+    lines, payer = (shape.arena or Arena()).lines, state.books.payer(shape.demand)
+    return lines.get(payer.member) or lines.setdefault(payer.member, Line(payer, forecast.histories(state, shape)[-1]))
+
+
+def _precedence(job: Job, shape: Shape) -> tuple[bool, float, int]:
+    return (job.nice, -shape.verdict.order if shape.verdict else 0, -job.priority)
+
+
+def turn_of(state: State, job: Job, shape: Shape) -> Turn:
+    width = shape.load[0] / max(shape.reach.cpus, shape.load[0])
+    due_at = job.submitted_at + state.books.terms.rules.delay_s(shape.demand, forecast.loose_past(state, shape), width)
+    return (*_precedence(job, shape), due_at, job.id, job.queued.get(shape.key, [0])[0], shape.key, shape)
+
+
+def _new_turn(state: State, job: Job, shape: Shape) -> Turn:
+    shape.turn = turn_of(state, job, shape)
+    return shape.turn
+
+
+def _head(state: State, line: Line) -> Turn | None:
+    """The first entry, after putting right those that are out of date."""
+    turns = line.turns
+    while turns:
+        turn = turns[0]
+        shape = turn[-1]
+        job = tasks.first_in_line(state, shape) if shape.turn is turn else None
+        if job is not None and job.id == turn[4]:
+            return turn
+        heappop(turns)
+        if job is not None:
+            heappush(turns, _new_turn(state, job, shape))
+    return None
+
+
+def _relearn(state: State, line: Line) -> None:
+    """Tasks of its owner have ended, so those that wait may be expected to take longer or shorter."""
+    line.learnt = line.history.count
+    shapes = [turn[-1] for turn in line.turns if turn[-1].turn is turn]
+    line.turns = [_new_turn(state, job, shape) for shape in shapes if (job := tasks.first_in_line(state, shape))]
+    heapify(line.turns)
+
+
+def user_key(state: State, line: Line, turn: Turn, group_usage: float, now: float) -> UserKey:
+    nice, order, _, due_at, number = turn[:5]
+    books, member = state.books, line.payer.member
+    if not group_usage:
+        return (nice, -member.terms.priority, order, due_at, due_at, number)
+    share = books.usage(member, now) / group_usage / member.terms.weight
+    share = max(0, share - P.get("over", 0))
+    score = max(due_at, now - MAX_OVERDUE_S) + SHARE_WORTH_S * share
+    return (nice, -member.terms.priority, order, score, due_at, number)
+
+
+def group_usage(state: State, line: Line, now: float) -> float:
+    return state.books.usage(line.payer.group, now) + 1e-9 if state.books.terms.rules.keeps_shares else 0
+
+
+def group_key(state: State, line: Line, key: UserKey, now: float) -> GroupKey:
+    books, payer = state.books, line.payer
+    excesses = [books.excess(each, now) for each in reversed(payer.path)] if books.terms.rules.keeps_shares else []
+    return (key[0], -payer.priority[0], excesses, key)
+
+
+def rounds(state: State) -> range:
+    return range(state.books.depth * state.books.terms.rules.keeps_shares + 1)
+
+
+def round_of(state: State, job: Job, shape: Shape) -> int:
+    allocated = [] if job.nice else state.books.payer(shape.demand).allocated
+    return next((n for n, each in enumerate(allocated) if each.entitled(shape.load)), rounds(state)[-1])
+
+
+def place_of(state: State, job: Job, shape: Shape, now: float) -> tuple[int, GroupKey]:
+    """Sorts as the turns would go if nothing started. Of one user's jobs, the turn itself says which is first."""
+    line = Line(state.books.payer(shape.demand), forecast.histories(state, shape)[-1])
+    key = user_key(state, line, turn_of(state, job, shape), group_usage(state, line, now), now)
+    return min(round_of(state, job, shape), rounds(state)[-1]), group_key(state, line, key, now)
+
+
+class Turns:
+    """One pass over an arena. A shape that is not given `another` has no more turns in it."""
+
+    def __init__(self, state: State, arena: Arena, now: float) -> None:
+        self.state, self.arena, self.now = state, arena, now
+        self.wants_another = False
+        self._aside: list[tuple[Line, Turn]] = []
+        self._later: list[tuple[Line, Turn]] = []
+
+    def __iter__(self) -> Iterator[tuple[Job, Shape, int, Account | None]]:
+        """Each with how many tasks it may start, and the account whose allocation they are inside."""
+        for line in self.arena.lines.values():
+            if 8 * (line.history.count - line.learnt) > len(line.turns):
+                _relearn(self.state, line)
+        *entitled, _ = rounds(self.state)
+        for number in entitled:
+            yield from self._round(number)
+            self._put_back(self._later)
+        yield from self._round(None)
+
+    def another(self) -> None:
+        self.wants_another = True
+
+    def close(self) -> None:
+        self._put_back(self._aside)
+        self._put_back(self._later)
+
+    def _helping(self, job: Job, shape: Shape, contenders: int) -> int:
+        """Several tasks in a turn while there is plenty, and one when it matters who gets the last."""
+        if tasks.startable(job, shape, 2) < 2:
+            return 1
+        free = int(self.state.nodes.free["cpus"][self.arena.rows].sum())
+        return max(1, free // (contenders * TURNS_PER_LINE * shape.load[0]))
+
+    def _put_back(self, entries: list[tuple[Line, Turn]]) -> None:
+        for line, turn in entries:
+            if turn[-1].turn is turn:
+                heappush(line.turns, turn)
+                self.arena.lines[line.payer.member] = line
+        entries.clear()
+
+    def _contenders(self, number: int | None) -> list[list[Line]]:
+        groups: dict[Account, list[Line]] = {}
+        for member, line in list(self.arena.lines.items()):
+            allocated = line.payer.allocated
+            if not line.turns:
+                del self.arena.lines[member]
+            elif number is None or (number < len(allocated) and _has_room(allocated[number])):
+                groups.setdefault(line.payer.group, []).append(line)
+        return list(groups.values())
+
+    def _round(self, number: int | None) -> Iterator[tuple[Job, Shape, int, Account | None]]:
+        state, now, groups = self.state, self.now, self._contenders(number)
+        contenders = sum(map(len, groups))
+        heap: list[tuple[GroupKey | tuple[()], int, float, list[tuple[UserKey, int, Line]]]] = []
+        for index, lines in enumerate(groups):
+            usage = group_usage(state, lines[0], now) if len(lines) > 1 else 0
+            users = [(user_key(state, each, each.turns[0], usage, now), n, each) for n, each in enumerate(lines)]
+            heapify(users)
+            heap.append((group_key(state, users[0][2], users[0][0], now) if groups[1:] else (), index, usage, users))
+        heapify(heap)
+        while heap:
+            known, index, usage, users = heappop(heap)
+            # What has started since a key was made, in a related group, can only have made it worse.
+            if heap and (key := group_key(state, users[0][2], users[0][0], now)) > heap[0][0] and key != known:
+                heappush(heap, (key, index, usage, users))
+                continue
+            _, n, line = heappop(users)
+            first = line.turns[0] if line.turns else None
+            if (turn := _head(state, line)) is first and turn is not None:
+                job, shape = state.jobs[turn[4]], turn[-1]
+                account = None if number is None else line.payer.allocated[number]
+                at_most = PLENTY if account is None else 0 if job.nice else account.entitled(shape.load)
+                if contenders > 1:
+                    at_most = min(at_most, self._helping(job, shape, contenders))
+                self.wants_another = False
+                if at_most:
+                    yield job, shape, at_most, account
+                if not self.wants_another:
+                    (self._aside if at_most else self._later).append((line, heappop(line.turns)))
+                turn = _head(state, line) if account is None or _has_room(account) else None
+            if turn is not None:
+                usage = usage and group_usage(state, line, now)
+                heappush(users, (user_key(state, line, turn, usage, now), n, line))
+            else:
+                contenders -= 1
+            if users:
+                heappush(heap, (group_key(state, users[0][2], users[0][0], now) if heap else (), index, usage, users))
+
+
+def _has_room(account: Account) -> bool:
+    return any(account.claimed[each] < amount for each, amount in account.allocation.items())

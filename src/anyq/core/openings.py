@@ -1,0 +1,199 @@
+"""Where a task may start in this pass: there is room, and limits, guarantees, reservations and windows allow it."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from anyq.core import budget, fit, forecast, forwarding, pilots, placement, reservations, tasks
+from anyq.core.accounts import IN_A_PILOT, PLENTY, TASKS, Account, Load, load_of
+from anyq.core.capacity import Mask, Numbers, Scores
+from anyq.core.model import Job
+from anyq.core.placement import Holding
+from anyq.core.state import Pool, Purpose, Shape, State
+
+Place = tuple[Pool, Holding, int]  # With how many tasks it has room for.
+
+
+def allowance(state: State, shape: Shape, pool: Pool, load: Load) -> int:
+    """How many more tasks the limits, and other groups' guarantees, allow in this pool."""
+    books, payer = state.books, state.books.payer(shape.demand)
+    allowed = books.within_limits(payer, IN_A_PILOT if pool.is_crew else load)[0]
+    if books.horizons and pool.keeps_guarantees:
+        allowed = min(allowed, books.lendable(payer, load, books.return_s(shape.demand, not pool.terms.forwards)))
+    return allowed
+
+
+class Openings:
+    def __init__(self, state: State, now: float) -> None:
+        self.state, self.now, self.table, self.view = state, now, state.nodes, fit.overview(state)
+        self.usable = self.table.up > (self.table.barred | self.table.leaving)
+        self.has_pilots = any(pool.pilots for pool in state.batch_pools)
+        for agent in state.agents.values() if self.has_pilots else ():
+            if agent.pilot and agent.pilot.stop:
+                self.usable[agent.node.row] = False
+        self.has_deadlines = self.view.has_deadlines or bool(state.counters.drains)
+        self.contested = 0  # The agents' rows that more deserving work is waiting for, as bits.
+        self.rationed: set[tuple[Account, int]] = set()  # Limits that more deserving work is waiting under.
+        self.due_back_at: dict[int, float] = {}  # By rows: when borrowed capacity there is owed.
+        self.favourite: Scores | None = None
+        self.has_deferred = False
+        self._delay_s: Scores | None = None
+        self._learn_favourites()
+
+    def delay_s(self) -> Scores | None:
+        if self._delay_s is None and self.state.batch_pools:
+            self._delay_s = np.zeros(len(self.table))
+            for pool in self.state.batch_pools:
+                for kind, rows in zip(pool.classes, pool.class_rows, strict=True):
+                    self._delay_s[rows] = 1 + pool.prompt_wait_s + (0 if kind.is_default else 1e-3)
+        return self._delay_s
+
+    def is_rationed(self, shape: Shape, load: Load) -> bool:
+        accounts = (*self.state.books.payer(shape.demand).capped, self.state.books.root) if self.rationed else ()
+        return any((account, each) in self.rationed for account in accounts for each, n in enumerate(load) if n)
+
+    def allowance(self, shape: Shape, pool: Pool, load: Load) -> int:
+        if not self.state.books.terms.restrains:
+            return PLENTY
+        pledged = sum(each.purpose is Purpose.PLEDGE for each in shape.reservations)
+        if self.is_rationed(shape, IN_A_PILOT if pool.is_crew else load):
+            return pledged
+        return pledged + allowance(self.state, shape, pool, load)
+
+    def permitted(self, job: Job, shape: Shape, rows: Numbers) -> Numbers:
+        """Those of the rows on which a task may run for as long as it will."""
+        state, table = self.state, self.table
+        if self.has_deadlines:
+            rows = self._lasting(job, shape, rows)
+        if state.books.terms.restrains:
+            for pool in [each for each in self._pools(rows) if not self.allowance(shape, each, shape.load)]:
+                rows = rows[self.view.pool_of[rows] != self.view.pools.index(pool)]
+        if self.due_back_at and not state.books.payer(shape.demand).group.entitled(shape.load):
+            back_at = self.now + state.books.return_s(shape.demand, True)
+            is_evictable = back_at < self.now + shape.demand.request.get("time_s", math.inf)
+            for bits, due_at in self.due_back_at.items():
+                if back_at > due_at and not (is_evictable and due_at < self.now):
+                    rows = rows[~table.mask_of(bits)[rows]]
+        return rows
+
+    def _pools(self, rows: Numbers) -> list[Pool]:
+        return [self.view.pools[each] for each in set(self.view.pool_of[rows].tolist())]
+
+    def _lasting(self, job: Job, shape: Shape, rows: Numbers) -> Numbers:
+        """A pilot must have life enough left, and maintenance must be far enough away."""
+        table, needs_s, demand = self.table, shape.expected_s, shape.demand
+        if needs_s is not None:
+            rows = rows[table.ends_at[rows] >= self.now + needs_s]
+        else:
+            rows = rows[table.last_gamble_at[rows] >= (np.inf if demand.must_finish else self.now)]
+        if not self.state.counters.drains:
+            return rows
+        terms, past = self.state.books.terms, forecast.past(self.state, shape)
+        limit_s = guess_s = demand.request.get("time_s", math.inf)
+        if job.rerunnable and (past or limit_s == math.inf):  # If the guess is wrong, it is evicted.
+            guess_s = 2 * terms.rules.gap_s(demand, past, True) + terms.preemption.grace_s
+        if demand.preemptible:
+            guess_s = min(guess_s, terms.preemption.min_run_s + terms.preemption.grace_s + 1)
+        needs = np.where(self.view.on_agent[rows], min(limit_s, guess_s), limit_s)
+        return rows[table.closes_at[rows] >= self.now + needs]
+
+    def open_rows(self, job: Job, shape: Shape) -> Numbers:
+        rows = fit.reach(self.state, shape).rows
+        rows = rows[(self.table.free["cpus"][rows] >= shape.least_need["cpus"]) & self.usable[rows]]
+        if len(rows):
+            rows = self.permitted(job, shape, rows)
+        if job.nice and self.contested and not self._yields(shape):
+            rows = rows[~self.table.mask_of(self.contested)[rows]]
+        if self.favourite is not None:
+            is_favourite = self._node_rank(shape, rows) >= self.favourite[rows]
+            self.has_deferred |= not is_favourite.all()
+            rows = rows[is_favourite]
+        return rows
+
+    def _yields(self, shape: Shape) -> bool:
+        """Whether a nice task would be evicted as soon as it was in anybody's way."""
+        terms = self.state.books.terms.preemption
+        return (shape.demand.preemptible or "nice" in terms.grounds) and not terms.min_run_s
+
+    def may_forward(self, shape: Shape, pool: Pool) -> bool:
+        if not forwarding.vacancies(pool, self.now) or pilots.choose_way(self.state, pool, shape, self.now):
+            return False
+        return budget.allows(self.state, pool, shape) and self.allowance(shape, pool, shape.load) > 0
+
+    def places(self, job: Job, shape: Shape, rows: Numbers) -> Iterator[Place]:
+        """Each place with room, best first, for as long as it has any."""
+        state, table = self.state, self.table
+        if len(rows) and not shape.may_span and (len(shape.need) > 1 or shape.takes_all):
+            rows = rows[placement.room_in(state, shape, rows, shape.need) > 0]
+        ordered = placement.best_first(state, shape, rows, self.delay_s() if shape.reach.batch_pools else None)
+        if state.reserved and len(ordered) > 1 and not (shape.verdict and shape.verdict.rank is not None):
+            ordered.sort(key=state.reserved.__contains__, reverse=True)  # A gap is of use to few, so it goes first.
+        seen: set[tuple[str, float]] = set()
+        for row in ordered:
+            pool = state.pools[table[row].pool]
+            if not pool.terms.forwards and not shape.may_span:
+                need = shape.need_on(table[row].kind)
+                while room := self.room_on_agent(job, shape, pool, row, need):
+                    yield pool, [(row, need)], room
+                continue
+            rank = float(placement.rank_of(shape, np.array([row]))[0]) * pool.terms.forwards
+            if (pool.name, rank) not in seen and shape.key not in pool.stalled:
+                seen.add((pool.name, rank))
+                own = np.array(ordered)
+                own = own[self.view.pool_of[own] == self.view.pool_of[row]]
+                if pool.terms.forwards:
+                    yield from self._in_batch_pool(shape, pool, own[placement.rank_of(shape, own) >= rank])
+                else:
+                    yield from self._gangs(job, shape, pool, own.tolist())
+
+    def _in_batch_pool(self, shape: Shape, pool: Pool, rows: Numbers) -> Iterator[Place]:
+        for holding in placement.holdings(self.state, shape, pool, rows):
+            if not self.may_forward(shape, pool):
+                break
+            yield pool, holding, 1
+
+    def _gangs(self, job: Job, shape: Shape, pool: Pool, rows: list[int]) -> Iterator[Place]:
+        needs = {row: fit.need_on_agent(self.state, shape, self.table[row]) for row in rows}
+        while gang := fit.first_gang(
+            self.state, shape, (row for row in rows if self.room_on_agent(job, shape, pool, row, needs[row]))
+        ):
+            if not self.allowance(shape, pool, load_of(needs[row] for row in gang)):
+                break
+            yield pool, [(row, needs[row]) for row in gang], 1
+
+    def room_on_agent(self, job: Job, shape: Shape, pool: Pool, row: int, need: dict[str, int]) -> int:
+        state, free = self.state, self.table.free
+        room: int = min([free[name].item(row) // amount for name, amount in need.items() if amount])
+        if room > 0 and state.books.terms.restrains:
+            room = min(room, self.allowance(shape, pool, load_of([need], shape.load[TASKS])))
+        if room > 0 and (row in state.reserved or state.dozing):
+            room = min(room, reservations.room(state, state.agent_at(row), job, shape, need, self.now))
+        return max(0, room)
+
+    def _learn_favourites(self) -> None:
+        """For each agent, the highest Rank that it gives to waiting work that it has room for, and to any."""
+        if not self.state.has_node_ranks:
+            return
+        shapes = [shape for shape in list(self.state.waiting.values()) if tasks.first_in_line(self.state, shape)]
+        self.favourite, self.longed_for = np.full((2, len(self.table)), -np.inf)
+        for shape in shapes:
+            rows = fit.reach(self.state, shape).agent_rows
+            if len(rows) and self.state.books.within_limits(self.state.books.payer(shape.demand), shape.load)[0]:
+                self.longed_for[rows] = np.maximum(self.longed_for[rows], self._node_rank(shape, rows))
+                rows = rows[placement.room_in(self.state, shape, rows, shape.need) > 0]
+                self.favourite[rows] = np.maximum(self.favourite[rows], self._node_rank(shape, rows))
+
+    def feedable(self, job: Job, shape: Shape) -> Mask:
+        """The rows whose slots may go on with this shape."""
+        rows = np.array([lane.agent.node.row for lane in shape.lanes], np.int64)
+        rows = rows[(fit.fitting(self.state, shape) & self.usable)[rows]]
+        rows = self._lasting(job, shape, rows) if self.has_deadlines else rows
+        if self.favourite is not None:
+            rows = rows[self._node_rank(shape, rows) >= self.longed_for[rows]]
+        mask = np.zeros(len(self.table), np.bool_)
+        mask[rows] = not self.is_rationed(shape, shape.load)
+        return mask
+
+    def _node_rank(self, shape: Shape, rows: Numbers) -> Scores:
+        return placement.scores(shape.verdict.node_rank if shape.verdict else None, rows)

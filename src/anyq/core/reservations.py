@@ -1,0 +1,234 @@
+"""Room on agents that is held for tasks that do not fit yet, and what may use it meanwhile."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from anyq.core import fit, forecast, preemption, tasks
+from anyq.core.accounts import PLENTY, load_of
+from anyq.core.model import Attempt, Job
+from anyq.core.rules import P
+from anyq.core.state import Agent, Purpose, Reservation, Shape, State
+from anyq.nodes import Amounts
+
+MAX_CANDIDATES = 256  # Nodes whose future is worked out for one reservation. Those with the most free cores.
+REVIEW_S = 60
+DRAINING_SHARE = P.get("dshare", 0.25)
+
+
+def hold(state: State, reservation: Reservation, now: float) -> None:
+    for row in reservation.needs:
+        for other in [each for each in state.reserved.get(row, ())[:1] if each.purpose is not Purpose.PLEDGE]:
+            release(state, other, now)
+        state.reserved.setdefault(row, []).append(reservation)
+    shape = reservation.shape
+    if reservation.purpose is not Purpose.KEPT:
+        shape.reservations.append(reservation)
+    if reservation.claim:
+        state.books.set(reservation.claim, 1, 0, now)
+    elif reservation.purpose is Purpose.DRAIN:
+        _weigh(state, reservation, 1)
+
+
+def release(state: State, reservation: Reservation, now: float) -> None:
+    for row in reservation.needs:
+        state.reserved[row].remove(reservation)
+        if not state.reserved[row]:
+            del state.reserved[row]
+    if reservation.purpose is not Purpose.KEPT:
+        reservation.shape.reservations.remove(reservation)
+    if reservation.claim:
+        state.books.set(reservation.claim, 0, 0, now)
+    elif reservation.purpose is Purpose.DRAIN:
+        _weigh(state, reservation, -1)
+
+
+def _weigh(state: State, reservation: Reservation, times: int) -> None:
+    """What is being drained for somebody counts towards their share, or they would have every node drained."""
+    for account in state.books.payer(reservation.shape.demand).accounts:
+        account.reserved_cpus += times * sum(need["cpus"] for need in reservation.needs.values())
+
+
+def everything(state: State) -> list[Reservation]:
+    return list(dict.fromkeys(each for held in state.reserved.values() for each in held))
+
+
+def review(state: State, bits: int, now: float) -> None:
+    """Before a pass over these rows: let go of what was for the last one only, and of what nobody waits for now."""
+    table, shapes = state.nodes, {}
+    for each in everything(state):
+        shape = each.shape
+        fits = fit.reach(state, shape).bits
+        if shape.arena is not None and shape.arena.bits & fits and not fits & bits:
+            continue
+        each.spare, each.has_had_turn = {}, False
+        if each.purpose is not Purpose.PASSING and all(
+            fits >> row & 1 and table.up[row] and not table.barred[row] and not table.leaving[row] for row in each.needs
+        ):
+            shapes[shape.key] = shape
+        else:
+            release(state, each, now)
+    for shape in shapes.values():
+        trim(state, shape, now)
+
+
+def trim(state: State, shape: Shape, now: float, at_most: int = PLENTY) -> None:
+    wanted = min(at_most, tasks.waiting_count(state, shape, len(shape.reservations)))
+    if wanted < len(shape.reservations):
+        for each in sorted(shape.reservations, key=lambda each: (each.purpose is not Purpose.PLEDGE, each.at))[wanted:]:
+            release(state, each, now)
+
+
+def keep_vacated(state: State, now: float) -> None:
+    """Draining a node again would cost what keeping its slot for the next wide task saves."""
+    terms, vacated, state.vacated = state.books.terms, state.vacated, {}
+    for agent, lane in vacated.items():
+        row, width = agent.node.row, lane.need["cpus"]
+        arena = next((each for each in state.arenas if each.bits >> row & 1), None)
+        since, agent.kept_since = agent.kept_since or now, None
+        is_wanted = arena and len(arena.rows) > 1 and any(_is_as_wide(each, width) for each in arena.widths)
+        is_free = row not in state.reserved and state.agents.get(agent.key) is agent
+        if is_wanted and is_free and terms.rules.drains and now - since < terms.keep_s:
+            agent.kept_since = since
+            hold(state, Reservation(Purpose.KEPT, None, lane.shape, {row: lane.need}), now)
+
+
+def _is_as_wide(cpus: int, width: int) -> bool:
+    return cpus > 1 and 2 * cpus > width
+
+
+def may_drain_more(state: State, shape: Shape) -> bool:
+    bits, most = shape.reach.bits, state.books.terms.max_draining
+    draining = sum(bits >> row & 1 for row, held in state.reserved.items() if held[0].purpose is Purpose.DRAIN)
+    return draining < (max(1, DRAINING_SHARE * len(shape.reach.agent_rows)) if most is None else most)
+
+
+def ending(state: State, job: Job | None, shape: Shape, now: float, is_sure: bool) -> Callable[[Attempt], float]:
+    """When an attempt will be out of the job's way: at its end, or as soon as the job may evict it."""
+    ends_at = partial(forecast.limit_at if is_sure else forecast.end_at, state, now=now)
+    if job is None or not preemption.may_preempt(state, job, shape):
+        return ends_at
+    return lambda attempt: min(ends_at(attempt), preemption.evictable_at(state, job, shape, attempt, now))
+
+
+def ready_times(state: State, job: Job, shape: Shape, rows: list[int], now: float, is_sure: bool) -> dict[int, float]:
+    when, times = ending(state, job, shape, now, is_sure), {}
+    for row in rows:
+        agent = state.agent_at(row)
+        need = fit.need_on_agent(state, shape, agent.node)
+        leaving = forecast.departures(agent, when, now)
+        times[row] = forecast.ready_at(state.nodes.free_on(row, need), need, leaving, now)
+    return times
+
+
+def soonest(state: State, job: Job, shape: Shape, rows: list[int], now: float, is_sure: bool = False) -> list[int]:
+    """The rows, in one pool, on which one task can start first."""
+    free = state.nodes.free["cpus"]
+    if len(rows) > 1:
+        pieces = max(fit.layout(shape.demand, state.pools[name]).pieces for name in {state.nodes[r].pool for r in rows})
+        rows = sorted(rows, key=free.item, reverse=True)[: MAX_CANDIDATES + pieces]
+        times = ready_times(state, job, shape, rows, now, False)
+        sure_times = ready_times(state, job, shape, rows, now, True) if is_sure else times
+        rows.sort(key=lambda row: (sure_times[row], times[row]))
+    return fit.first_gang(state, shape, rows)
+
+
+def work_out(state: State, reservation: Reservation, now: float) -> None:
+    """When its rows will be ready, and what they will have to spare then."""
+    when, table = ending(state, reservation.job, reservation.shape, now, False), state.nodes
+    futures = [
+        (row, need, table.free_on(row, need), forecast.departures(state.agent_at(row), when, now))
+        for row, need in reservation.needs.items()
+    ]
+    at = reservation.at = max(forecast.ready_at(free, need, leaving, now) for _, need, free, leaving in futures)
+    for row, need, free, leaving in futures:
+        reservation.spare[row] = {name: n - need[name] for name, n in forecast.free_at(free, leaving, at).items()}
+    if reservation.job is not None and reservation.promised_at == math.inf:
+        shape, job = reservation.shape, reservation.job
+        if shape.promise is None or shape.promise[0] != job.id or reservation.purpose is Purpose.DRAIN:
+            shape.promise = (job.id, at + P.get("sl", 1) * max(at - now, now - job.submitted_at))
+        reservation.promised_at = shape.promise[1]
+
+
+def _times(spare: Amounts, need: Amounts) -> int:
+    return max(0, min([amount // need[name] for name, amount in spare.items() if need.get(name)], default=PLENTY))
+
+
+def _binds(state: State, reservation: Reservation, job: Job, shape: Shape, need: Amounts, row: int) -> bool:
+    if reservation.shape is shape and reservation.purpose is not Purpose.KEPT:
+        return False
+    if reservation.has_had_turn:
+        return True
+    if _is_as_wide(need["cpus"], reservation.needs[row]["cpus"]) and not job.nice:
+        return False
+    ours, theirs = (state.books.payer(each.demand) for each in (shape, reservation.shape))
+    is_owed = ours.group is not theirs.group and ours.group.reclaim_s is not None and ours.group.entitled(shape.load)
+    holder = reservation.job
+    is_preferred = ours.member is theirs.member and job.priority > (holder.priority if holder else 0)
+    return job.nice or not (is_owed or is_preferred or ours.priority > theirs.priority)
+
+
+def _is_timely(state: State, reservation: Reservation, job: Job, shape: Shape, now: float) -> bool:
+    """Whether a task that starts now will be gone, or can be made to go, when the reservation is ready."""
+    if reservation.purpose is Purpose.KEPT:
+        return False
+    terms, gap_s = state.books.terms, min(reservation.at, reservation.due_back_at) - now
+    if shape.demand.request.get("time_s", math.inf) <= gap_s < math.inf:
+        return True
+    holder = reservation.job
+    if holder and 0 < gap_s >= terms.preemption.min_run_s and preemption.would_evict(state, reservation, job, shape):
+        return True
+    if reservation.due_back_at < math.inf and not state.books.payer(shape.demand).group.entitled(shape.load):
+        return False
+    is_overdue = now >= reservation.promised_at
+    gap_s = reservation.at - now if is_overdue else min(reservation.at, reservation.promised_at) - now
+    return terms.rules.gap_s(shape.demand, forecast.past(state, shape), is_overdue) <= gap_s < math.inf
+
+
+def room(state: State, agent: Agent, job: Job, shape: Shape, need: Amounts, now: float) -> int:
+    """How many tasks the node's reservations, and its suspended tasks, let start."""
+    row, allowed = agent.node.row, PLENTY
+    held = state.reserved.get(row, [])
+    if agent.suspended:
+        owed = [each for each in agent.suspended.values() if not preemption.stays_suspended(state, job, shape, each)]
+        owed_cpus = sum(agent.lanes[each.shape].need["cpus"] for each in owed)
+        allowed = 0 if shape.whole_node else _times({"cpus": state.nodes.free["cpus"].item(row) - owed_cpus}, need)
+    if not held:
+        return allowed
+    if held[0].purpose is Purpose.PLEDGE:
+        own = 0 if shape.whole_node and agent.suspended else sum(each.shape is shape for each in held)
+        return own or min(allowed, _times(preemption.unpledged(state, agent, need), need))
+    (reservation,) = held
+    if not _binds(state, reservation, job, shape, need, row):
+        return allowed
+    if not reservation.spare:
+        work_out(state, reservation, now)
+    return (
+        allowed
+        if _is_timely(state, reservation, job, shape, now)
+        else min(allowed, _times(reservation.spare[row], need))
+    )
+
+
+def used(state: State, row: int, job: Job, shape: Shape, need: Amounts, count: int, now: float) -> None:
+    """`count` tasks are about to start on the row."""
+    held = state.reserved.get(row, [])
+    if held and held[0].purpose is Purpose.PLEDGE:
+        for pledge in [each for each in held if each.shape is shape][:count]:
+            release(state, pledge, now)
+    elif held and not _binds(state, held[0], job, shape, need, row):
+        if _is_as_wide(need["cpus"], held[0].needs[row]["cpus"]) and held[0].purpose is Purpose.DRAIN:
+            state.agent_at(row).kept_since = None
+        release(state, held[0], now)
+    elif held and not _is_timely(state, held[0], job, shape, now):
+        held[0].spare[row] = {name: n - count * need.get(name, 0) for name, n in held[0].spare[row].items()}
+
+
+def pledge(state: State, job: Job, shape: Shape, rows: list[int], now: float) -> None:
+    agents = [state.agent_at(row) for row in rows]
+    needs = {agent.node.row: fit.need_on_agent(state, shape, agent.node) for agent in agents}
+    reservation = Reservation(Purpose.PLEDGE, job, shape, needs)
+    reservation.at = now + state.books.terms.preemption.grace_s
+    reservation.claim = tasks.claim_in(state.pools[agents[0].node.pool], shape, load_of(needs.values()))
+    hold(state, reservation, now)
+    trim(state, shape, now)

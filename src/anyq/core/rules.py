@@ -1,0 +1,101 @@
+"""The choices in scheduling that are a matter of taste. A plug-in is a subclass of Rules."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from anyq.core.model import Demand
+from anyq.nodes import NodeClass
+
+P: dict[str, Any] = {}
+UNKNOWN_RUN_S = 3600
+BRIEF_S = 60
+FULL_HOUR_DELAY_S = P.get("A", 60) * 3600  # For a task that takes all the cores for an hour.
+MAX_DELAY_S = P.get("cap", 150_000)
+
+
+class Rules:
+    """The default: small work first, until large work has waited long enough.
+
+    `past` has the latest run times of like tasks, oldest first. It may be empty.
+    """
+
+    keeps_shares = True  # If not, allocations, weights and past usage have no say in the order.
+    backfills = True  # If not, nothing passes a job that has no room.
+    drains = True  # Whether many nodes may be held for wide jobs, against all comers.
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        self.options = options or {}
+
+    def run_s(self, job: Demand, past: Sequence[float], elapsed_s: float) -> float:
+        """How long a task that has run for `elapsed_s` is expected to take in all."""
+        limit_s = job.request.get("time_s")
+        longer = [each for each in past if each > elapsed_s][-P.get("m", 3) :]
+        if longer:
+            expected_s = sum(longer) / len(longer)
+        elif past or not limit_s:
+            expected_s = max(P.get("grow", 3) * elapsed_s, 0 if past else UNKNOWN_RUN_S)
+        else:
+            expected_s = limit_s
+        return min(expected_s, limit_s or math.inf)
+
+    def gap_s(self, job: Demand, past: Sequence[float], is_overdue: bool) -> float:
+        """How long a gap before a reservation must be for a task to start in it.
+
+        A wrong guess costs little while the reserved job is on time, and a core that idles is lost for certain.
+        """
+        if past and not is_overdue:
+            recent = sorted(list(past)[-P.get("gm", 8) :])
+            return min(
+                recent[int(len(recent) * P.get("q", 0.25))] * P.get("fill", 1), job.request.get("time_s", math.inf)
+            )
+        if P.get("hard"):
+            return job.request.get("time_s", math.inf)
+        return min(max(past), job.request.get("time_s", math.inf)) if past else self.run_s(job, past, 0)
+
+    def delay_s(self, job: Demand, past: Sequence[float], width: float) -> float:
+        """A job goes in line as if it had been submitted this much later. `width` is its share of the cores."""
+        if not past and "time_s" not in job.request:
+            return 0
+        run_s = self.run_s(job, past, 0)
+        if P.get("geo") and past:
+            recent = list(past)[-P["geo"] :]
+            run_s = min(math.prod(recent) ** (1 / len(recent)), job.request.get("time_s", math.inf))
+        area = width * max(0, run_s - BRIEF_S) / 3600
+        return min(MAX_DELAY_S, FULL_HOUR_DELAY_S * math.pow(area, P.get("al", 0.5)))
+
+    def may_evict(self, waiting: Demand, running: Demand) -> bool:
+        """Beside the grounds that the configuration gives."""
+        return False
+
+    def rank(self, job: Demand, node: str, kind: NodeClass) -> float:
+        """Of the nodes that the job's own Rank holds equal, it gets the one for which this is highest."""
+        return 0
+
+    def may_drain(self, job: Demand, node: str, kind: NodeClass) -> bool:
+        return True
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Rules, method)
+
+
+class Easy(Rules):
+    """First come, first served, with one reservation and backfilling by stated time limits."""
+
+    keeps_shares = drains = False
+
+    def run_s(self, job: Demand, past: Sequence[float], elapsed_s: float) -> float:
+        return job.request.get("time_s", math.inf)
+
+    def gap_s(self, job: Demand, past: Sequence[float], is_overdue: bool) -> float:
+        return self.run_s(job, past, 0)
+
+    def delay_s(self, job: Demand, past: Sequence[float], width: float) -> float:
+        return 0
+
+
+class Fifo(Easy):
+    backfills = False
+
+
+BUILT_IN: dict[str, type[Rules]] = {"default": Rules, "easy": Easy, "fifo": Fifo}

@@ -1,0 +1,166 @@
+"""What a job does in its turn when it has no room: it evicts or reserves, and keeps lesser work from its nodes."""
+
+import math
+
+import numpy as np
+
+from anyq.core import fit, lanes, preemption, reservations, tasks
+from anyq.core.accounts import CPUS
+from anyq.core.capacity import Numbers, bits_of
+from anyq.core.model import Job, Stop
+from anyq.core.openings import Openings
+from anyq.core.state import Purpose, Reservation, Shape
+
+MAX_PREEMPTIONS = 500  # Tasks that room is made for in one pass.
+
+
+class Waiting:
+    def __init__(self, openings: Openings) -> None:
+        self.openings, self.state, self.now = openings, openings.state, openings.now
+        self.passed_over = 0  # The rows, as bits, of the jobs that have a passing reservation.
+        self.preemptions = 0
+        self._searches: dict[str, tuple[int, preemption.Ways]] = {}
+        self._fruitless: set[object] = set()
+
+    def _wanted_rows(self, job: Job, shape: Shape) -> Numbers:
+        rows = shape.reach.agent_rows
+        return self.openings.permitted(job, shape, rows[self.openings.usable[rows]])
+
+    def preempt(self, job: Job, shape: Shape, at_most: int) -> bool:
+        """Make room for up to `at_most` tasks, and say whether there could be more."""
+        state = self.state
+        if not preemption.may_preempt(state, job, shape) or not len(shape.reach.agent_rows):
+            return False
+        for _ in range(at_most):
+            pledged = sum(each.purpose is Purpose.PLEDGE for each in shape.reservations)
+            if self.preemptions >= MAX_PREEMPTIONS or tasks.startable(job, shape, pledged + 1) <= pledged:
+                return False
+            rows, victims = next(self._ways(job, shape), ([], []))
+            if (
+                not rows
+                or self.openings.allowance(shape, state.pools[state.nodes[rows[0]].pool], shape.load) <= pledged
+            ):
+                return False
+            for victim in victims:
+                cause = "its group had borrowed the capacity" if victim.is_reclaimed else "it was preempted"
+                lanes.preempt(state, victim.attempt, victim.how, f"{cause}, for job {job.id}", self.now)
+            reservations.pledge(state, job, shape, rows, self.now)
+            self.preemptions += 1
+        return True
+
+    def _ways(self, job: Job, shape: Shape) -> preemption.Ways:
+        state, terms = self.state, self.state.books.terms
+        if self._searches.get(shape.key, (0,))[0] != job.id:
+            has_own_rules = terms.preemption.has_expression or terms.rules.overrides("may_evict")
+            rank = (state.books.payer(shape.demand), job.priority, bool(job.displaced), shape.demand.preemptible)
+            alike = (shape.key if has_own_rules else None, shape.size, shape.reach, *rank)
+            search, rows = preemption.Search(state, job, shape, self.now), []
+            if alike not in self._fruitless and (found := search.rows()):
+                rows = [row for row in self._wanted_rows(job, shape).tolist() if row in found]
+            elif not state.books.terms.restrains:
+                self._fruitless.add(alike)
+            self._searches[shape.key] = (job.id, search.ways(rows))
+        return self._searches[shape.key][1]
+
+    def contest(self, job: Job, shape: Shape) -> None:
+        openings = self.openings
+        if openings.has_deadlines or self.state.books.terms.restrains:
+            wanted = np.zeros(len(self.state.nodes), np.bool_)
+            wanted[self._wanted_rows(job, shape)] = True
+            openings.contested |= bits_of(wanted)
+        else:
+            openings.contested |= shape.reach.bits
+
+    def ration(self, job: Job, shape: Shape) -> bool:
+        """Say whether a limit or a guarantee keeps it back. If so, smaller tasks must not use up what is freed."""
+        state, books = self.state, self.state.books
+        if not books.terms.restrains or any(each.purpose is Purpose.PLEDGE for each in shape.reservations):
+            return False
+        payer = books.payer(shape.demand)
+        allowed, tightest = books.within_limits(payer, shape.load)
+        if tightest and not allowed and shape.load[tightest[1]] <= dict(tightest[0].limits)[tightest[1]]:
+            self.openings.rationed.add(tightest)
+        if allowed and books.horizons and len(shape.reach.agent_rows):
+            allowed = books.lendable(payer, shape.load, books.return_s(shape.demand, True))
+            if not allowed and not job.nice and payer.group.entitled(shape.load):
+                self.openings.rationed.add((books.root, CPUS))
+        reservations.trim(state, shape, self.now, allowed)
+        return not allowed
+
+    def reserve(self, job: Job, shape: Shape, has_free_cores: bool) -> bool:
+        """Say whether a node was set to drain for it, so that its next task may want another."""
+        state, rules, reach = self.state, self.state.books.terms.rules, shape.reach
+        due_back_at = preemption.due_back_at(state, job, shape) if state.books.horizons else math.inf
+        for each in shape.reservations:
+            each.has_had_turn, each.job = True, job
+        if not has_free_cores or job.nice or not len(reach.agent_rows):
+            return False
+        is_wide = shape.takes_all or shape.need != {"cpus": 1}
+        if is_wide and rules.drains and len(reach.agent_rows) > 1 and not shape.may_span:
+            if self._drain(job, shape, due_back_at):
+                return True
+        elif (is_wide or not rules.drains) and not reach.bits & self.passed_over:
+            rows = [row for row in self._candidates(job, shape) if not _is_held(state.reserved.get(row))]
+            if rows := reservations.soonest(state, job, shape, rows, self.now):
+                self._hold(Purpose.PASSING, job, shape, rows, due_back_at)
+                self.passed_over |= reach.bits
+        is_covered = tasks.startable(job, shape, len(shape.reservations) + 1) <= len(shape.reservations)
+        is_one_node = len(reach.agent_rows) == 1
+        if due_back_at < math.inf and (is_one_node or (self.now < due_back_at and not is_covered)):
+            known = self.openings.due_back_at
+            known[reach.bits] = min(known.get(reach.bits, math.inf), due_back_at)
+        return False
+
+    def _candidates(self, job: Job, shape: Shape) -> list[int]:
+        rows = self._wanted_rows(job, shape)
+        if shape.verdict and shape.verdict.drainable is not None:
+            rows = rows[shape.verdict.drainable[rows]]
+        return rows.tolist()  # type: ignore[no-any-return]
+
+    def _drain(self, job: Job, shape: Shape, due_back_at: float) -> bool:
+        state, is_owed = self.state, due_back_at < math.inf
+        late = [each for each in shape.reservations if each.purpose is Purpose.DRAIN and self.now > each.review_at]
+        for each in late:  # Its tasks are outlasting the forecast, so another node may be the better one by now.
+            reservations.release(state, each, self.now)
+        count = len(shape.reservations)
+        is_wanted = late or tasks.waiting_count(state, shape, count + 1) > count
+        if is_owed:
+            is_owed = state.books.payer(shape.demand).group.entitled(shape.load) > count
+        if not is_wanted or not (late or is_owed or reservations.may_drain_more(state, shape)):
+            return False
+        rows = [row for row in self._candidates(job, shape) if row not in state.reserved]
+        for promised_at in [each.promised_at for each in late] or [math.inf]:
+            if not (best := reservations.soonest(state, job, shape, rows, self.now, is_owed)):
+                return False
+            rows.remove(best[0])
+            reservation = self._hold(Purpose.DRAIN, job, shape, best, due_back_at if is_owed else math.inf)
+            reservation.promised_at = promised_at
+            reservations.work_out(state, reservation, self.now)
+            reservation.review_at = max(reservation.at, self.now + reservations.REVIEW_S)
+        return True
+
+    def _hold(self, purpose: Purpose, job: Job, shape: Shape, rows: list[int], due_back_at: float) -> Reservation:
+        needs = {row: fit.need_on_agent(self.state, shape, self.state.nodes[row]) for row in rows}
+        reservation = Reservation(purpose, job, shape, needs)
+        reservation.has_had_turn, reservation.due_back_at = True, due_back_at
+        reservations.hold(self.state, reservation, self.now)
+        return reservation
+
+    def resume(self) -> bool:
+        """Let suspended tasks go on where their cores are free, the longest suspended first."""
+        state, has_resumed = self.state, False
+        for agent in list(state.dozing):
+            row = agent.node.row
+            for attempt in list(agent.suspended.values()) if state.nodes.up[row] else ():
+                lane = agent.lanes[attempt.shape]
+                free = min(state.nodes.free["cpus"][row], preemption.unpledged(state, agent, {"cpus": 1})["cpus"])
+                if attempt.stop is Stop.SUSPEND and free >= lane.need["cpus"]:
+                    lanes.resume(state, lane, attempt, self.now)
+                    has_resumed = True
+            if not agent.suspended:
+                del state.dozing[agent]
+        return has_resumed
+
+
+def _is_held(held: list[Reservation] | None) -> bool:
+    return bool(held) and any(each.purpose is Purpose.PLEDGE or each.has_had_turn for each in held or ())

@@ -1,0 +1,93 @@
+"""Puts the core's questions to the ClassAds, and to a plug-in where that has a say on nodes."""
+
+import numpy as np
+
+from anyq.config import Config
+from anyq.core.capacity import EVERY_ROW, Node
+from anyq.core.model import host_name
+from anyq.core.state import Shape, State, Verdict
+from anyq.matching import ads
+from anyq.matching.columns import NodeGroup
+from anyq.matching.matcher import ExpressionTooCostly, Matcher
+from anyq.matching.messages import Clause, Compare, Match
+from anyq.nodes import Ad, NodeClass
+
+VOLATILE_VERDICT_S = 5.0
+MAX_PAIRS = 5000  # In one question.
+
+
+class Assessor:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.matcher = Matcher(self._group_nodes)
+
+    def class_ad(self, name: str, kind: NodeClass) -> Ad:
+        if (pool := self.config.pools.get(name)) is None:
+            return kind.ad  # That of a pilot's agent is whole already.
+        return ads.class_ad(kind, name, pool.kind, pool.site_ad(), pool.requirements)
+
+    def _group_nodes(self, nodes: list[Node]) -> list[NodeGroup]:
+        groups: dict[int, NodeGroup] = {}
+        site_ads = {name: pool.site_ad() for name, pool in self.config.pools.items()}
+        for node in nodes:
+            if id(node.kind) not in groups:
+                groups[id(node.kind)] = NodeGroup(self.class_ad(node.pool, node.kind), {})
+            pool = self.config.pools.get(node.pool)
+            differences = (
+                ads.node_differences(node.kind, node.name, site_ads[node.pool], pool.requirements) if pool else {}
+            )
+            groups[id(node.kind)].rows[node.row] = differences
+        return list(groups.values())
+
+    async def verdict(
+        self, state: State, shape: Shape, now: float, explain: bool = False
+    ) -> tuple[Verdict, list[Clause]]:
+        """With `explain`, also the clauses that rule nodes out."""
+        policy, rules = self.config.policy, state.books.terms.rules
+        question = Match(ads.job_ad(shape.demand), explain, policy.order, policy.rank, self.config.drain.requirements)
+        answer, version = await self.matcher.match(state.nodes, question)
+        matches = np.frombuffer(answer.matches, np.bool_).copy()
+        rank, node_rank, site_rank = (
+            np.frombuffer(each) if each else None for each in (answer.rank, answer.node_rank, answer.site_rank)
+        )
+        drainable = None if answer.drainable is None else np.frombuffer(answer.drainable, np.bool_)
+        if rules.overrides("rank") or rules.overrides("may_drain"):
+            nodes = [
+                each and (shape.demand, host_name(each.name), each.kind) for each in state.nodes.nodes[: len(matches)]
+            ]
+            site_rank = np.array([rules.rank(*each) if each else 0.0 for each in nodes]) + (
+                0 if site_rank is None else site_rank
+            )
+            drainable = np.array([bool(each and rules.may_drain(*each)) for each in nodes], np.bool_) & (
+                drainable is None or drainable
+            )
+        verdict = Verdict(
+            table=state.nodes,
+            version=version,
+            matches=matches,
+            rank=rank,
+            node_rank=node_rank,
+            site_rank=site_rank,
+            drainable=drainable,
+            order=answer.order,
+            expires_at=now + VOLATILE_VERDICT_S if answer.is_volatile else None,
+            refusals={},
+        )
+        return verdict, answer.clauses
+
+    async def rule(self, state: State) -> None:
+        """Say which of the shapes that the core has asked about may evict which."""
+        books, expression = state.books, self.config.preemption.when or "false"
+        pairs = [each for each in list(state.questions)[:MAX_PAIRS] if state.shapes.keys() >= set(each)]
+        shapes = {key: state.shapes[key] for pair in pairs for key in pair}
+        places, state.questions = {key: n for n, key in enumerate(shapes)}, {}
+        job_ads = [ads.job_ad(each.demand) for each in shapes.values()]
+        try:
+            answers = await self.matcher.compare(
+                Compare(expression, job_ads, [(places[a], places[b]) for a, b in pairs])
+            )
+        except ExpressionTooCostly:
+            answers = [False] * len(pairs)
+        for (first, second), answer in zip(pairs, answers, strict=True) if state.books is books else ():
+            shapes[first].rulings[second] = answer
+        state.nodes.stirred = EVERY_ROW

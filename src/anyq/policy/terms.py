@@ -1,0 +1,109 @@
+"""The configuration as the core's terms, refusing what contradicts itself."""
+
+import signal
+
+from msgspec.structs import replace
+
+from anyq.config import AgentsConfig, BatchConfig, Config, PoolConfig
+from anyq.config.policy import UserConfig
+from anyq.core.model import PoolTerms
+from anyq.core.terms import GroupTerms, PreemptionTerms, SiteTerms, Standing
+from anyq.errors import InputError
+from anyq.policy import guarantees, plugins
+from anyq.pools.adapter import Adapter
+
+_PLAIN_TERMS = ("max_jobs", "backlog", "account", "mode", "max_pilots", "pilot_cpus", "pilot_nodes")
+
+
+def pool_terms(config: Config, name: str, adapter: Adapter | None) -> PoolTerms:
+    pool: PoolConfig = config.pools[name]
+    terms = PoolTerms(name=name, kind=pool.kind, software=tuple(pool.software), is_away=pool.is_away)
+    if isinstance(pool, BatchConfig | AgentsConfig):
+        terms = replace(terms, shares_software=pool.shares_software or not pool.is_away, spans_nodes=True)
+    if not isinstance(pool, BatchConfig) or adapter is None:
+        return terms
+    return replace(
+        terms,
+        forwards=True,
+        is_dedicated=pool.dedicated,
+        spans_nodes=adapter.spans_nodes,
+        has_queues=adapter.has_queues,
+        accounts={group: each.accounts[name] for group, each in config.groups.items() if name in each.accounts},
+        budget_core_s=None if pool.budget_core_hours is None else pool.budget_core_hours * 3600,
+        pilot_time_s=pool.pilot_time,
+        pilot_idle_s=pool.pilot_idle,
+        **{key: getattr(pool, key) for key in _PLAIN_TERMS},
+    )
+
+
+def site_terms(config: Config) -> SiteTerms:
+    stated, rules = config.preemption, plugins.load(config.policy.rules, config.policy.options)
+    groups = {name: _group(config, name) for name in config.groups}
+    preemption = PreemptionTerms(
+        grounds=frozenset(stated.by),
+        has_expression=stated.when is not None,
+        min_run_s=stated.min_run,
+        signal=_signal(stated.signal),
+        grace_s=stated.grace,
+        suspends=stated.action == "suspend",
+    )
+    users = {name: _user(config, each) for name, each in config.users.items()}
+    queues = {name: Standing(limits=each.limits.amounts()) for name, each in config.queues.items()}
+    has_limits = any(each.limits for each in (*groups.values(), *users.values(), *queues.values()))
+    terms = SiteTerms(
+        groups=groups,
+        users=users,
+        queues=queues,
+        half_life_s=config.policy.half_life,
+        preemption=preemption,
+        max_draining=config.drain.max_nodes,
+        keep_s=config.drain.keep,
+        rules=rules,
+        evicts=bool(stated.by or stated.when or rules.overrides("may_evict"))
+        or any(each.whole_node_evicts != "nothing" for each in groups.values()),
+        restrains=has_limits or any(each.reclaim_s for each in groups.values()),
+    )
+    guarantees.check_terms(config, terms)
+    return terms
+
+
+def _user(config: Config, user: UserConfig) -> Standing:
+    limits = config.users.get("*", user).limits.amounts() | user.limits.amounts()
+    return Standing(weight=user.weight, priority=user.priority or 0, limits=limits)
+
+
+def _group(config: Config, name: str) -> GroupTerms:
+    group = config.groups[name]
+    for pool in group.accounts:
+        if config.pools and not isinstance(config.pools.get(pool), BatchConfig):
+            raise InputError(f"groups.{name}.accounts.{pool}: there is no batch pool of that name")
+    allocation = _allocation(config, name)
+    return GroupTerms(
+        weight=group.weight,
+        priority=group.priority or 0,
+        limits=group.limits.amounts(),
+        allocation=allocation,
+        reclaim_s=(group.reclaim or config.policy.reclaim) if any(allocation.values()) else None,
+        whole_node_evicts=group.whole_node_evicts,
+    )
+
+
+def _allocation(config: Config, name: str) -> dict[str, int]:
+    """Of a resource that a parent does not name, it has what its subgroups have together."""
+    stated, beneath = config.groups[name].allocation.amounts(), dict[str, int]()
+    for child in [each for each in config.groups if each.rpartition(".")[0] == name]:
+        for resource, amount in _allocation(config, child).items():
+            beneath[resource] = beneath.get(resource, 0) + amount
+    for resource, amount in beneath.items():
+        if amount > stated.get(resource, amount):
+            key = f"groups.{name}.allocation.{resource.removesuffix('_mib')}"
+            raise InputError(f"{key}: it is {stated[resource]:,}, and its subgroups' add up to {amount:,}")
+    return beneath | stated
+
+
+def _signal(stated: str | int) -> int:
+    name = f"SIG{str(stated).upper().removeprefix('SIG')}"
+    number = int(stated) if str(stated).isdecimal() else int(signal.Signals.__members__.get(name, 0))
+    if not 1 <= number <= 64 or number in (signal.SIGSTOP, signal.SIGTSTP):
+        raise InputError(f'preemption.signal: {stated!r} cannot give notice; write it like "TERM" or "USR1"')
+    return number

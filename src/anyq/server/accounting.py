@@ -1,0 +1,117 @@
+"""What `anyq shares`, `usage` and `history` show."""
+
+import asyncio
+import time
+from collections import defaultdict
+from typing import Literal
+
+from anyq.agent.recipe import Json
+from anyq.core import fit, ranges, usage
+from anyq.core.accounts import RESOURCES, Account, load_of
+from anyq.core.model import CREW, Attempt
+from anyq.core.state import State, Used
+from anyq.server.engine import Engine
+from anyq.store.database import usage_rows
+
+Column = Literal["group", "user", "pool", "day"]
+
+HISTORY_PAGE = 20_000
+
+
+def shares(state: State) -> list[Json]:
+    """Each group, followed by its users and then its subgroups; then the users and queues that have limits."""
+    books, now = state.books, time.time()
+    fit.overview(state)
+    waiting, direct = defaultdict[Account, int](int), defaultdict[Account, int](int)
+    for job in [each for each in state.jobs.values() if each.id > 0]:
+        for key, queued in job.queued.items():
+            for account in books.payer(state.shapes[key].demand).accounts:
+                waiting[account] += ranges.size(queued)
+    for pool in state.batch_pools:
+        for attempt in (each.attempt for pending in pool.pending.values() for each in pending.values()):
+            for account in books.payer(state.shapes[attempt.shape].demand).accounts:
+                waiting[account] += attempt.job > 0
+        for claim in pool.direct.values():
+            for account in books.payer(claim.demand).accounts:
+                direct[account] += claim.load[0]
+
+    def view(account: Account, kind: str, group: str | None, user: str | None) -> Json:
+        account.age(now, books.terms.half_life_s)
+        allocated = account.allocation.get(0, 0)
+        return {
+            "kind": kind,
+            "group": group,
+            "user": user,
+            "queue": account.name if kind == "queue" else None,
+            "weight": account.terms.weight if group is not None else None,
+            "priority": account.terms.priority if group is not None else None,
+            **{f"allocation_{name}": account.allocation.get(n) for n, name in enumerate(RESOURCES[:3])},
+            "reclaim_s": account.reclaim_s,
+            **dict(zip(RESOURCES, account.held, strict=True)),
+            "borrowed_cpus": max(0, account.held[0] - allocated) if kind == "group" and books.depth else None,
+            "direct_cpus": direct[account],
+            "recent_cpus": round(books.cores(account.mean), 3),
+            "waiting_tasks": waiting[account],
+            **{f"limit_{name}": account.terms.limits.get(name) if kind != "member" else None for name in RESOURCES},
+        }
+
+    rows = []
+    for name in sorted({*books.groups, *(group for group, _ in books.members)}, key=lambda each: each.split(".")):
+        members = [each for (group, _), each in sorted(books.members.items()) if group == name]
+        members = [each for each in members if waiting[each] or any(each.held) or books.usage(each, now) > 1e-9]
+        if name in books.groups or members:
+            rows.append(view(books.groups.get(name) or books.leaves[name], "group", name, None))
+            rows += [view(each, "member", name, each.name) for each in members]
+    meters = sorted(books.meters.items())
+    return rows + [view(each, kind, None, name if kind == "user" else None) for (kind, name), each in meters]
+
+
+async def used(engine: Engine, by: list[Column], since: float, until: float) -> list[Json]:
+    """In whole hours: every hour that begins in the period counts, and that in which it begins."""
+    hours = (int(since // usage.HOUR_S), -int(-until // usage.HOUR_S))
+    await engine.durable()
+    state, now = engine.state, time.time()
+    live: Used = {key: list(entry) for key, entry in state.outbox.used.items()}
+    for attempt in [each for each in state.attempts.values() if each.started_at and not each.pool.endswith(CREW)]:
+        usage.record_attempt(state, live, attempt, now)
+    for pool in state.batch_pools:
+        usage.record_direct(state, live, pool, now)
+    stored = engine.store.usage(*hours, by_hour="day" in by)
+    totals = defaultdict[tuple[str, ...], list[float]](lambda: [0, 0, 0])
+    for hour, group, user, pool_name, *amounts in [
+        *stored,
+        *(row for row in usage_rows(live) if hours[0] <= row[0] < hours[1]),
+    ]:
+        names = {"group": group, "user": user, "pool": pool_name}
+        names["day"] = time.strftime("%Y-%m-%d", time.localtime(hour * usage.HOUR_S)) if "day" in by else ""
+        key = tuple(names[each] for each in by)
+        totals[key] = [total + amount for total, amount in zip(totals[key], amounts, strict=False)]
+    return [
+        dict(zip(by, key, strict=True))
+        | {"core_hours": cpu_s / 3600, "memory_gib_hours": memory_s / 1024 / 3600, "gpu_hours": gpu_s / 3600}
+        for key, (cpu_s, memory_s, gpu_s) in sorted(totals.items())
+    ]
+
+
+async def history(engine: Engine, after: int, since: float) -> Json:
+    """One page of the attempts that ran to their end, in the form that the simulator reads."""
+    attempts = await asyncio.to_thread(engine.store.ended_attempts, after, since, HISTORY_PAGE)
+    jobs = {number: engine.job(number) for number in {each.job for each in attempts}}
+    demands = {key: engine.store.demand(key) for key in {each.shape for each in attempts}}
+
+    def record(attempt: Attempt) -> Json:
+        job, demand = jobs[attempt.job], demands[attempt.shape]
+        cpus, memory_mib, gpus, _ = load_of([demand.total()])
+        stated = {name: value for name, value in demand.request.items() if name in ("nodes", "whole_node", "time_s")}
+        fields = {"cpus": cpus, "memory_mib": memory_mib, "gpus": gpus, "user": demand.owner, "group": demand.group}
+        fields |= {
+            "queue": demand.queue or "",
+            "priority": job.priority,
+            "nice": job.nice,
+            "preemptible": demand.preemptible,
+        }
+        fields |= {"site": demand.pools[0] if len(demand.pools) == 1 else ""}
+        times = {"submitted_at": job.submitted_at, "run_s": max(1e-3, attempt.ran_s(0))}
+        return times | stated | {name: value for name, value in fields.items() if value}
+
+    return {"tasks": list(map(record, attempts)), "next": attempts[-1].id if len(attempts) == HISTORY_PAGE else None}

@@ -1,0 +1,73 @@
+"""`anyq drain`."""
+
+import time
+
+from msgspec import Struct, to_builtins
+
+from anyq.agent.recipe import Json
+from anyq.core import drains, health
+from anyq.core.model import Drain
+from anyq.core.state import State
+from anyq.errors import InputError, NotFoundError
+from anyq.server.engine import Engine
+from anyq.server.misfits import listed
+
+MAX_REASON_CHARS = 1000
+
+
+class Wish(Struct):
+    nodes: list[str]
+    pool: str | None = None
+    begins_at: float | None = None
+    for_s: float | None = None
+    evicts: bool = False
+    reason: str = ""
+    undo: bool = False
+
+
+def _hosts(state: State, wish: Wish) -> list[tuple[str, str]]:
+    """A machine that is in several pools is drained in all, unless one is named."""
+    known = {health.key_of(pool.name, name) for pool in state.pools.values() for name in pool.rows_by_name}
+    known |= {(each.pool, each.node) for each in state.counters.drains}
+    by_name: dict[str, list[tuple[str, str]]] = {}
+    for pool, host in sorted(each for each in known if wish.pool in (None, each[0])):
+        for name in {host, host.partition(".")[0]}:
+            by_name.setdefault(name, []).append((pool, host))
+    for name in wish.nodes:
+        if name not in by_name:
+            where = f" in pool {wish.pool}" if wish.pool else ""
+            raise NotFoundError(f"there is no node {name}{where}; there are: {listed(sorted(by_name)) or 'none'}")
+    return list(dict.fromkeys(host for name in wish.nodes for host in by_name[name]))
+
+
+async def carry_out(engine: Engine, wish: Wish) -> list[Json]:
+    now, hosts = time.time(), _hosts(engine.state, wish)
+    begins_at = max(now, wish.begins_at or now)
+    ends_at = None if wish.for_s is None else (wish.begins_at or now) + wish.for_s
+    if ends_at is not None and not now < ends_at < 2**40:
+        raise InputError("that window is over already")
+    if not begins_at < 2**40 or len(wish.reason) > MAX_REASON_CHARS:
+        raise InputError(f"the time is out of range, or the reason has over {MAX_REASON_CHARS:,} characters")
+    reason = wish.reason.encode(errors="backslashreplace").decode()
+    with engine.changing() as state:
+        terms = {"ordered_at": now, "begins_at": begins_at, "ends_at": ends_at, "evicts": wish.evicts, "reason": reason}
+        orders = [] if wish.undo else [Drain(pool=pool, node=node, **terms) for pool, node in hosts]  # type: ignore[arg-type]
+        drains.order(state, orders, hosts if wish.undo else [], now)
+    await engine.durable()
+    return [each for each in listing(engine.state) if (each["pool"], each["node"]) in hosts]
+
+
+def listing(state: State) -> list[Json]:
+    now, running = time.time(), dict[tuple[str, str], int]()
+    for attempt in [each for each in state.attempts.values() if each.started_at and each.job > 0]:
+        for name in {attempt.node or "", *attempt.holding()} if attempt.nodes else [attempt.node or ""]:
+            key = health.key_of(attempt.pool, name)
+            running[key] = running.get(key, 0) + 1
+    views = []
+    for drain in state.counters.drains:
+        tasks = running.get((drain.pool, drain.node), 0)
+        condition = "planned" if now < drain.begins_at else "draining" if tasks else "drained"
+        views.append(
+            {"ends_at": None, "evicts": False, "reason": "", **to_builtins(drain), "state": condition, "running": tasks}
+        )
+    return views
