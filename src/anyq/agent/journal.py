@@ -1,10 +1,11 @@
 """What one spawner has begun and finished, so that the next agent knows it. A line is a Python literal:
 
-    ("begun", attempts, shape, gpus, started_at, time_s)    these may run, in this order, and no earlier ones
-    ("spawned", pid, uptime_s)                              the first of them that has not ended
-    ("ended", ...)                                          the fields of an End
+    ("begun", attempts, ...)      the fields of a Begun: these may run, in this order, and no earlier ones
+    ("spawned", pid, uptime_s)    the first of them that has not ended
+    ("standing", ticket, ...)     the fields of its Standing, whenever that changes
+    ("ended", ...)                the fields of an End
 
-Times are in microseconds: formatting floats, or going through JSON, costs a short task several percent.
+Every task's times are in microseconds: formatting floats, or going through JSON, costs a short one several percent.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from typing import Any, NamedTuple
 
 from anyq.agent import processes
 
+_TAIL_BYTES = 256
+
 
 class Begun(NamedTuple):
     attempts: list[int]
@@ -22,12 +25,23 @@ class Begun(NamedTuple):
     gpus: list[str]
     started_at: float
     time_s: int | None
+    is_exclusive: bool = False
+
+
+class Standing(NamedTuple):
+    """How far a task has been preempted. Times are on the monotonic clock, which all processes share."""
+
+    ticket: int = 0  # Of the suspension that it is stopped for.
+    stopped_at: float | None = None
+    paused_s: float = 0  # In earlier suspensions.
+    kill_at: float | None = None  # Once it has had notice of its eviction.
 
 
 class History(NamedTuple):
     ended: list[list[Any]]
     begun: Begun | None  # With the attempts that have not ended, if there are any.
     spawned: tuple[int, float] | None
+    standing: Standing
 
 
 def name_for(pid: int) -> str:
@@ -41,12 +55,17 @@ def writer_of(name: str) -> tuple[int, float] | None:
 
 
 def note_begun(descriptor: int, begun: Begun) -> None:
-    attempts, shape, gpus, started_at, time_s = begun
-    os.write(descriptor, b"\n('begun',%a,%a,%a,%d,%a)" % (attempts, shape, gpus, started_at * 1e6, time_s))
+    attempts, shape, gpus, started_at, time_s, is_exclusive = begun
+    line = b"\n('begun',%a,%a,%a,%d,%a,%a)" % (attempts, shape, gpus, started_at * 1e6, time_s, is_exclusive)
+    os.write(descriptor, line)
 
 
 def note_spawned(descriptor: int, pid: int, uptime_s: float) -> None:
     _try_to_write(descriptor, b"\n('spawned',%d,%d)" % (pid, uptime_s * 1e6))
+
+
+def note_standing(descriptor: int, standing: Standing) -> None:
+    _try_to_write(descriptor, b"\n('standing',%d,%a,%a,%a)" % standing)
 
 
 def note_ended(descriptor: int, end: list[Any]) -> None:
@@ -62,7 +81,7 @@ def _try_to_write(descriptor: int, line: bytes) -> None:
 
 
 def read(path: str) -> History:
-    ended, begun, spawned = [], None, None
+    ended, begun, spawned, standing = [], None, None, Standing()
     with open(path, errors="replace") as file:
         for line in file:
             try:
@@ -73,7 +92,20 @@ def read(path: str) -> History:
                 begun, spawned = Begun(*values)._replace(started_at=values[3] / 1e6), None
             elif kind == "spawned":
                 spawned = (values[0], values[1] / 1e6)
+            elif kind == "standing":
+                standing = Standing(*values)
             else:
                 ended.append([*values[:2], values[2] / 1e6, values[3] / 1e6, *values[4:]])
                 begun, spawned = begun and begun._replace(attempts=begun.attempts[1:]), None
-    return History(ended, begun if begun and begun.attempts else None, spawned)
+    return History(ended, begun if begun and begun.attempts else None, spawned, standing)
+
+
+def latest_standing(path: str) -> Standing | None:
+    """If that is the last line. Cheap enough to poll, however long the journal."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(0, os.path.getsize(path) - _TAIL_BYTES))
+            line = file.read().rpartition(b"\n")[2]
+        return Standing(*ast.literal_eval(line.decode())[1:]) if line.startswith(b"('standing'") else None
+    except (OSError, SyntaxError, ValueError):
+        return None

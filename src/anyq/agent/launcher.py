@@ -9,12 +9,14 @@ import os
 import shutil
 import signal
 
+from anyq.agent import hostfile
 from anyq.agent.environment import abroad
 from anyq.agent.recipe import Json, Site, Task, command_of, fields, marker, stream_path
 from anyq.agent.staging import Scratch, scratch_for
 
 # Naming them all saves the C library from asking the kernel about each.
 _SIGNALS = tuple(map(int, signal.valid_signals()))
+_NEVER_INHERITED = ("CUDA_VISIBLE_DEVICES", "ANYQ_GPUS", *hostfile.VARIABLES)
 
 
 class CannotStart(Exception):
@@ -32,7 +34,7 @@ class Launcher:
         self.imitates = not recipe.get("is_native")
         inherited = abroad(recipe["environment"], os.environ) if recipe.get("own_software") else recipe["environment"]
         variables = {
-            **{name: value for name, value in inherited.items() if name not in ("CUDA_VISIBLE_DEVICES", "ANYQ_GPUS")},
+            **{name: value for name, value in inherited.items() if name not in _NEVER_INHERITED},
             **(native or {}),
             "ANYQ_JOB_ID": str(recipe["job"]),
             "ANYQ_POOL": site.pool,
@@ -95,6 +97,10 @@ class Launcher:
         for group in ("imitated", "env") if self.imitates else ("env",):
             for name, value in command.get(group, {}).items():
                 environment[os.fsencode(name)] = os.fsencode(value.format_map(values))
+        if "hosts" in recipe:
+            imitated = command.get("imitated", {}) if self.imitates else {}
+            for name, value in hostfile.publish(site, task.attempt, recipe["hosts"], imitated).items():
+                environment[os.fsencode(name)] = os.fsencode(value)
         environment[b"ANYQ_TASK_ID"] = b"%d" % task.number
         environment[b"ANYQ_ATTEMPT"] = marker(site.instance, task.attempt)
         if gpus is not None:

@@ -8,7 +8,7 @@ import os
 import struct
 
 from anyq.agent import processes
-from anyq.agent.supervisor import Child
+from anyq.agent.child import Child
 
 # From linux/pidfd.h. Since Linux 6.15 a process's exit status can be had by others than its parent.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _INFO_BYTES = 0xC040FF0B, 8, 64
@@ -31,14 +31,14 @@ class Orphan(Child):
             self.has_exited, self.wait_status = True, self._status()
         return not self.has_exited or bool(self.members())
 
+    def is_root(self, process: processes.Process) -> bool:
+        return (process.group == self.pid and not self.was_missed) or processes.has_variable(process.pid, self.variable)
+
     def members(self) -> list[processes.Process]:
         alive = [each for each in processes.everyone() if not each.is_zombie]
-        ours = [
-            each
-            for each in alive
-            if (each.group == self.pid and not self.was_missed) or processes.has_variable(each.pid, self.variable)
-        ]
-        return ours + processes.descendants(alive, [each.pid for each in ours])
+        ours = [each for each in alive if self.is_root(each)]
+        found = {*ours, *processes.descendants(alive, [each.pid for each in ours])}
+        return sorted(found, key=lambda each: (each.born_s, each.pid))
 
     def _status(self) -> int | None:
         zombie = processes.look_up(self.pid)

@@ -60,15 +60,28 @@ def look_up(pid: int) -> Process | None:
     return Process(pid, int(fields[1]), int(fields[2]), born_s, cpu_s, fields[0] == b"Z", int(fields[-1]))
 
 
+def thread_states(pid: int) -> set[str]:
+    """In the letters that `ps` shows."""
+    states = set()
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb") as file:
+                states.add(file.read().rpartition(b")")[2][1:2].decode() or "X")
+    return states
+
+
 def is_alive(pid: int, born_by_s: float) -> bool:
     """A process that was born later has merely been given the same id."""
     process = look_up(pid)
     return process is not None and not process.is_zombie and process.born_s <= born_by_s
 
 
+def ids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
 def everyone() -> list[Process]:
-    found = (look_up(int(name)) for name in os.listdir("/proc") if name.isdigit())
-    return [process for process in found if process]
+    return [process for process in map(look_up, ids()) if process]
 
 
 def descendants(processes: list[Process], roots: Iterable[int]) -> list[Process]:
@@ -87,6 +100,16 @@ def has_variable(pid: int, entry: bytes) -> bool:
             return entry in file.read().split(b"\0")
     except OSError:
         return False
+
+
+def send_one(pid: int, number: int, value: int | None = None) -> None:
+    """The receiver finds `value`, which has 31 bits at most, in `si_status`."""
+    if value is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+        return
+    union = ctypes.c_void_p(value << 32 | value)  # Its int is either half, by the byte order.
+    ctypes.CDLL(None).sigqueue(pid, number, union)
 
 
 def send(processes: Iterable[Process], *signals: int) -> None:

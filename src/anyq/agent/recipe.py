@@ -2,7 +2,8 @@
 
 A recipe has `job`, `alias`, `logs`, `command` and `environment`, and may have `script`, `executables`, `umask`,
 `time_s`, `cpu_time_s` and `notice`; all mean what they do in anyq.spec. With `own_software`, the node's environment
-is used where the captured one would only make sense on the submitting host.
+is used where the captured one would only make sense on the submitting host. A task on several nodes has
+`hosts`: the name of each, this one first, with its number of slots.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ class Site(NamedTuple):
     instance: str
     pool: str
     node: str
-    folder: str  # For copies of scripts.
+    folder: str  # For copies of scripts, and host files.
     is_pilot: bool = False
 
 

@@ -18,7 +18,7 @@ from anyq.agent.recipe import Json
 from anyq.agent.slots import Slots
 from anyq.agent.supervisor import End
 
-PROTOCOL = 1
+PROTOCOL = 2
 REPORT_EVERY_S = 0.05
 HEARTBEAT_S = 10.0
 SILENCE_S = 45.0  # After which either side takes the connection for dead.
@@ -64,6 +64,8 @@ class Service:
                 self._listen(self.link)
             if slots.adopted:
                 slots.check_adopted()
+            if slots.waiting:
+                slots.admit()
             if slots.busy:
                 self.busy_at = now
             elif now - self.busy_at > TIDY_AFTER_S:
@@ -89,7 +91,7 @@ class Service:
                 min(HEARTBEAT_S, (self.grace_s or HEARTBEAT_S * 4) / 4) if self.post.is_remote else TIDY_AFTER_S
             )
             due_at = self.reported_at + (REPORT_EVERY_S if slots.started or slots.ended else heartbeat_s)
-            if slots.closed or slots.returned or self.must_say_so or now >= due_at:
+            if slots.closed or slots.returned or slots.suspended or self.must_say_so or now >= due_at:
                 self._report(self.link, now)
                 return heartbeat_s
             return min(due_at - now, 1 if self.post.is_remote else heartbeat_s)
@@ -157,6 +159,7 @@ class Service:
     def _report(self, link: Link, now: float) -> None:
         slots = self.slots
         report = {"started": list(slots.started.items()), "returned": slots.returned, "closed": slots.closed}
+        report["suspended"], slots.suspended = sorted(slots.suspended), set()
         report |= {"is_draining": self.is_draining, "lag_s": self.lag_s, "ended": self._seal()}
         slots.started, slots.returned, slots.closed, self.reported_at, self.must_say_so = {}, [], {}, now, False
         self.probe = self.probe or (self.sequence, now)

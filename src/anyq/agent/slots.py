@@ -8,15 +8,18 @@ import shutil
 import signal
 import time
 from collections import deque
+from collections.abc import Iterable
 
 from anyq.agent import journal
-from anyq.agent.journal import Begun
+from anyq.agent.journal import Begun, Standing
 from anyq.agent.launcher import explain
 from anyq.agent.recipe import Json, Site, Task
-from anyq.agent.spawner import Spawner
+from anyq.agent.spawner import Spawner, Targets
 from anyq.agent.supervisor import End
+from anyq.agent.waiting import Opening, WaitingSlots
 
 MAX_STINT = 16
+_VERBS = ("recall", "kill", "evict", "suspend", "resume")  # In the order that they take effect within one message.
 
 
 class Slots:
@@ -26,7 +29,8 @@ class Slots:
         self.is_draining = False
         self.recipes: dict[str, Json] = {}
         self.queues: dict[str, deque[tuple[Json, Task]]] = {}
-        self.busy: dict[Spawner, Begun] = {}  # The open slots.
+        self.busy: dict[Spawner, Begun] = {}  # The slots that have a task.
+        self.waiting = WaitingSlots()
         self.by_pipe: dict[int, Spawner] = {}
         self.idle: list[Spawner] = []
         self.adopted: list[Spawner] = []
@@ -34,11 +38,13 @@ class Slots:
         self.started: dict[int, float] = {}
         self.ended: list[End] = []
         self.returned: list[int] = []
+        self.suspended: set[int] = set()
         self.closed: dict[str, int] = {}
         self.spent_journals: list[str] = []
 
     def recover(self) -> None:
         """Take up what earlier agents left."""
+        gone = []
         for name in os.listdir(self.journals):
             if name.startswith("."):
                 continue
@@ -49,8 +55,11 @@ class Slots:
                 self.ended += history.ended
                 self.busy[spawner] = history.begun
                 self.adopted.append(spawner)
+                spawner.control.hear(history.standing)
             else:
-                self._bury(spawner)
+                gone.append(spawner)
+        for spawner in gone:  # Last, since one of the living may be guarding its task already.
+            self._bury(spawner)
 
     def obey(self, orders: Json) -> None:
         if orders.get("forget"):
@@ -61,38 +70,61 @@ class Slots:
             self.queues.setdefault(shape, deque()).extend([(recipe, Task._make(task)) for task in tasks])
         if self.is_draining:
             self.return_queues()
-        self._take_back(set(orders.get("recall", ())), set(orders.get("kill", ())))
-        for shape, (count, gpus_each) in orders.get("open", {}).items():
-            for _ in range(count):
-                gpus = self._free_gpus()[:gpus_each] if gpus_each else []
-                if len(gpus) == gpus_each:
-                    self._continue(shape, gpus, 1)
-                else:
-                    self._close(shape)
+        for verb in _VERBS:
+            if entries := orders.get(verb):
+                targets = {each[0]: tuple(each[1:]) for each in entries} if verb == "evict" else _plain(entries)
+                self._intervene(verb, targets)
+        for shape, (count, gpus_each, is_exclusive) in orders.get("open", {}).items():
+            self.waiting.extend([Opening(shape, gpus_each, bool(is_exclusive))] * count)
+        if self.waiting:
+            self.admit()
+
+    def admit(self) -> None:
+        """Start the slots that need wait no longer."""
+        self._close_needless()
+        is_monopolised = any(each.is_exclusive and not owner.control.is_stopped for owner, each in self.busy.items())
+        while not is_monopolised and (opening := self.waiting.take_next(is_node_empty=not self.busy)):
+            gpus = self._free_gpus()[: opening.gpus_each] if opening.gpus_each else []
+            if len(gpus) == opening.gpus_each:
+                self._continue(opening.shape, gpus, opening.is_exclusive, 1)
+            else:
+                self._close(opening.shape)
+            is_monopolised = opening.is_exclusive and bool(self.busy)
 
     def return_queues(self) -> None:
-        self._take_back({task.attempt for queue in self.queues.values() for _, task in queue}, set())
+        if self.queues:
+            self._intervene("recall", _plain(task.attempt for queue in self.queues.values() for _, task in queue))
 
     def abandon(self) -> None:
         """End the running tasks as lost, and start none of those that wait."""
         self.return_queues()
         for spawner, begun in self.busy.items():
-            spawner.recall.update(begun.attempts)
-            spawner.cancel(signal.SIGTERM)
+            if len(begun.attempts) > 1:
+                spawner.deferred.append(("recall", _plain(begun.attempts)))
+            spawner.control.kill(signal.SIGTERM)
 
-    def _take_back(self, recall: set[int], kill: set[int]) -> None:
-        if not (unwanted := recall | kill):
-            return
+    def _intervene(self, verb: str, targets: Targets) -> None:
+        if verb != "resume":
+            self._return(targets)
+        if verb in ("resume", "evict"):
+            self.suspended.difference_update(targets)
+        for spawner, begun in self.busy.items():
+            own = {attempt: targets[attempt] for attempt in begun.attempts if attempt in targets}
+            if own and len(begun.attempts) > 1:
+                spawner.deferred.append((verb, own))
+            elif own and verb != "recall":
+                getattr(spawner.control, verb)(*own[begun.attempts[0]])
+
+    def _return(self, unwanted: Targets) -> None:
         for shape, queue in self.queues.items():
             self.returned += [task.attempt for _, task in queue if task.attempt in unwanted]
             self.queues[shape] = deque(entry for entry in queue if entry[1].attempt not in unwanted)
         self.queues = {shape: queue for shape, queue in self.queues.items() if queue}
-        for spawner, begun in self.busy.items():
-            if len(begun.attempts) > 1:
-                spawner.recall |= recall.intersection(begun.attempts)
-                spawner.kill |= kill.intersection(begun.attempts)
-            elif begun.attempts[0] in kill:
-                spawner.cancel()
+        self._close_needless()
+
+    def _close_needless(self) -> None:
+        for opening in self.waiting.take_needless(self.queues):
+            self._close(opening.shape)
 
     def collect(self, spawner: Spawner) -> None:
         """Its pipe is readable."""
@@ -100,16 +132,33 @@ class Slots:
         if news is None or spawner not in self.busy:
             self._bury(spawner)
             return
+        if isinstance(news, Standing):
+            self._hear(spawner, news)
+            return
         ends, is_running = news
         begun = self._settle(spawner, ends, is_running)
         if is_running:
             return
-        if spawner.tasks_left > 0 and ends[-1][1] != "lost":
+        if spawner.tasks_left > 0 and not spawner.control.has_signalled and ends[-1][1] != "lost":
             self.idle.append(spawner)
         else:
             self._retire(spawner)
         share = len(self.queues.get(begun.shape, ())) // (len(self.busy) + 1)
-        self._continue(begun.shape, begun.gpus, min(MAX_STINT, share // 2))
+        self._go_on(spawner, begun, min(MAX_STINT, share // 2))
+
+    def _hear(self, spawner: Spawner, standing: Standing) -> None:
+        if spawner.control.hear(standing):
+            self.suspended.add(self.busy[spawner].attempts[0])
+
+    def _go_on(self, spawner: Spawner, begun: Begun, at_most: int) -> None:
+        """A slot's stint is over."""
+        if spawner.control.closes_slot:
+            self.suspended.difference_update(begun.attempts)
+            self._close(begun.shape)
+        elif begun.is_exclusive and self.busy:  # Others came in while it was suspended.
+            self.waiting.appendleft(Opening(begun.shape, len(begun.gpus), True))
+        else:
+            self._continue(begun.shape, begun.gpus, begun.is_exclusive, at_most)
 
     def _settle(self, spawner: Spawner, ends: list[End], is_running: bool) -> Begun:
         """Account for a stint: `ends` are over, the next may be running, and the rest go back in the queue."""
@@ -122,30 +171,36 @@ class Slots:
             begun = self.busy[spawner] = begun._replace(attempts=[attempt], started_at=self.started[attempt])
         if rest := spawner.tasks[len(ends) + is_running :]:
             self.queues.setdefault(begun.shape, deque()).extendleft((spawner.recipe, task) for task in reversed(rest))
-        recall, kill, spawner.recall, spawner.kill, spawner.tasks = spawner.recall, spawner.kill, set(), set(), []
-        self._take_back(recall, kill)
+        deferred, spawner.deferred, spawner.tasks = spawner.deferred, [], []
+        for verb, targets in deferred:
+            self._intervene(verb, targets)
         if self.is_draining:
             self.return_queues()
         return begun
 
     def check_adopted(self) -> None:
-        for spawner in [each for each in self.adopted if not each.is_alive()]:
-            self.adopted.remove(spawner)
-            self._bury(spawner)
+        for spawner in self.adopted.copy():
+            if not spawner.is_alive():
+                self.adopted.remove(spawner)
+                self._bury(spawner)
+            elif standing := journal.latest_standing(spawner.path):
+                self._hear(spawner, standing)
 
     def holdings(self) -> Json:
         """A fresh start for the server, in place of the changes that it has not heard of."""
-        self.started, self.returned, self.closed = {}, [], {}
+        self.started, self.returned, self.closed, self.suspended = {}, [], {}, set()
+        self.waiting.clear()
         queued = [task.attempt for queue in self.queues.values() for _, task in queue]
         return {
             "running": [[begun.attempts[0], begun.started_at] for begun in self.busy.values()],
+            "suspended": [begun.attempts[0] for spawner, begun in self.busy.items() if spawner.control.is_stopped],
             "queued": queued + [attempt for begun in self.busy.values() for attempt in begun.attempts[1:]],
         }
 
     def tidy(self) -> None:
         shutil.rmtree(self.site.folder, ignore_errors=True)
 
-    def _continue(self, shape: str, gpus: list[str], at_most: int) -> None:
+    def _continue(self, shape: str, gpus: list[str], is_exclusive: bool, at_most: int) -> None:
         """Give a slot its next stint, or close it."""
         while queue := self.queues.get(shape):
             recipe, task = queue.popleft()
@@ -154,7 +209,9 @@ class Slots:
                 tasks.append(queue.popleft()[1])
             if not queue:
                 del self.queues[shape]
-            begun = Begun([task.attempt for task in tasks], shape, gpus, time.time(), recipe.get("time_s"))
+            begun = Begun(
+                [task.attempt for task in tasks], shape, gpus, time.time(), recipe.get("time_s"), is_exclusive
+            )
             try:
                 self._start(begun, recipe, tasks)
                 return
@@ -204,17 +261,21 @@ class Slots:
         ):
             return
         self.busy[spawner] = begun
+        self._hear(spawner, history.standing)
         unfinished = history.begun is not None and len(own) < len(begun.attempts)
         if unfinished and spawner.writer is None:
             detail = f"{self.site.node} was restarted"
             own.append([begun.attempts[len(own)], "lost", begun.started_at, None, None, None, detail])
         elif unfinished:
-            guardian, was_cancelled = self._fork(), begun.attempts[len(own)] in spawner.kill
+            guardian = self._fork()
             begun = self.busy[guardian] = self._settle(spawner, own, is_running=True)
             del self.busy[spawner]
-            guardian.guard(begun, history.spawned)
-            if was_cancelled:
-                guardian.cancel()
+            guardian.guard(begun, history)
+            guardian.control.inherit(spawner.control)
             return
         self._settle(spawner, own, is_running=False)
-        self._continue(begun.shape, begun.gpus, 1)
+        self._go_on(spawner, begun, 1)
+
+
+def _plain(attempts: Iterable[int]) -> Targets:
+    return dict.fromkeys(attempts, ())

@@ -7,6 +7,7 @@ so that neither a result nor a task that has not started is ever stuck behind a 
 from __future__ import annotations
 
 import contextlib
+import functools
 import marshal
 import os
 import signal
@@ -15,12 +16,17 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from anyq.agent import journal, processes, supervisor
-from anyq.agent.journal import Begun
+from anyq.agent import hostfile, journal, processes, supervisor
+from anyq.agent.child import Child
+from anyq.agent.control import Control
+from anyq.agent.journal import Begun, History, Standing
 from anyq.agent.launcher import Launcher
 from anyq.agent.orphan import Orphan
+from anyq.agent.preemption import Preemption
 from anyq.agent.recipe import Json, Site, Task, marker
-from anyq.agent.supervisor import Child, End
+from anyq.agent.supervisor import End
+
+Targets = dict[int, tuple[Any, ...]]  # The attempts that an order is about, each with its arguments.
 
 STINT_S = 0.05
 TASKS_PER_SPAWNER = 5000  # Bounds its journal.
@@ -35,8 +41,8 @@ class Spawner:
         self.orders = self.results = self.journal = -1
         self.recipe: Json = {}
         self.tasks: list[Task] = []
-        self.recall: set[int] = set()  # These two wait until it is known how far the stint has got.
-        self.kill: set[int] = set()
+        self.control = Control(self.writer)
+        self.deferred: list[tuple[str, Targets]] = []  # Orders that wait until it is known how far the stint has got.
         self.tasks_left = 0
 
     @classmethod
@@ -63,9 +69,9 @@ class Spawner:
         self._order(begun, ("run", tuple(begun), None if recipe is self.recipe else recipe, [*map(tuple, tasks)], gpus))
         self.recipe, self.tasks = recipe, tasks
 
-    def guard(self, begun: Begun, spawned: tuple[int, float] | None) -> None:
+    def guard(self, begun: Begun, history: History) -> None:
         """Take over a task from a spawner that was killed."""
-        self._order(begun, ("guard", tuple(begun), spawned))
+        self._order(begun, ("guard", tuple(begun), history.spawned, tuple(history.standing)))
         self.tasks_left = 0
 
     def _order(self, begun: Begun, order: tuple[Any, ...]) -> None:
@@ -76,17 +82,10 @@ class Spawner:
         except BrokenPipeError:  # Its death shows on the other pipe.
             return
 
-    def news(self) -> tuple[list[End], bool] | None:
+    def news(self) -> tuple[list[End], bool] | Standing | None:
         """What has ended, and whether the next task is running; no later one will. None if the spawner has died."""
-        news: tuple[list[End], bool] | None = _read(self.results)
-        return news
-
-    def cancel(self, number: int = supervisor.CANCEL) -> None:
-        """The signal may come too late for this task, so the spawner gets no other."""
-        self.tasks_left = 0
-        if self.writer and self.is_alive():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.writer[0], number)
+        news = _read(self.results)
+        return Standing(*news) if isinstance(news, list) else news
 
     def is_alive(self) -> bool:
         return self.writer is not None and processes.is_alive(*self.writer)
@@ -124,20 +123,29 @@ def _serve(site: Site, orders: int, results: int, log: int) -> NoReturn:
         supervisor.prepare()
         if site.is_pilot:  # No other agent will come to adopt the task.
             processes.end_with_parent()
+        announce = functools.partial(_announce, results, log)
+        preemption = Preemption(announce)
         while order := _read(orders):
             begun = Begun(*order[1])
             if order[0] == "guard":
-                _write(results, ([_guard(site, begun, order[2], log)], False))
+                end = _guard(site, begun, order[2], Preemption(announce, Standing(*order[3])), log)
+                _write(results, ([end], False))
                 continue
             if order[2] is not None:
                 launcher = Launcher(order[2], site)
-            _Stint(begun, results, log).work(launcher, order[3], order[4])
+            _Stint(begun, results, log).work(launcher, order[3], order[4], preemption)
     except BrokenPipeError:
         pass
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(0)
+
+
+def _announce(results: int, log: int, standing: Standing) -> None:
+    journal.note_standing(log, standing)
+    with contextlib.suppress(BrokenPipeError):
+        _write(results, list(standing))
 
 
 class _Stint:
@@ -147,9 +155,9 @@ class _Stint:
         self.is_open = len(begun.attempts) > 1
         self.until_s = processes.uptime_s() + STINT_S
 
-    def work(self, launcher: Launcher, tasks: list[tuple[Any, ...]], gpus: str | None) -> None:
+    def work(self, launcher: Launcher, tasks: list[tuple[Any, ...]], gpus: str | None, preemption: Preemption) -> None:
         for task in tasks:
-            end = supervisor.run(launcher, Task._make(task), gpus, self._spawned)
+            end = supervisor.run(launcher, Task._make(task), gpus, self._spawned, preemption)
             journal.note_ended(self.log, end)
             self.ends.append(end)
             if not self.is_open or end[1] == "lost" or processes.uptime_s() > self.until_s:
@@ -174,15 +182,19 @@ class _Stint:
             journal.note_begun(self.log, self.begun._replace(attempts=attempts))
 
 
-def _guard(site: Site, begun: Begun, spawned: tuple[int, float] | None, log: int) -> End:
+def _guard(site: Site, begun: Begun, spawned: tuple[int, float] | None, preemption: Preemption, log: int) -> End:
     (attempt,) = begun.attempts
     orphan = Orphan(*(spawned or (0, 0.0)), marker(site.instance, attempt))
     if spawned is None and (found := orphan.members()):
-        first = min(found, key=lambda each: (each.born_s, each.pid))
-        orphan = Orphan(first.pid, first.born_s, marker(site.instance, attempt))
+        orphan = Orphan(found[0].pid, found[0].born_s, marker(site.instance, attempt))
     journal.note_spawned(log, orphan.pid, orphan.born_by_s)
-    end = supervisor.watch(orphan, attempt, begun.started_at, {"time_s": begun.time_s})
-    if orphan.was_missed:
+    journal.note_standing(log, preemption.standing)
+    was_stopped = preemption.is_stopped
+    end = supervisor.watch(orphan, attempt, begun.started_at, {"time_s": begun.time_s}, 0, preemption)
+    # The kernel hangs up on a stopped process group that loses its parent.
+    was_hung_up = was_stopped and end[1] in ("exited", "broken") and end[4] in (None, 128 + signal.SIGHUP)
+    if (orphan.was_missed and end[1] != "evicted") or was_hung_up:
         end[1], end[6] = "lost", "it was killed together with its agent"
+    hostfile.remove(site, attempt)
     journal.note_ended(log, end)
     return end

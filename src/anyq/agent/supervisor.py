@@ -6,14 +6,17 @@ A supervising process runs one task at a time and adopts its orphans, so all its
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import resource
 import signal
 import time
 from typing import Any, Callable
 
-from anyq.agent import processes
+from anyq.agent import hostfile, processes
+from anyq.agent.child import EXITS, FOREVER_S, Child
 from anyq.agent.launcher import CannotStart, Launcher, explain
+from anyq.agent.preemption import ORDERS, Preemption
 from anyq.agent.recipe import Json, Task
 
 End = list[Any]  # The fields of anyq.core.model.End.
@@ -23,9 +26,8 @@ LINGER_S = 1.0  # For helpers such as `tee` to finish after the first process ha
 CANCEL = signal.SIGRTMIN + 1
 _PASSED_ON = {signal.SIGUSR1, signal.SIGUSR2}
 _ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-WATCHED = {signal.SIGCHLD, CANCEL, *_ENDINGS, *_PASSED_ON}
-_EXITS = (int(signal.SIGCHLD),)
-_FOREVER_S = 86400.0
+WATCHED = {signal.SIGCHLD, CANCEL, *ORDERS, *_ENDINGS, *_PASSED_ON}
+_EVICTED = ("evicted", "it was preempted")
 
 
 def prepare() -> None:
@@ -39,37 +41,13 @@ def prepare() -> None:
     os.close(null)
 
 
-class Child:
-    """A task's processes, beneath this one."""
-
-    poll_s = _FOREVER_S
-
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self.has_exited = False
-        self.wait_status: int | None = None
-        self.is_gone = False
-
-    def any_left(self) -> bool:
-        try:
-            while not self.is_gone:
-                pid, status = os.waitpid(-1, os.WNOHANG)
-                if pid == 0:
-                    return True
-                if pid == self.pid:
-                    self.has_exited, self.wait_status = True, status
-        except ChildProcessError:
-            self.is_gone = True
-        return False
-
-    def is_gone_within(self, seconds: float) -> bool:
-        return signal.sigtimedwait(_EXITS, seconds) is not None and not self.any_left()
-
-    def members(self) -> list[processes.Process]:
-        return processes.descendants(processes.everyone(), [os.getpid()])
-
-
-def run(launcher: Launcher, task: Task, gpus: str | None, spawned: Callable[[Child], None]) -> End:
+def run(
+    launcher: Launcher,
+    task: Task,
+    gpus: str | None,
+    spawned: Callable[[Child], None],
+    preemption: Preemption | None = None,
+) -> End:
     started_at, recipe = time.time(), launcher.recipe
     cpu_before_s = _reaped_cpu_s() if "cpu_time_s" in recipe else 0
     try:
@@ -79,9 +57,11 @@ def run(launcher: Launcher, task: Task, gpus: str | None, spawned: Callable[[Chi
     else:
         child = Child(pid)
         spawned(child)
-        end = watch(child, task.attempt, started_at, recipe, cpu_before_s)
+        end = watch(child, task.attempt, started_at, recipe, cpu_before_s, preemption)
         if launcher.scratch:
             _bring_back(launcher, end)
+    if "hosts" in recipe:
+        hostfile.remove(launcher.site, task.attempt)
     if end[6]:
         end[6] = end[6].encode(errors="backslashreplace").decode()
         with contextlib.suppress(OSError), open(launcher.stderr, "a", encoding="utf-8") as file:
@@ -90,11 +70,21 @@ def run(launcher: Launcher, task: Task, gpus: str | None, spawned: Callable[[Chi
     return end
 
 
-def watch(child: Child, attempt: int, started_at: float, limits: Json, cpu_before_s: float = 0) -> End:
-    is_success = child.wait_status == 0
-    outcome, detail = ("exited", None) if is_success else _until_exit(child, started_at, limits, cpu_before_s)
+def watch(
+    child: Child,
+    attempt: int,
+    started_at: float,
+    limits: Json,
+    cpu_before_s: float = 0,
+    preemption: Preemption | None = None,
+) -> End:
+    preemption = preemption or Preemption()
+    outcome, detail = (
+        ("exited", None) if child.wait_status == 0 else _until_exit(child, started_at, limits, cpu_before_s, preemption)
+    )
     if child.any_left():
-        _end_tree(child, LINGER_S if child.has_exited else 0)
+        linger_s = LINGER_S if child.has_exited and not preemption.is_evicted else 0
+        _end_tree(child, linger_s, min(GRACE_S, preemption.grace_left_s()))
     ended_at, status = time.time(), child.wait_status
     if status is None:
         if outcome == "exited":
@@ -105,35 +95,49 @@ def watch(child: Child, attempt: int, started_at: float, limits: Json, cpu_befor
     return [attempt, outcome, started_at, ended_at, os.WEXITSTATUS(status), None, detail]
 
 
-def _until_exit(child: Child, started_at: float, limits: Json, cpu_before_s: float) -> tuple[str, str | None]:
+def _until_exit(
+    child: Child, started_at: float, limits: Json, cpu_before_s: float, preemption: Preemption
+) -> tuple[str, str | None]:
     time_s, cpu_time_s, notice = limits.get("time_s"), limits.get("cpu_time_s"), limits.get("notice")
-    deadline = time.monotonic() - (time.time() - started_at) + time_s if time_s else float("inf")
+    deadline = time.monotonic() - (time.time() - started_at) + time_s if time_s else math.inf
     cpus = (os.cpu_count() or 1) if cpu_time_s else 1
-    cpu_check_s = cpu_time_s / cpus if cpu_time_s else _FOREVER_S
+    cpu_check_s = cpu_time_s / cpus if cpu_time_s else FOREVER_S
+    is_over = child.has_exited and not preemption.is_evicted
     while True:
-        left_s = deadline - time.monotonic()
+        left_s, poll_s = deadline - time.monotonic(), child.poll_s
+        if preemption.is_involved:
+            if preemption.grace_left_s() <= 0:
+                return _EVICTED
+            poll_s = max(0, min(poll_s, preemption.pursue(child)))
+            left_s = math.inf if preemption.is_stopped else left_s + preemption.standing.paused_s
         if left_s <= 0:
             return "timed out", f"it reached its time limit of {time_s} s"
         if notice and left_s <= notice["before_s"]:
-            os.kill(child.pid, notice["signal"])
+            if not child.has_exited:
+                os.kill(child.pid, notice["signal"])
             notice = None
-        wait_s = min(left_s - (notice["before_s"] if notice else 0), cpu_check_s, child.poll_s)
+        wait_s = min(left_s - (notice["before_s"] if notice else 0), cpu_check_s, poll_s)
         wait_s, slept_at = min(wait_s, max(1, time_s / 100) if time_s else wait_s), time.monotonic()
-        received = signal.sigtimedwait(WATCHED, 0 if child.has_exited else wait_s)
-        if (frozen_s := time.monotonic() - slept_at - wait_s) > 1:  # The pool suspended the job, and us with it.
-            deadline += frozen_s + wait_s
-        child.any_left()
+        received = signal.sigtimedwait(WATCHED, 0 if is_over else wait_s)
+        if (frozen_s := time.monotonic() - slept_at - wait_s) > 1 and not preemption.is_stopped:
+            deadline += frozen_s + wait_s  # The pool suspended the job, and us with it.
+        is_any_left = child.any_left()
+        is_over = not is_any_left if preemption.is_evicted else child.has_exited  # The grace is for all of them.
         number = received.si_signo if received else signal.SIGCHLD
         if number in _PASSED_ON and not child.has_exited:
             os.kill(child.pid, number)
-        elif number == CANCEL and not child.has_exited:
+        elif number == CANCEL and not is_over:
             return "cancelled", "it was cancelled"
-        elif number in _ENDINGS and child.wait_status != 0:
+        elif number in _ENDINGS and not (is_over and child.wait_status == 0):
             return "lost", f"it was interrupted from outside by {signal.Signals(number).name}"
-        if child.has_exited:
+        if is_over:
+            if preemption.is_evicted:
+                return _EVICTED
             if child.wait_status and (late := signal.sigtimedwait(_ENDINGS, _time_to_hear_s(child.wait_status))):
                 return "lost", f"it was interrupted from outside by {signal.Signals(late.si_signo).name}"
             return "exited", None
+        if received and number in ORDERS:
+            preemption.obey(child, number, received.si_status)
         if cpu_time_s:
             used_s = _reaped_cpu_s() - cpu_before_s + sum(each.cpu_s for each in child.members())
             if used_s >= cpu_time_s:
@@ -146,10 +150,11 @@ def _time_to_hear_s(wait_status: int) -> float:
     return 0.5 if os.waitstatus_to_exitcode(wait_status) in (-signal.SIGTERM, 128 + signal.SIGTERM) else 0
 
 
-def _end_tree(child: Child, linger_s: float) -> None:
+def _end_tree(child: Child, linger_s: float, grace_s: float) -> None:
     if _outlasts(child, linger_s):
-        processes.send(child.members(), signal.SIGTERM, signal.SIGCONT)
-        wait_s = GRACE_S
+        if grace_s > 0:
+            processes.send(child.members(), signal.SIGTERM, signal.SIGCONT)
+        wait_s = grace_s
         while _outlasts(child, wait_s):
             processes.send(child.members(), signal.SIGKILL)
             wait_s = 0.1
@@ -161,7 +166,7 @@ def _outlasts(child: Child, seconds: float) -> bool:
         left_s = deadline - time.monotonic()
         if left_s <= 0:
             return True
-        signal.sigtimedwait(_EXITS, min(left_s, child.poll_s))
+        signal.sigtimedwait(EXITS, min(left_s, child.poll_s))
     return False
 
 

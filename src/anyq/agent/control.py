@@ -1,0 +1,71 @@
+"""What the agent has asked of one spawner's running task, and what has come of it."""
+
+from __future__ import annotations
+
+import os
+
+from anyq.agent import preemption, processes, supervisor
+from anyq.agent.journal import Standing
+
+
+class Control:
+    def __init__(self, spawner: tuple[int, float] | None) -> None:
+        self.spawner = spawner
+        self.has_signalled = False  # A signal may come too late for this task, so the spawner gets no other.
+        self.is_stopped = self.is_evicted = False
+        self._wants_stop: bool | None = None  # Until we have said, an earlier agent's order stands.
+        self._awaited_ticket = 0  # Tells the answer to this suspension from that to one since resumed.
+        self._eviction: tuple[int, float] | None = None
+        self._ending: int | None = None
+
+    @property
+    def closes_slot(self) -> bool:
+        """The server has other plans for the capacity."""
+        return self.is_evicted or self.is_stopped or bool(self._wants_stop)
+
+    def kill(self, number: int = supervisor.CANCEL) -> None:
+        self._ending = number
+        self._send(number)
+
+    def evict(self, notice: int, grace_s: float) -> None:
+        self.is_evicted, self.is_stopped, self._awaited_ticket, self._wants_stop = True, False, 0, False
+        if self._eviction is None:
+            self._eviction = (notice, grace_s)
+            self._send(preemption.EVICT, preemption.pack_eviction(notice, grace_s))
+
+    def suspend(self) -> None:
+        if not (self.is_evicted or self._awaited_ticket):
+            self._wants_stop, self._awaited_ticket = True, 1 + int.from_bytes(os.urandom(3), "big")
+            self._send(preemption.PAUSE, self._awaited_ticket)
+
+    def resume(self) -> None:
+        self._wants_stop, self._awaited_ticket, self.is_stopped = False, 0, False
+        self._send(preemption.PAUSE, 0)
+
+    def hear(self, standing: Standing) -> bool:
+        """Take the spawner's word, and say whether the server should be told that the task has stopped."""
+        self.is_evicted |= standing.kill_at is not None
+        if self._wants_stop is None:
+            was_stopped, self.is_stopped = self.is_stopped, bool(standing.ticket)
+            return self.is_stopped and not was_stopped
+        if not standing.ticket or standing.ticket != self._awaited_ticket:
+            return False
+        self.is_stopped, self._awaited_ticket = True, 0
+        return True
+
+    def inherit(self, earlier: Control) -> None:
+        """Repeat the orders of a spawner that was killed, perhaps before it had read them."""
+        self.is_stopped, self.is_evicted = earlier.is_stopped, earlier.is_evicted
+        if earlier._ending is not None:
+            self.kill(earlier._ending)
+        if earlier._eviction is not None:
+            self.evict(*earlier._eviction)
+        elif earlier._wants_stop:
+            self.suspend()
+        elif earlier._wants_stop is not None:
+            self.resume()
+
+    def _send(self, number: int, value: int | None = None) -> None:
+        self.has_signalled = True
+        if self.spawner and processes.is_alive(*self.spawner):
+            processes.send_one(self.spawner[0], number, value)
