@@ -14,6 +14,12 @@ from anyq.units import show_amount, show_mib, show_seconds
 _COLUMNS = ("group", "user", "pool", "day")
 _AMOUNTS = ("core_hours", "memory_gib_hours", "gpu_hours")
 _RESOURCES = ("cpus", "memory_mib", "gpus", "tasks")
+_SHARE_COLUMNS = [
+    *("kind", "group", "user", "queue", "weight", "priority"),
+    *(f"allocation_{name}" for name in _RESOURCES[:3]),
+    *("reclaim_s", *_RESOURCES, "borrowed_cpus", "direct_cpus", "recent_cpus", "waiting_tasks"),
+    *(f"limit_{name}" for name in (*_RESOURCES, "time_s")),
+]
 NO_GROUP = "(no group)"
 
 
@@ -26,6 +32,8 @@ def _add_formats(parser: ArgumentParser) -> None:
 def _print_csv(heads: list[str], rows: list[Json]) -> None:
     def cell(value: object) -> object:
         """A spreadsheet would take some names for formulas."""
+        if isinstance(value, float):
+            return f"{value:.6f}".rstrip("0").rstrip(".")
         return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
     csv.writer(sys.stdout, lineterminator="\n").writerows(
@@ -41,16 +49,21 @@ def shares(arguments: Namespace) -> int:
     if arguments.json:
         text.print_json(rows)
     elif arguments.csv:
-        _print_csv(list(rows[0]) if rows else [], rows)
+        _print_csv(_SHARE_COLUMNS, rows)
     else:
-        heads = ("WHO", "ALLOCATION", "BACK IN", "WEIGHT", "CORES", "BORROWED", "DIRECT", "MEMORY", "GPUS", "RECENT")
+        heads = ("WHO", "ALLOCATION", "RECLAIM", "WEIGHT", "CORES", "BORROWED", "DIRECT", "MEMORY", "GPUS", "RECENT")
         text.print_table((*heads, "RUNNING", "WAITING", "LIMITS"), [_share_row(each) for each in rows])
     return 0
 
 
 def _amounts(row: Json, prefix: str) -> str:
     stated = {name: row.get(f"{prefix}_{name}") for name in _RESOURCES}
-    return ", ".join(show_amount(name, amount) for name, amount in stated.items() if amount is not None)
+    words = [show_amount(name, amount) for name, amount in stated.items() if amount is not None]
+    return ", ".join(words + ([f"{show_seconds(time_s)} a task"] if (time_s := row.get(f"{prefix}_time_s")) else []))
+
+
+def _number(value: float | None, form: str = ",") -> str | None:
+    return None if value is None else format(value, form)
 
 
 def _share_row(row: Json) -> list[object]:
@@ -62,13 +75,13 @@ def _share_row(row: Json) -> list[object]:
         _amounts(row, "allocation"),
         row["reclaim_s"] and show_seconds(row["reclaim_s"]),
         row["weight"] and f"{row['weight']:g}{priority}",
-        f"{row['cpus']:,}",
+        _number(row["cpus"]),
         *(f"{row[each]:,}" if row[each] else None for each in ("borrowed_cpus", "direct_cpus")),
         show_mib(row["memory_mib"]) if row["memory_mib"] else None,
         row["gpus"] or None,
-        f"{row['recent_cpus']:,.1f}",
-        f"{row['tasks']:,}",
-        f"{row['waiting_tasks']:,}",
+        _number(row["recent_cpus"], ",.1f"),
+        _number(row["tasks"]),
+        _number(row["waiting_tasks"]),
         _amounts(row, "limit"),
     ]
 
@@ -110,7 +123,7 @@ def usage(arguments: Namespace) -> int:
 
 
 def _hours(hours: float) -> str:
-    return f"{hours:,.2f}" if hours >= 0.1 else f"{hours:.4f}" if hours else "0"
+    return f"{hours:,.2f}" if hours >= 0.1 else f"{max(hours, 0.0001):.4f}" if hours else "0"
 
 
 def history_options(parser: ArgumentParser) -> None:

@@ -30,10 +30,11 @@ def plan(arguments: Namespace) -> int:
     text.print_fields(
         fields
         | {
-            "partition": ", ".join(answer["queues"]),
+            "queue": answer["queue"],
+            "partition": ", ".join(each for each in answer["queues"] if each != answer["queue"]),
             "group": answer["group"],
             "account": answer["account"],
-            "usually takes": answer["expected_run_s"] and show_seconds(answer["expected_run_s"]),
+            "usually takes": answer["expected_run_s"] and show_seconds(max(1, answer["expected_run_s"])),
             "output": answer["first_task"]["stdout"],
         }
     )

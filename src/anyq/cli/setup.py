@@ -73,10 +73,11 @@ def check(arguments: Namespace) -> int:
 
 
 def _probe(client: Client, pool: str) -> Json:
-    wishes = {"name": "anyq-check", "pools": [pool], "priority": 2**30, "request": {"time_s": 60}, "preemptible": True}
+    wishes = {"name": "anyq-check", "pools": [pool], "key": os.urandom(12).hex()}
     wishes |= {"inputs": [os.path.join(client.paths.state, "heartbeat")]}  # Staged, so that any pool can take it.
     spec, _ = command_job(["/bin/sh", "-c", 'echo "$ANYQ_POOL"'], wishes, client.paths.state, os.environ)  # type: ignore[arg-type]
-    return client.submit(spec)
+    receipt: Json = client.call("POST", "/checks", spec)
+    return receipt
 
 
 def _verdict(client: Client, pool: Json, receipt: Json | None, deadline: float) -> Json:
@@ -84,9 +85,10 @@ def _verdict(client: Client, pool: Json, receipt: Json | None, deadline: float) 
     if receipt is None:
         return result
     job = receipt["id"]
-    if pool["kind"] == "agents" and not pool["nodes"]:
+    if len(pool["drained"]) == pool["nodes"] and (pool["nodes"] or pool["kind"] == "agents"):
         client.act("cancel", job)
-        return result | {"ok": True, "detail": "not tried, since no agent is connected"}
+        cause = "all its nodes are drained" if pool["nodes"] else "no agent is connected"
+        return result | {"ok": True, "detail": f"not tried, since {cause}"}
     status = client.status(job)
     while receipt["can_run"] and status["state"] not in (*FINAL_STATES, "held") and time.monotonic() < deadline:
         status = client.status(job, wait_s=0.5)
@@ -99,5 +101,6 @@ def _verdict(client: Client, pool: Json, receipt: Json | None, deadline: float) 
     why = client.call("GET", f"/jobs/{job}/why")
     client.act("cancel", job)
     ours = [each["reason"] for each in why["pools"] if each["name"] == pool["name"]]
-    reasons = why["reasons"] + ours if receipt["can_run"] else [f"it does not take a job of one core: {ours[0]}"]
-    return result | {"detail": " ".join(reasons)}
+    if not receipt["can_run"]:
+        return result | {"detail": f"it does not take a job of one core: {ours[0]}"}
+    return result | {"detail": " ".join([*why["reasons"], *(f"It has not started: {each}." for each in ours)])}

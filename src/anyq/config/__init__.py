@@ -14,6 +14,7 @@ from anyq.config.policy import (
     QueueConfig,
     UserConfig,
     read_groups,
+    read_users,
 )
 from anyq.config.pools import AgentsConfig, BatchConfig, LocalConfig, MachineConfig, PoolConfig, for_systems, read_pool
 from anyq.config.values import convert
@@ -64,7 +65,7 @@ def read(path: str) -> Config:
     try:
         file = convert(tomllib.loads(Path(path).read_text("utf-8-sig")), _File, "")
         pools = {name: read_pool(name, table) for name, table in file.pools.items()}
-        users = {name: convert(table, UserConfig, f"users.{name}") for name, table in file.users.items()}
+        users = read_users(file.users)
         queues = {name: convert(table, QueueConfig, f"queues.{name}") for name, table in file.queues.items()}
         return Config(
             pools, file.server, read_groups(file.groups), users, queues, file.policy, file.preemption, file.drain

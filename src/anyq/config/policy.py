@@ -1,9 +1,11 @@
 """The tables that state a site's policy."""
 
 import re
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import asdict, replace
 
 from anyq.config.values import Count, Delay, Mib, Seconds, convert, keys_of
 from anyq.errors import InputError
@@ -36,7 +38,7 @@ class QueueConfig(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class UserConfig(QueueConfig, kw_only=True):
-    weight: Annotated[float, Meta(ge=1e-6, le=1e9)] = 1
+    weight: Annotated[float, Meta(ge=1e-6, le=1e9)] | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] | None = None
 
 
@@ -48,6 +50,9 @@ class GroupConfig(UserConfig, kw_only=True):
     accounts: dict[str, str] = {}
     reclaim: Seconds | None = None
     whole_node_evicts: Literal["nothing", "other groups", "everything"] = "nothing"
+
+
+_GROUP_KEYS = keys_of(GroupConfig)
 
 
 class PolicyConfig(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -74,9 +79,32 @@ class DrainConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     keep: Delay = Delay(4 * 3600)
 
 
+def read_users(tables: dict[str, Any]) -> dict[str, UserConfig]:
+    """What a user's table does not state, it has from [users."*"]."""
+    users = {name: convert(table, UserConfig, f"users.{name}") for name, table in tables.items()}
+    everyone = users.get("*", UserConfig())
+    return {
+        name: replace(everyone, **_stated(user) | {"limits": replace(everyone.limits, **_stated(user.limits))})
+        for name, user in users.items()
+    }
+
+
+def _stated(table: Struct) -> dict[str, Any]:
+    return {key: value for key, value in asdict(table).items() if value is not None}
+
+
+def _is_subgroup(key: str, value: object) -> bool:
+    """Not a misspelt key, such as `alocation`, whose table holds nothing that a group's would."""
+    if key in _GROUP_KEYS or not isinstance(value, dict):
+        return False
+    return not (value and get_close_matches(key.lower(), _GROUP_KEYS)) or any(
+        each in _GROUP_KEYS or isinstance(value[each], dict) for each in value
+    )
+
+
 def read_groups(tables: dict[str, Any]) -> dict[str, GroupConfig]:
     """[groups.a.b] and [groups."a.b"] are the same subgroup."""
-    own_keys, found, todo = keys_of(GroupConfig), dict[str, GroupConfig](), list(tables.items())
+    found, todo = dict[str, GroupConfig](), list(tables.items())
     for name, table in todo:
         steps = name.split(".")
         if not isinstance(table, dict):
@@ -88,11 +116,10 @@ def read_groups(tables: dict[str, Any]) -> dict[str, GroupConfig]:
             )
         if name in found:
             raise InputError(f"groups.{name}: it is there twice")
-        children = {key: each for key, each in table.items() if key not in own_keys and isinstance(each, dict)}
+        children = {key: each for key, each in table.items() if _is_subgroup(key, each)}
         todo += [(f"{name}.{key}", each) for key, each in children.items()]
-        found[name] = convert(
-            {key: table[key] for key in table.keys() - children.keys()}, GroupConfig, f"groups.{name}"
-        )
+        own = {key: each for key, each in table.items() if key not in children}
+        found[name] = convert(own, GroupConfig, f"groups.{name}")
     groups: dict[str, GroupConfig] = {}
     for name in found:
         parent = GroupConfig()

@@ -11,6 +11,7 @@ Load = tuple[int, int, int, int]
 RESOURCES = ("cpus", "memory_mib", "gpus", "tasks")
 CPUS, MEMORY, GPUS, TASKS = range(4)
 PLENTY = 2**62
+PAST_WEIGHT = 0.9
 IN_A_PILOT: Load = (0, 0, 0, 1)  # The pilot is charged for the cores.
 
 
@@ -34,8 +35,11 @@ class Account:
         self.reclaim_s = terms.reclaim_s if isinstance(terms, GroupTerms) and self.allocation else None
         self.claimed = [0, 0, 0, 0]  # With what is about to start, and without what is being evicted.
         self.held = [0, 0, 0, 0]
+        self.counted = [0, 0, 0, 0]  # Against limits: all that is claimed, held or suspended.
         self.mean = [0.0, 0.0, 0.0]  # Of `held`, decaying...
         self.at = 0.0  # ...up to this time.
+        self.is_waiting = False
+        self.forgone = 1.0  # The part of its allocation that it has not asked for, decaying likewise.
         self.reserved_cpus = 0
         self.full_at = 0.0  # When it last had its whole allocation.
         self.owed: dict[float, list[int]] = {}  # By reclaim time: what it and those beneath keep for longer, or may.
@@ -44,9 +48,15 @@ class Account:
         if now > self.at:
             kept, held, mean = 0.5 ** ((now - self.at) / half_life_s), self.held, self.mean
             self.at = now
+            if self.allocation:
+                unasked = 0 if self.is_waiting else self.unused(held)
+                self.forgone = unasked + (self.forgone - unasked) * kept
             mean[0] = held[0] + (mean[0] - held[0]) * kept
             mean[1] = held[1] + (mean[1] - held[1]) * kept
             mean[2] = held[2] + (mean[2] - held[2]) * kept
+
+    def unused(self, amounts: list[int] | list[float]) -> float:
+        return max(0, 1 - max(amounts[each] / amount for each, amount in self.allocation.items()))
 
     def entitled(self, load: Load) -> int:
         """How many more of `load` its allocation covers. GPUs are in nobody's allocation unless it names them."""
@@ -84,7 +94,7 @@ class Claim:
 
     def __init__(self, demand: Demand, load: Load, is_kept: bool, may_be_evicted: bool) -> None:
         self.demand, self.load, self.is_kept, self.may_be_evicted = demand, load, is_kept, may_be_evicted
-        self.claimed = self.held = 0
+        self.claimed = self.held = self.counted = 0
 
 
 class Books:
@@ -99,6 +109,7 @@ class Books:
         self.has_volunteers = False  # Whether work that has agreed to be preempted has been seen.
         self.capacity = [0, 0, 0]  # Of the pools in which a guarantee can be kept.
         self.cores_per = [1.0, 0.0, 0.0]  # What each resource counts for, by how much of it there is.
+        self._waiting: set[Account] = set()
         self._payers: dict[tuple[str, str, str | None], Payer] = {}
         for name, group in terms.groups.items():
             self.groups[name] = Account("group", name, group, self.groups.get(name.rpartition(".")[0], self.root))
@@ -159,17 +170,20 @@ class Books:
             return min(limit_s, preemption.min_run_s + preemption.grace_s)
         return limit_s
 
-    def set(self, claim: Claim, claimed: int, held: int, now: float) -> None:
-        more_claimed, more_held, load = claimed - claim.claimed, held - claim.held, claim.load
-        if not more_claimed and not more_held:
+    def set(self, claim: Claim, claimed: int, held: int, now: float, suspended: int = 0) -> None:
+        counted, load = max(claimed, held) + suspended, claim.load
+        more_claimed, more_held, more_counted = claimed - claim.claimed, held - claim.held, counted - claim.counted
+        if not more_claimed and not more_held and not more_counted:
             return
         payer, half_life_s = self.payer(claim.demand), self.terms.half_life_s
-        claim.claimed, claim.held = claimed, held
+        claim.claimed, claim.held, claim.counted = claimed, held, counted
         self.has_volunteers |= claim.demand.preemptible
-        if claimed or held:
+        if counted:
             self.claims[claim] = None
         else:
             del self.claims[claim]
+        for account in payer.capped:
+            account.counted = [old + amount * more_counted for old, amount in zip(account.counted, load, strict=True)]
         for account in payer.allocated if more_claimed < 0 else ():
             if not account.entitled(load):
                 account.full_at = now
@@ -198,7 +212,7 @@ class Books:
         for account in payer.capped:
             for each, amount in account.limits:
                 if load[each]:
-                    count = (amount - max(account.claimed[each], account.held[each])) // load[each]
+                    count = (amount - account.counted[each]) // load[each]
                     if count < fewest:
                         fewest, tightest = count, (account, each)
         return max(0, fewest), tightest
@@ -225,12 +239,22 @@ class Books:
     def usage(self, account: Account, now: float) -> float:
         """What fair share goes by, in cores. The present counts too, or one pass would give everything to one user."""
         account.age(now, self.terms.half_life_s)
-        return (2 * self.cores(account.mean) + self.cores(account.claimed) + account.reserved_cpus) / 3
+        present = self.cores(account.claimed) + account.reserved_cpus
+        return PAST_WEIGHT * self.cores(account.mean) + (1 - PAST_WEIGHT) * present
 
     def excess(self, account: Account, now: float) -> float:
         """Below the allocation, the part of it that is missing, as a negative number; above, the cores per weight."""
         usage, allocated = self.usage(account, now), self.allocated_cores(account)
+        usage += PAST_WEIGHT * allocated * account.forgone  # Leaving it unused earns no claim on the rest.
         return usage / allocated - 1 if usage < allocated else (usage - allocated) / account.terms.weight
+
+    def note_waiting(self, payers: Iterable[Payer], now: float) -> None:
+        """All who have work that waits."""
+        waiting = {account for payer in payers for account in payer.allocated}
+        for account in waiting ^ self._waiting:
+            account.age(now, self.terms.half_life_s)
+            account.is_waiting = account in waiting
+        self._waiting = waiting
 
     def remember(self, group: str, user: str, mean: list[float], now: float) -> None:
         """Add usage from before these books were opened."""
@@ -238,6 +262,7 @@ class Books:
         for account in (payer.member, *payer.path):
             account.age(now, self.terms.half_life_s)
             account.mean = [old + new for old, new in zip(account.mean, mean, strict=True)]
+            account.forgone = account.unused(account.mean) if account.allocation else 0
 
     def under(self, terms: SiteTerms, now: float) -> "Books":
         """The same claims and history, on other terms."""
@@ -246,6 +271,7 @@ class Books:
             account.age(now, self.terms.half_life_s)
             books.remember(group, user, account.mean, now)
         for claim in self.claims:
-            claimed, held, claim.claimed, claim.held = claim.claimed, claim.held, 0, 0
-            books.set(claim, claimed, held, now)
+            claimed, held, suspended = claim.claimed, claim.held, claim.counted - max(claim.claimed, claim.held)
+            claim.claimed = claim.held = claim.counted = 0
+            books.set(claim, claimed, held, now, suspended)
         return books

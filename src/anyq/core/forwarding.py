@@ -47,7 +47,7 @@ def may_take_more(pool: Pool, now: float) -> bool:
     return backlog < pool.terms.backlog and vacancies(pool, now) > 0
 
 
-def overtake(state: State, pool: Pool, job: Job, shape: Shape, is_entitled: bool) -> None:
+def overtake(state: State, pool: Pool, job: Job, shape: Shape) -> None:
     """Take lesser jobs out of the backlog. They go in again behind this one."""
     fits, ours = fit.fitting(state, shape)[pool.rows], state.books.payer(shape.demand)
     for key, pending in pool.pending.items() if job.id > 0 else ():
@@ -57,14 +57,20 @@ def overtake(state: State, pool: Pool, job: Job, shape: Shape, is_entitled: bool
             continue
         for attempt in [each.attempt for each in reversed(pending.values()) if not each.holding]:
             rival = state.jobs[attempt.job]
-            if rival.nice != job.nice or ours.priority != theirs.priority:
-                is_lesser = (not rival.nice, theirs.priority) < (not job.nice, ours.priority)
-            elif ours.member is theirs.member:
-                is_lesser = rival.priority < job.priority
-            else:
-                is_lesser = is_entitled and ours.group is not theirs.group and theirs.group.is_borrowing(other.load)
+            is_lesser = outranks(state, job, shape, rival, other, theirs.group.is_borrowing(other.load))
             if is_lesser and not attempt.stop and (rival.id > 0 or ours.group is not theirs.group):
                 stop(state, attempt, Stop.RECALL)
+
+
+def outranks(state: State, job: Job, shape: Shape, rival: Job, other: Shape, rival_borrows: bool) -> bool:
+    """By priority or by allocation, which no share or age makes up for."""
+    ours, theirs = state.books.payer(shape.demand), state.books.payer(other.demand)
+    if rival.nice != job.nice or ours.priority != theirs.priority:
+        return (not rival.nice, theirs.priority) < (not job.nice, ours.priority)
+    if ours.member is theirs.member:
+        return rival.priority < job.priority
+    is_entitled = state.books.terms.rules.keeps_shares and not job.nice and ours.group.entitled(shape.load) > 0
+    return rival_borrows and is_entitled and ours.group is not theirs.group
 
 
 def backlog_vacancies(pool: Pool, shape: Shape, now: float) -> int:
@@ -215,6 +221,8 @@ def ended(state: State, pool: Pool, end: End, now: float) -> None:
 
 def withdrawn(state: State, pool: Pool, attempt: Attempt, now: float) -> None:
     """The attempt lost its gate to us, so it has not run and never will."""
+    if pool.forwards[attempt.id].moving_to:
+        state.moved.append((attempt.job, attempt.shape))
     tasks.changed(state, tasks.give_back(state, abandon(state, pool, attempt.id, now), now), now)
 
 

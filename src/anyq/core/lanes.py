@@ -53,7 +53,8 @@ def lane_of(state: State, agent: Agent, shape: Shape, now: float) -> Lane:
 def book(state: State, lane: Lane, now: float) -> None:
     """After its slots have changed."""
     shape, suspended = lane.shape, sum(each.suspended_at is not None for each in lane.preempted.values())
-    state.books.set(lane.claim, max(0, lane.slots - len(lane.preempted)), max(0, lane.slots - suspended), now)
+    claimed, held = max(0, lane.slots - len(lane.preempted)), max(0, lane.slots - suspended)
+    state.books.set(lane.claim, claimed, held, now, lane.slots - held)
     if lane.slots:
         shape.lanes[lane], state.holders[shape.key] = None, shape
     elif shape.lanes.pop(lane, True) is None and not shape.lanes:
@@ -69,11 +70,13 @@ def _drop(state: State, agent: Agent, now: float) -> None:
 
 
 def set_adrift(state: State, attempt: Attempt, now: float) -> None:
-    """Charge an attempt whose agent has not called yet."""
-    if attempt.started_at is not None and attempt.suspended_at is None and attempt.pool in state.pools:
-        load = usage.load_of_attempt(state, attempt)
+    """Charge an attempt whose agent has not called yet. It may have started it meanwhile."""
+    if attempt.pool in state.pools:
+        load, is_awake = usage.load_of_attempt(state, attempt), attempt.suspended_at is None
         state.adrift[attempt.id] = tasks.claim_in(state.pools[attempt.pool], state.shapes[attempt.shape], load)
-        state.books.set(state.adrift[attempt.id], 1, 1, now)
+        state.books.set(
+            state.adrift[attempt.id], is_awake, is_awake and attempt.started_at is not None, now, not is_awake
+        )
 
 
 def open_slots(state: State, lane: Lane, count: int, now: float) -> None:

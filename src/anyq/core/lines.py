@@ -160,8 +160,8 @@ class Turns:
         self._aside: list[tuple[Line, Turn]] = []
         self._later: list[tuple[Line, Turn]] = []
 
-    def __iter__(self) -> Iterator[tuple[Job, Shape, int, Account | None]]:
-        """Each with how many tasks it may start, and the account whose allocation they are inside."""
+    def __iter__(self) -> Iterator[tuple[Job, Shape, int]]:
+        """Each with how many tasks it may start."""
         for line in self.arena.lines.values():
             if 8 * (line.history.count - line.learnt) > len(line.turns):
                 _relearn(self.state, line)
@@ -202,7 +202,7 @@ class Turns:
                 groups.setdefault(line.payer.group, []).append(line)
         return list(groups.values())
 
-    def _round(self, number: int | None) -> Iterator[tuple[Job, Shape, int, Account | None]]:
+    def _round(self, number: int | None) -> Iterator[tuple[Job, Shape, int]]:
         state, now, groups = self.state, self.now, self._contenders(number)
         contenders = sum(map(len, groups))
         heap: list[tuple[GroupKey | tuple[()], int, float, list[tuple[UserKey, int, Line]]]] = []
@@ -228,7 +228,7 @@ class Turns:
                     at_most = min(at_most, self._helping(job, shape, contenders))
                 self.wants_another = False
                 if at_most:
-                    yield job, shape, at_most, account
+                    yield job, shape, at_most
                 if not self.wants_another:
                     (self._aside if at_most else self._later).append((line, heappop(line.turns)))
                 turn = _head(state, line) if account is None or _has_room(account) else None

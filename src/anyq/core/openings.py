@@ -53,10 +53,11 @@ class Openings:
         accounts = (*self.state.books.payer(shape.demand).capped, self.state.books.root) if self.rationed else ()
         return any((account, each) in self.rationed for account in accounts for each, n in enumerate(load) if n)
 
-    def allowance(self, shape: Shape, pool: Pool, load: Load) -> int:
+    def allowance(self, shape: Shape, pool: Pool, load: Load, row: int | None = None) -> int:
+        """With `row`, the tasks for which room has been made there are allowed already."""
         if not self.state.books.terms.restrains:
             return PLENTY
-        pledged = sum(each.purpose is Purpose.PLEDGE for each in shape.reservations)
+        pledged = sum(each.purpose is Purpose.PLEDGE and row in each.needs for each in shape.reservations)
         if self.is_rationed(shape, IN_A_PILOT if pool.is_crew else load):
             return pledged
         return pledged + allowance(self.state, shape, pool, load)
@@ -68,7 +69,9 @@ class Openings:
             rows = self._lasting(job, shape, rows)
         if state.books.terms.restrains:
             for pool in [each for each in self._pools(rows) if not self.allowance(shape, each, shape.load)]:
-                rows = rows[self.view.pool_of[rows] != self.view.pools.index(pool)]
+                pledged = [row for each in shape.reservations if each.purpose is Purpose.PLEDGE for row in each.needs]
+                is_elsewhere = self.view.pool_of[rows] != self.view.pools.index(pool)
+                rows = rows[is_elsewhere | np.isin(rows, pledged) if pledged else is_elsewhere]
         if self.due_back_at and not state.books.payer(shape.demand).group.entitled(shape.load):
             back_at = self.now + state.books.return_s(shape.demand, True)
             is_evictable = back_at < self.now + shape.demand.request.get("time_s", math.inf)
@@ -158,7 +161,7 @@ class Openings:
         while gang := fit.first_gang(
             self.state, shape, (row for row in rows if self.room_on_agent(job, shape, pool, row, needs[row]))
         ):
-            if not self.allowance(shape, pool, load_of(needs[row] for row in gang)):
+            if not self.allowance(shape, pool, load_of(needs[row] for row in gang), gang[0]):
                 break
             yield pool, [(row, needs[row]) for row in gang], 1
 
@@ -166,7 +169,7 @@ class Openings:
         state, free = self.state, self.table.free
         room: int = min([free[name].item(row) // amount for name, amount in need.items() if amount])
         if room > 0 and state.books.terms.restrains:
-            room = min(room, self.allowance(shape, pool, load_of([need], shape.load[TASKS])))
+            room = min(room, self.allowance(shape, pool, load_of([need], shape.load[TASKS]), row))
         if room > 0 and (row in state.reserved or state.dozing):
             room = min(room, reservations.room(state, state.agent_at(row), job, shape, need, self.now))
         return max(0, room)

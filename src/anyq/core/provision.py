@@ -216,6 +216,8 @@ class _Plan:
     def _demand(self, pilot: Imagined, kind: NodeClass) -> Demand:
         # Tasks that state no memory still need some, and a pool's default for a job is meant for one.
         share_mib = _share(kind, "memory_mib", pilot.used["cpus"]) * kind.reserves_memory
+        books = self.state.books
+        share_mib = min(share_mib, books.within_limits(books.payer(pilot.origin.demand), (0, pilot.nodes, 0, 0))[0])
         memory_mib = max(pilot.used.get("memory_mib", 0), min(share_mib, pilot.room.get("memory_mib", 0)))
         request = _request(pilot.used | {"memory_mib": memory_mib}, pilot.nodes, pilot.life_s)
         if gpu_type := pilot.origin.demand.request.get("gpu_type"):

@@ -31,7 +31,6 @@ from anyq.core import (
     reservations,
     tasks,
 )
-from anyq.core.accounts import Account
 from anyq.core.capacity import EVERY_ROW
 from anyq.core.model import Job
 from anyq.core.openings import Openings, Place
@@ -53,6 +52,10 @@ def run(state: State, now: float) -> None:
     state.wake_at = math.inf
     while _pass(state, now):
         pass
+    if state.books.depth:
+        state.books.note_waiting(
+            (line.payer for each in state.arenas for line in each.lines.values() if line.turns), now
+        )
     if state.idling or state.reserved or state.counters.drains:
         drains.count_idle(state, now)
     if now >= state.provision_at and any(pool.terms.mode != "forward" or pool.pilots for pool in state.batch_pools):
@@ -102,10 +105,15 @@ class _Pass:
         self.turned_away: dict[tuple[Reach, object], tuple[float, float]] = {}  # The shortest of each size.
         self.hungry: dict[str, list[Lane]] = {}
         self.stuck: set[tuple[str, str]] = set()  # Shapes, and pools that they cannot leave.
-        self.outranking: dict[Pool, tuple[Job, Shape]] = {}  # The first that waits for each.
 
     def run(self, arenas: list[Arena]) -> bool:
         state, first_attempt = self.state, self.state.counters.attempt
+        moved, state.moved = state.moved, []
+        for number, key in moved:  # Before other pending jobs are moved for the same room.
+            if number in state.jobs and key in state.waiting:
+                self._start(state.jobs[number], state.waiting[key], 1)
+        for pool in [each for each in state.batch_pools if each.suitors]:
+            pool.suitors = {key: each for key, each in pool.suitors.items() if self._still_waits(pool, *each)}
         moves = [
             each
             for pool in state.batch_pools
@@ -140,10 +148,10 @@ class _Pass:
         if arena.widths and not self._is_over(arena):
             is_settling = inventory.is_settling(state, self.now)
             turns = lines.Turns(state, arena, self.now)
-            for job, shape, at_most, account in turns:
+            for job, shape, at_most in turns:
                 must_wait = shape.demand.rank and (is_settling or not inventory.is_current(state, shape, 0))
                 arena.is_restless |= bool(must_wait or shape.refused)
-                if not must_wait and self._serve(job, shape, at_most, account):
+                if not must_wait and self._serve(job, shape, at_most):
                     turns.another()
                 elif not state.books.terms.rules.backfills and tasks.startable(job, shape, 1):
                     self.openings.usable[shape.reach.rows] = False
@@ -168,7 +176,7 @@ class _Pass:
             return False
         return not any(forwarding.may_take_more(pool, self.now) for pool in arena.batch_pools)
 
-    def _serve(self, job: Job, shape: Shape, at_most: int, account: Account | None) -> bool:
+    def _serve(self, job: Job, shape: Shape, at_most: int) -> bool:
         """Say whether the shape may get more in another turn."""
         state, waiting = self.state, self.waiting
         if shape.refused:
@@ -180,7 +188,7 @@ class _Pass:
             self._fetch_ahead(job, shape)
         if not tasks.startable(job, shape, 1) or waiting.preempt(job, shape, at_most):
             return True
-        if reach.batch_pools and self._join_backlogs(job, shape, at_most, account is not None):
+        if reach.batch_pools and self._join_backlogs(job, shape, at_most):
             return True
         is_rationed = waiting.ration(job, shape)
         waiting.contest(job, shape)
@@ -254,16 +262,16 @@ class _Pass:
     def _is_over_a_limit(self, shape: Shape) -> bool:
         """As it may be when the limit has just been lowered."""
         capped = self.state.books.payer(shape.demand).capped
-        return any(account.claimed[each] > amount for account in capped for each, amount in account.limits)
+        return any(account.counted[each] > amount for account in capped for each, amount in account.limits)
 
-    def _join_backlogs(self, job: Job, shape: Shape, at_most: int, is_entitled: bool) -> bool:
+    def _join_backlogs(self, job: Job, shape: Shape, at_most: int) -> bool:
         """Say whether the job got all that it may have in this turn."""
         state, left = self.state, {}
+        would_borrow = not state.books.payer(shape.demand).group.entitled(shape.load)
         for pool in sorted(shape.reach.batch_pools, key=lambda pool: pool.backlog_wait_s or 0):
-            first = self.outranking.get(pool)
-            if first is None or not _outranks(state, *first, job, shape):
+            if not any(_outranks(state, *each, job, shape, would_borrow) for each in pool.suitors.values()):
                 if self.openings.allowance(shape, pool, shape.load):
-                    forwarding.overtake(state, pool, job, shape, is_entitled)
+                    forwarding.overtake(state, pool, job, shape)
                 left[pool] = forwarding.backlog_vacancies(pool, shape, self.now)
         for turn in range(max(left.values(), default=0)):
             for pool, count in left.items():
@@ -272,17 +280,26 @@ class _Pass:
                     at_most -= 1
                     if not at_most or not tasks.startable(job, shape, 1):
                         return True
-        waits_for = [pool for pool in left if self.openings.allowance(shape, pool, shape.load)]
-        self.outranking = dict.fromkeys(waits_for, (job, shape)) | self.outranking
+        for pool in [each for each in left if self.openings.allowance(shape, each, shape.load)]:
+            key = (state.books.payer(shape.demand).member, shape.reach.bits, shape.load[0])
+            if key not in pool.suitors or job.order < pool.suitors[key][0].order:
+                pool.suitors[key] = (job, shape)
         return False
+
+    def _still_waits(self, pool: Pool, job: Job, shape: Shape) -> bool:
+        if not tasks.startable(job, shape, 1) or pool not in fit.reach(self.state, shape).batch_pools:
+            return False
+        return self.openings.allowance(shape, pool, shape.load) > 0
 
     def _is_outranked(self, forward: Forward) -> bool:
         state = self.state
         job, shape = state.jobs[forward.attempt.job], state.shapes[forward.attempt.shape]
         fit.reach(state, shape)
         rivals = (line.turns[0] for arena in state.arenas for line in arena.lines.values() if line.turns)
+        borrows = state.books.payer(shape.demand).group.is_borrowing(shape.load)
         return any(
-            turn[4] in state.jobs and _outranks(state, state.jobs[turn[4]], turn[-1], job, shape) for turn in rivals
+            turn[4] in state.jobs and _outranks(state, state.jobs[turn[4]], turn[-1], job, shape, borrows)
+            for turn in rivals
         )
 
     def _move(self, forward: Forward) -> None:
@@ -324,13 +341,7 @@ class _Pass:
                 lanes.recall_surplus(state, lane, min(lane.surplus, max(place[2], int(elsewhere))))
 
 
-def _outranks(state: State, job: Job, shape: Shape, other_job: Job, other: Shape) -> bool:
-    """By priority, which no share or age makes up for, and for the same nodes."""
-    ours, theirs = state.books.payer(shape.demand), state.books.payer(other.demand)
-    is_mine = ours.member is theirs.member
-    is_higher = (not job.nice, ours.priority, job.priority * is_mine) > (
-        not other_job.nice,
-        theirs.priority,
-        other_job.priority * is_mine,
+def _outranks(state: State, job: Job, shape: Shape, rival: Job, other: Shape, rival_borrows: bool) -> bool:
+    return bool(shape.reach.bits & other.reach.bits) and forwarding.outranks(
+        state, job, shape, rival, other, rival_borrows
     )
-    return is_higher and bool(shape.reach.bits & other.reach.bits)

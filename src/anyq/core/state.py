@@ -165,6 +165,7 @@ class Pool:
         self.setbacks = 0
         self.forwards: dict[int, Forward] = {}
         self.pending: dict[str, dict[int, Forward]] = {}  # By shape.
+        self.suitors: dict[object, tuple[Job, Shape]] = {}  # They wait for its backlog, so lesser jobs stay out.
         self.unsent: set[int] = set()
         self.stalled: set[str] = set()  # Shapes that did not start here although there seemed to be room.
         self.prompt_wait_s = 0.0  # The usual wait when there is room...
@@ -298,6 +299,7 @@ class State(Struct):
     arenas: list[Arena] = []
     arenas_version: int = -1
     brisk: dict[str, Shape] = {}  # Those that may be fetched ahead.
+    moved: list[tuple[int, str]] = []  # Jobs and shapes of tasks that have just left a pool for room elsewhere.
     holders: dict[str, Shape] = {}  # The shapes that have slots on agents.
     books: Books = field(default_factory=lambda: Books(SiteTerms()))
     adrift: dict[int, Claim] = {}  # By attempt: what runs on agents that have not called since the server started.

@@ -53,14 +53,15 @@ def startable(job: Job, shape: Shape, at_most: int) -> int:
     return min(at_most, ranges.size(queued[: 2 * at_most]))
 
 
-def waiting_count(state: State, shape: Shape, at_most: int) -> int:
-    """How many tasks of this shape, of all jobs, could start now."""
+def waiting_count(state: State, shape: Shape, at_most: int, like: Job | None = None) -> int:
+    """How many tasks of this shape could start now: of all jobs, or of those with as much right as `like`."""
     count = 0
     for number in shape.ready:
-        if count < at_most and number in state.jobs:
-            count += startable(state.jobs[number], shape, at_most - count)
-        elif count >= at_most:
+        if count >= at_most:
             break
+        job = state.jobs.get(number)
+        if job and (like is None or (job.priority >= like.priority and (like.displaced or not job.displaced))):
+            count += startable(job, shape, at_most - count)
     return count
 
 

@@ -33,13 +33,10 @@ class Waiting:
             return False
         for _ in range(at_most):
             pledged = sum(each.purpose is Purpose.PLEDGE for each in shape.reservations)
-            if self.preemptions >= MAX_PREEMPTIONS or tasks.startable(job, shape, pledged + 1) <= pledged:
+            if self.preemptions >= MAX_PREEMPTIONS or tasks.waiting_count(state, shape, pledged + 1, job) <= pledged:
                 return False
             rows, victims = next(self._ways(job, shape), ([], []))
-            if (
-                not rows
-                or self.openings.allowance(shape, state.pools[state.nodes[rows[0]].pool], shape.load) <= pledged
-            ):
+            if not rows or not self.openings.allowance(shape, state.pools[state.nodes[rows[0]].pool], shape.load):
                 return False
             for victim in victims:
                 cause = "its group had borrowed the capacity" if victim.is_reclaimed else "it was preempted"
@@ -104,9 +101,11 @@ class Waiting:
             if rows := reservations.soonest(state, job, shape, rows, self.now):
                 self._hold(Purpose.PASSING, job, shape, rows, due_back_at)
                 self.passed_over |= reach.bits
-        is_covered = tasks.startable(job, shape, len(shape.reservations) + 1) <= len(shape.reservations)
+        if due_back_at == math.inf:
+            return False
+        is_covered = tasks.waiting_count(state, shape, len(shape.reservations) + 1) <= len(shape.reservations)
         is_one_node = len(reach.agent_rows) == 1
-        if due_back_at < math.inf and (is_one_node or (self.now < due_back_at and not is_covered)):
+        if is_one_node or (self.now < due_back_at and not is_covered):
             known = self.openings.due_back_at
             known[reach.bits] = min(known.get(reach.bits, math.inf), due_back_at)
         return False

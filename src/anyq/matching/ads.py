@@ -1,10 +1,14 @@
 """The standard attributes of job and node ads. docs/matching.md lists them."""
 
+import os
+import pwd
+
 from anyq.adtext import quote
 from anyq.core.model import Demand, host_name
 from anyq.matching.clauses import reads
 from anyq.nodes import Ad, NodeClass
 
+CHECKER = "(check)"  # Owns the jobs of `anyq check`. To a node they are the server's user's.
 _CAPACITY_NAMES = {"cpus": ("Cpus", 1), "memory_mib": ("Memory", 1), "disk_mib": ("Disk", 1024), "gpus": ("GPUs", 1)}
 
 
@@ -21,7 +25,7 @@ def both(*expressions: str | None) -> str:
 def job_ad(demand: Demand) -> Ad:
     request = demand.request
     standard = {
-        "Owner": quote(demand.owner),
+        "Owner": quote(pwd.getpwuid(os.geteuid()).pw_name if demand.owner == CHECKER else demand.owner),
         "MyType": '"Job"',
         "JobUniverse": "5",
         "RequestNodes": str(request.get("nodes", 1)),

@@ -6,7 +6,10 @@ from anyq.config import Config
 from anyq.config.policy import Limits
 from anyq.core.model import Demand
 from anyq.errors import InputError
+from anyq.matching.ads import CHECKER
 from anyq.units import show_amount, show_seconds
+
+CHECK_TIME_S = 60
 
 
 def group_of_account(config: Config, account: str, pool: str | None = None) -> str | None:
@@ -37,11 +40,15 @@ def choose_group(config: Config, demand: Demand) -> str:
         known = (each for each in meant if each in config.groups and _is_member(config, each, demand.owner))
         return next(known, None) or home_group(config, demand.owner)
     if demand.group not in config.groups:
-        known_groups = f"the groups are {', '.join(config.groups)}" if config.groups else "none is configured"
-        raise InputError(f"there is no group {demand.group!r}; {known_groups}")
+        raise InputError(f"there is no group {demand.group!r}; {_choices(config, demand.owner)}")
     if not _is_member(config, demand.group, demand.owner):
-        raise InputError(f"{demand.owner} is not one of the users of group {demand.group}")
+        raise InputError(f"{demand.owner} is not in group {demand.group}; {_choices(config, demand.owner)}")
     return demand.group
+
+
+def _choices(config: Config, user: str) -> str:
+    names = sorted(each for each in config.groups if _is_member(config, each, user))
+    return f"you may use {', '.join(names)}" if names else "there is none that you may use"
 
 
 def charged(config: Config, demand: Demand, group: str) -> Demand:
@@ -61,11 +68,25 @@ def charged(config: Config, demand: Demand, group: str) -> Demand:
     return replace(demand, group=group, queue=queue, request=request)
 
 
+def user_limits(config: Config, user: str) -> Limits:
+    stated = config.users.get(user) or config.users.get("*")
+    return stated.limits if stated else Limits()
+
+
+def for_check(config: Config, demand: Demand) -> Demand:
+    """`anyq check` tries pools, so no limit applies to its job, and that is short enough to borrow anything."""
+    (pool,) = demand.pools
+    own = [name for name in config.groups if _is_member(config, name, demand.owner)]
+    accounts = [config.groups[name].accounts.get(pool) for name in (home_group(config, demand.owner), *own) if name]
+    reclaims = [config.policy.reclaim, *(each.reclaim for each in config.groups.values())]
+    time_s = min(CHECK_TIME_S, *(max(1, int(each or CHECK_TIME_S)) for each in reclaims))
+    account = getattr(config.pools[pool], "account", None) or next(filter(None, accounts), None)
+    return replace(demand, owner=CHECKER, account=account, request={"time_s": time_s})
+
+
 def _limits(config: Config, user: str, group: str, queue: str | None) -> list[tuple[str, Limits]]:
     found = [
         (f"group {name}", each.limits) for name, each in config.groups.items() if f"{group}.".startswith(f"{name}.")
     ]
-    everyone, own = (config.users[each].limits if each in config.users else Limits() for each in ("*", user))
-    stated = {name: getattr(own, name) for name in Limits.__struct_fields__ if getattr(own, name) is not None}
-    found.append((f"user {user}", replace(everyone, **stated)))
+    found.append((f"user {user}", user_limits(config, user)))
     return found + ([(f"queue {queue}", config.queues[queue].limits)] if queue else [])

@@ -9,8 +9,10 @@ from anyq.config.policy import UserConfig
 from anyq.core.model import PoolTerms
 from anyq.core.terms import GroupTerms, PreemptionTerms, SiteTerms, Standing
 from anyq.errors import InputError
+from anyq.matching.ads import CHECKER
 from anyq.policy import guarantees, plugins
 from anyq.pools.adapter import Adapter
+from anyq.units import show_amount
 
 _PLAIN_TERMS = ("max_jobs", "backlog", "account", "mode", "max_pilots", "pilot_cpus", "pilot_nodes")
 
@@ -47,7 +49,8 @@ def site_terms(config: Config) -> SiteTerms:
         grace_s=stated.grace,
         suspends=stated.action == "suspend",
     )
-    users = {name: _user(config, each) for name, each in config.users.items()}
+    users = {name: _user(each) for name, each in config.users.items()}
+    users |= {CHECKER: Standing()} if "*" in users else {}
     queues = {name: Standing(limits=each.limits.amounts()) for name, each in config.queues.items()}
     has_limits = any(each.limits for each in (*groups.values(), *users.values(), *queues.values()))
     terms = SiteTerms(
@@ -67,9 +70,8 @@ def site_terms(config: Config) -> SiteTerms:
     return terms
 
 
-def _user(config: Config, user: UserConfig) -> Standing:
-    limits = config.users.get("*", user).limits.amounts() | user.limits.amounts()
-    return Standing(weight=user.weight, priority=user.priority or 0, limits=limits)
+def _user(user: UserConfig) -> Standing:
+    return Standing(weight=user.weight or 1, priority=user.priority or 0, limits=user.limits.amounts())
 
 
 def _group(config: Config, name: str) -> GroupTerms:
@@ -79,7 +81,7 @@ def _group(config: Config, name: str) -> GroupTerms:
             raise InputError(f"groups.{name}.accounts.{pool}: there is no batch pool of that name")
     allocation = _allocation(config, name)
     return GroupTerms(
-        weight=group.weight,
+        weight=group.weight or 1,
         priority=group.priority or 0,
         limits=group.limits.amounts(),
         allocation=allocation,
@@ -97,7 +99,8 @@ def _allocation(config: Config, name: str) -> dict[str, int]:
     for resource, amount in beneath.items():
         if amount > stated.get(resource, amount):
             key = f"groups.{name}.allocation.{resource.removesuffix('_mib')}"
-            raise InputError(f"{key}: it is {stated[resource]:,}, and its subgroups' add up to {amount:,}")
+            own, theirs = (show_amount(resource, each) for each in (stated[resource], amount))
+            raise InputError(f"{key}: it is {own}, and its subgroups' allocations add up to {theirs}")
     return beneath | stated
 
 

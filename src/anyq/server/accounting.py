@@ -6,23 +6,32 @@ from collections import defaultdict
 from typing import Literal
 
 from anyq.agent.recipe import Json
+from anyq.config import Config
+from anyq.config.policy import Limits
 from anyq.core import fit, ranges, usage
 from anyq.core.accounts import RESOURCES, Account, load_of
 from anyq.core.model import CREW, Attempt
 from anyq.core.state import State, Used
+from anyq.matching.ads import CHECKER
+from anyq.policy import charging
 from anyq.server.engine import Engine
 from anyq.store.database import usage_rows
 
 Column = Literal["group", "user", "pool", "day"]
 
 HISTORY_PAGE = 20_000
+_COUNTED = (*RESOURCES, "direct_cpus", "recent_cpus", "waiting_tasks")
 
 
-def shares(state: State) -> list[Json]:
+def shares(state: State, config: Config, owner: str) -> list[Json]:
     """Each group, followed by its users and then its subgroups; then the users and queues that have limits."""
     books, now = state.books, time.time()
     fit.overview(state)
     waiting, direct = defaultdict[Account, int](int), defaultdict[Account, int](int)
+    limits = {("group", name): each.limits for name, each in config.groups.items()}
+    limits |= {("queue", name): each.limits for name, each in config.queues.items()}
+    people = {owner, *config.users, *(user for _, user in books.members)} - {"*", CHECKER}
+    limits |= {("user", name): charging.user_limits(config, name) for name in people}
     for job in [each for each in state.jobs.values() if each.id > 0]:
         for key, queued in job.queued.items():
             for account in books.payer(state.shapes[key].demand).accounts:
@@ -53,17 +62,22 @@ def shares(state: State) -> list[Json]:
             "recent_cpus": round(books.cores(account.mean), 3),
             "waiting_tasks": waiting[account],
             **{f"limit_{name}": account.terms.limits.get(name) if kind != "member" else None for name in RESOURCES},
+            "limit_time_s": (own := limits.get((kind, account.name))) and own.time and float(own.time),
         }
 
     rows = []
     for name in sorted({*books.groups, *(group for group, _ in books.members)}, key=lambda each: each.split(".")):
-        members = [each for (group, _), each in sorted(books.members.items()) if group == name]
+        members = [each for (group, _), each in sorted(books.members.items()) if group == name and each.name != CHECKER]
         members = [each for each in members if waiting[each] or any(each.held) or books.usage(each, now) > 1e-9]
         if name in books.groups or members:
             rows.append(view(books.groups.get(name) or books.leaves[name], "group", name, None))
             rows += [view(each, "member", name, each.name) for each in members]
-    meters = sorted(books.meters.items())
-    return rows + [view(each, kind, None, name if kind == "user" else None) for (kind, name), each in meters]
+    for kind, name in sorted(key for key, each in limits.items() if key[0] != "group" and each != Limits()):
+        terms = books.terms.user(name) if kind == "user" else books.terms.queues[name]
+        meter = books.meters.get((kind, name))
+        row = view(meter or Account(kind, name, terms), kind, None, name if kind == "user" else None)
+        rows.append(row if meter or terms.limits else row | dict.fromkeys(_COUNTED))  # Nothing counts for a time limit.
+    return rows
 
 
 async def used(engine: Engine, by: list[Column], since: float, until: float) -> list[Json]:
@@ -114,4 +128,5 @@ async def history(engine: Engine, after: int, since: float) -> Json:
         times = {"submitted_at": job.submitted_at, "run_s": max(1e-3, attempt.ran_s(0))}
         return times | stated | {name: value for name, value in fields.items() if value}
 
-    return {"tasks": list(map(record, attempts)), "next": attempts[-1].id if len(attempts) == HISTORY_PAGE else None}
+    tasks = [record(each) for each in attempts if demands[each.shape].owner != CHECKER]
+    return {"tasks": tasks, "next": attempts[-1].id if len(attempts) == HISTORY_PAGE else None}

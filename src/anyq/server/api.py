@@ -60,6 +60,11 @@ def create(engine: Engine, site: Site) -> Litestar:
             receipt["status"] = await views.wait(receipt["id"], None, wait_s, until_change=False)
         return reply(receipt)
 
+    @post("/checks")
+    async def check(request: AnyRequest) -> Reply:
+        """A job that tries one pool. It is in no group, and gets one core for a minute at most."""
+        return reply(await desk.submit(await body(request, JobSpec), is_check=True))
+
     @post("/plans")
     async def plan(request: AnyRequest) -> Reply:
         return reply(await views.plan(await body(request, JobSpec)))
@@ -111,7 +116,7 @@ def create(engine: Engine, site: Site) -> Litestar:
     @get("/shares")
     async def shares() -> Reply:
         await site.refresh()
-        return reply(accounting.shares(engine.state))
+        return reply(accounting.shares(engine.state, site.config, site.owner))
 
     @get("/usage")
     async def usage(by: FromQuery[list[accounting.Column]], since: Moment = 0, until: Moment = 2**40) -> Reply:
@@ -193,7 +198,7 @@ def create(engine: Engine, site: Site) -> Litestar:
 
     return Litestar(
         [
-            *(submit, plan, jobs, show, edit, status, why, act, output, create_lease, list_leases, release),
+            *(submit, check, plan, jobs, show, edit, status, why, act, output, create_lease, list_leases, release),
             *(pools, nodes, login, invite, server, reload, stop, move_in),
             *(shares, usage, history, broken_guarantees, drains, drain),
         ],

@@ -8,6 +8,7 @@ from anyq.core import budget, health, pilots
 from anyq.core.model import CREW, host_name, public_name
 from anyq.core.state import Pool, State
 from anyq.server import explain
+from anyq.server.misfits import listed
 from anyq.server.site import Site
 
 _STANDARD = ("cpus", "memory_mib", "disk_mib", "gpus")
@@ -27,11 +28,16 @@ def pools(state: State, door_problem: str | None) -> list[Json]:
             "pending": tasks[pool.name, False],
             "usual_wait_s": pool.backlog_wait_s,
             "quarantined": explain.quarantined(state, pool),
+            "drained": _drained(state, pool),
             **_losses(state, pool),
             **(_usage(state, pool) if pool.terms.forwards else {}),
         }
         for pool in state.public_pools()
     ]
+
+
+def _drained(state: State, pool: Pool) -> list[str]:
+    return [host_name(name) for name in pool.rows_by_name if health.key_of(pool.name, name) in state.closed]
 
 
 def _losses(state: State, pool: Pool) -> Json:
@@ -95,13 +101,12 @@ def nodes(state: State, site: Site) -> list[Json]:
 
 def _capacity(state: State, rows: list[int]) -> Json:
     table, view = state.nodes, {}
+    is_open = (table.up & ~table.barred)[rows]
     for resource in ("cpus", "memory_mib", "gpus"):
         known = resource in table.total
         view[resource] = int(table.total[resource][rows].sum()) if known else 0
         view[f"free_{resource}"] = (
-            int((table.free[resource][rows].clip(0, table.total[resource][rows]) * table.up[rows]).sum())
-            if known
-            else 0
+            int((table.free[resource][rows].clip(0, table.total[resource][rows]) * is_open).sum()) if known else 0
         )
     return view
 
@@ -117,4 +122,6 @@ def _condition(state: State, pool: Pool, door_problem: str | None) -> Json:
     is_paused = trouble and pool.terms.mode == "pilot" and time.time() < state.ledger(pool).paused_until
     shut = door_problem if pool.pilots or pool.terms.kind == "agents" else None
     hosts = "; ".join(f"{host}: {reason}" for host, reason in explain.quarantined(state, pool).items())
-    return {"state": "paused" if is_paused else "up", "reason": shut or trouble or hosts or None}
+    drained = listed(_drained(state, pool))
+    reason = shut or trouble or hosts or (drained and f"drained: {drained}")
+    return {"state": "paused" if is_paused else "up", "reason": reason or None}

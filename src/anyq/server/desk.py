@@ -59,7 +59,7 @@ class Desk:
         self._retrying = asyncio.Lock()
         self._ends_with_login = ends_with_login()
 
-    async def shaped(self, spec: JobSpec) -> Shaped:
+    async def shaped(self, spec: JobSpec, is_check: bool = False) -> Shaped:
         """Check a job, and give each of its shapes a verdict. Nothing is kept."""
         validation.check(spec)
         for name in spec.get("pools", ()):
@@ -74,6 +74,7 @@ class Desk:
                 name: value for name, value in part.items() if name in ("request", "requirements", "rank", "attributes")
             }
             demand = Demand(owner=self.site.owner, **job_wide, **stated, **self._reliance(spec, part))  # type: ignore[arg-type]
+            demand = charging.for_check(self.site.config, demand) if is_check else demand
             statement = _encoded(demand)
             if statement not in by_statement:
                 if len(by_statement) == MAX_SHAPES_PER_JOB:
@@ -104,7 +105,8 @@ class Desk:
 
     async def shape(self, demand: Demand, statement: str | None = None) -> Shape:
         config = self.site.config
-        if config.groups or config.users or config.queues or demand.group or statement is None:
+        has_policy = (config.groups or config.users or config.queues) and demand.owner != ads.CHECKER
+        if has_policy or demand.group or statement is None:
             demand, statement = await self._evaluated(demand), None
             demand = charging.charged(config, demand, charging.choose_group(config, demand))
         shape = self.engine.state.shapes.get(digest_of(statement or _encoded(demand)))
@@ -154,9 +156,11 @@ class Desk:
                 )
             self.engine.batch.add_blob(_encoded(shape.demand))
 
-    async def submit(self, spec: JobSpec) -> Json:
+    async def submit(self, spec: JobSpec, is_check: bool = False) -> Json:
         engine = self.engine
-        shaped = await self.shaped(spec)
+        if is_check and len(spec.get("pools", ())) != 1:
+            raise InputError("a check is of one pool")
+        shaped = await self.shaped(spec, is_check)
         key = spec.get("key")
         if key is not None:
             key = spec["key"] = _printable(key)

@@ -67,7 +67,7 @@ def start_in_s(state: State, job: Job, shape: Shape, pool: Pool) -> float | None
     if not pool.terms.forwards:
         if not len(_usable_rows(state, shape, pool)):
             return None
-        if _may_start(state, job, shape, pool) and not outlook.ahead(state, job, shape, time.time()):
+        if _may_start(state, job, shape, pool) and not standing.rivals(state, job, shape):
             return 0
         at = outlook.start_at(state, job, shape, pool, time.time())
         is_held_back = at is not None and at <= time.time() and not _may_start(state, job, shape, pool)

@@ -8,6 +8,7 @@ from anyq.agent.recipe import Json
 from anyq.core import control, fit, pilots, provision
 from anyq.core.model import Demand, Job, Pilot, TaskState
 from anyq.errors import InputError, NotFoundError
+from anyq.policy import charging
 from anyq.server import explain, misfits, validation
 from anyq.server.desk import Desk
 from anyq.spec import Overrides
@@ -39,6 +40,8 @@ class Leases:
         shape = await self.desk.shape(
             replace(where, owner=self.site.owner, pools=names, request=request, is_pilot=True)
         )
+        whole = replace(shape.demand, request={"cpus": cpus, "gpus": gpus})
+        charging.charged(self.site.config, whole, whole.group)  # Refuses what its limits would never let start.
         clauses, state = await self.site.assess(shape, explain=True), self.engine.state
         pool, key = state.pools[names[0]], wishes.get("key")
         if not fit.fitting(state, shape).any():

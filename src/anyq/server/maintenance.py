@@ -13,6 +13,7 @@ from anyq.server.engine import Engine
 from anyq.server.misfits import listed
 
 MAX_REASON_CHARS = 1000
+MAX_LATENESS_S = 120  # `--at` may name the present minute.
 
 
 class Wish(Struct):
@@ -27,6 +28,9 @@ class Wish(Struct):
 
 def _hosts(state: State, wish: Wish) -> list[tuple[str, str]]:
     """A machine that is in several pools is drained in all, unless one is named."""
+    if wish.pool is not None and wish.pool not in state.pools and not wish.undo:
+        names = ", ".join(pool.name for pool in state.public_pools())
+        raise InputError(f"there is no pool {wish.pool!r}; the pools are {names}")
     known = {health.key_of(pool.name, name) for pool in state.pools.values() for name in pool.rows_by_name}
     known |= {(each.pool, each.node) for each in state.counters.drains}
     by_name: dict[str, list[tuple[str, str]]] = {}
@@ -36,7 +40,8 @@ def _hosts(state: State, wish: Wish) -> list[tuple[str, str]]:
     for name in wish.nodes:
         if name not in by_name:
             where = f" in pool {wish.pool}" if wish.pool else ""
-            raise NotFoundError(f"there is no node {name}{where}; there are: {listed(sorted(by_name)) or 'none'}")
+            others = f"the nodes are {listed(sorted(by_name))}" if by_name else "none is known"
+            raise NotFoundError(f"there is no node {name}{where}; {others}")
     return list(dict.fromkeys(host for name in wish.nodes for host in by_name[name]))
 
 
@@ -46,6 +51,8 @@ async def carry_out(engine: Engine, wish: Wish) -> list[Json]:
     ends_at = None if wish.for_s is None else (wish.begins_at or now) + wish.for_s
     if ends_at is not None and not now < ends_at < 2**40:
         raise InputError("that window is over already")
+    if ends_at is None and (wish.begins_at or now) < now - MAX_LATENESS_S:
+        raise InputError("that time has passed; leave out --at to drain now")
     if not begins_at < 2**40 or len(wish.reason) > MAX_REASON_CHARS:
         raise InputError(f"the time is out of range, or the reason has over {MAX_REASON_CHARS:,} characters")
     reason = wish.reason.encode(errors="backslashreplace").decode()

@@ -123,9 +123,10 @@ def caveats(state: State, shape: Shape) -> list[str]:
     """What the job asks for that means nothing to some of the pools that may run it."""
     fits, demand, notes = fit.fitting(state, shape), shape.demand, []
     pools = [pool for pool in state.public_pools() if fits[pool.rows].any()]
-    if demand.queues and (others := [pool.name for pool in pools if not pool.terms.has_queues]):
-        name = " or ".join(demand.queues)
-        known = any(kind.queue in demand.queues for pool in state.pools.values() for kind in pool.classes)
+    partitions = [each for each in demand.queues if each != demand.queue]
+    if partitions and (others := [pool.name for pool in pools if not pool.terms.has_queues]):
+        name = " or ".join(partitions)
+        known = any(kind.queue in partitions for pool in state.pools.values() for kind in pool.classes)
         fact = f"partition {name} does not bind it in" if known else f"no pool has a partition {name}; it may run in"
         notes.append(f"{fact} {listed(others)} (--pool restricts it)")
     blind = [pool.name for pool in pools if not all("disk_mib" in kind.capacity for kind in pool.classes)]

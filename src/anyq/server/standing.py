@@ -2,11 +2,13 @@
 
 import math
 import time
+from collections.abc import Iterator
 
 from anyq.core import fit, forecast, openings, outlook, preemption
-from anyq.core.accounts import RESOURCES, Account
+from anyq.core.accounts import RESOURCES, Account, Claim
 from anyq.core.model import Job, host_name
 from anyq.core.state import Pool, Purpose, Shape, State
+from anyq.matching.ads import CHECKER
 from anyq.server.misfits import listed
 from anyq.units import counted, show_amount, show_seconds
 
@@ -26,18 +28,19 @@ def restraint(state: State, shape: Shape, pool: Pool) -> str | None:
     allowed, tightest = books.within_limits(payer, shape.load)
     if tightest and not allowed:
         account, resource = tightest[0], RESOURCES[tightest[1]]
-        held, limit = max(account.claimed[tightest[1]], account.held[tightest[1]]), account.terms.limits[resource]
+        held, limit = account.counted[tightest[1]], account.terms.limits[resource]
         has, most = show_amount(resource, held), show_amount(resource, limit)
-        return f"{account.kind} {account.name} has {has}, and its limit is {most}"
+        if limit < shape.load[tightest[1]] and limit:
+            needs = show_amount(resource, shape.load[tightest[1]])
+            return f"it needs {needs}, and the limit of {account.kind} {account.name} is now {most}"
+        using = f"is using {has}, and its limit is" if limit else "has a limit of"
+        return f"{account.kind} {account.name} {using} {most}"
     horizon_s = min(each for each in books.horizons if not books.lendable(payer, shape.load, each + 1e-3))
-    volunteers = (
-        not pool.terms.forwards and books.terms.preemption.min_run_s + books.terms.preemption.grace_s <= horizon_s
-    )
+    eviction_s = books.terms.preemption.min_run_s + books.terms.preemption.grace_s
+    other_way = ", or with --preemptible" if not pool.terms.forwards and eviction_s <= horizon_s else ""
     return (
-        f"what it would borrow is guaranteed to other groups within {show_seconds(horizon_s)}; "
-        f"it may with --time {show_seconds(horizon_s).replace(' ', '')} or less"
-        + ", or with --preemptible"
-        * volunteers
+        f"other groups must be able to have the capacity back within {show_seconds(horizon_s)}; "
+        f"it may borrow with --time {show_seconds(horizon_s).replace(' ', '')} or less{other_way}"
     )
 
 
@@ -58,61 +61,78 @@ def held_for_others(state: State, shape: Shape, rows: list[int]) -> str | None:
 
 def _share(state: State, account: Account, shape: Shape) -> str:
     whose = f"Group {account.name}" if account.name else "Work outside any group"
-    held = show_amount("cpus", account.held[0])
+    if account.name in state.books.groups and account is not state.books.groups[account.name]:
+        whose += ", apart from its subgroups,"
+    held = show_amount("cpus", account.held[0]) if account.held[0] else "no cores"
     if not account.allocation:
-        return f"{whose} has {held} and no allocation."
+        return f"{whose} is using {held} and has no allocation, so this job would borrow."
     allocation = " and ".join(show_amount(RESOURCES[each], amount) for each, amount in account.allocation.items())
-    standing = "is inside it" if account.entitled(shape.load) else "would borrow"
-    return f"{whose} has {held}, and an allocation of {allocation}; this job {standing}."
+    standing = "fits inside it" if account.entitled(shape.load) else "would borrow"
+    return f"{whose} is using {held}, and its allocation is {allocation}; this job {standing}."
+
+
+def rivals(state: State, job: Job, shape: Shape) -> list[tuple[Job, Shape]]:
+    """Those ahead of it that no limit or guarantee keeps back."""
+    pools = [each for each in state.public_pools() if fit.fitting(state, shape)[each.rows].any()]
+    found = outlook.ahead(state, job, shape, time.time())
+    shapes = {other.key: other for _, other in found}
+    free = {key for key, other in shapes.items() if not all(restraint(state, other, each) for each in pools)}
+    return [(rival, other) for rival, other in found if other.key in free]
 
 
 def lines(state: State, job: Job, shape: Shape) -> list[str]:
     books, now, found = state.books, time.time(), []
     payer = books.payer(shape.demand)
-    if books.groups:
+    if books.groups and shape.demand.owner != CHECKER:
         found.append(_share(state, payer.group, shape))
     if job.nice:
         found.append("It is nice, so it starts only where no other job is waiting.")
     if job.displaced:
-        found.append(f"{counted(job.displaced, 'task')} of it had to make way, and will start again.")
-    if first := outlook.ahead(state, job, shape, now):
-        (rival, other), count = first[0], len({each.id for each, _ in first})
-        verb = "is" if count == 1 else "are"
-        cause = _cause(state, job, shape, rival, other)
-        found.append(f"{counted(count, 'job')} {verb} ahead of it for the same nodes, job {rival.id} first ({cause}).")
+        subject = f"{counted(job.displaced, 'task')} of it" if job.size > 1 else "It"
+        found.append(f"{subject} had to make way, and will start again.")
+    if first := rivals(state, job, shape):
+        (rival, other), more = first[0], len({each.id for each, _ in first}) - 1
+        others = f" So {'is' if more == 1 else 'are'} {counted(more, 'other job')}." if more else ""
+        cause = _cause(state, job, shape, rival, other, now)
+        found.append(f"Job {rival.id} is ahead of it for the same nodes, since {cause}.{others}")
     for purposes, words in (((Purpose.DRAIN, Purpose.PASSING), "reserved"), ((Purpose.PLEDGE,), "being cleared")):
         if own := [each for each in shape.reservations if each.job is job and each.purpose in purposes]:
             names = list(dict.fromkeys(host_name(state.nodes[row].name) for each in own for row in each.needs))
             subject = f"Node {names[0]} is" if len(names) == 1 else f"Nodes {listed(names)} are"
             found.append(f"{subject} {words} for it.")
-    if now < (due_at := preemption.due_back_at(state, job, shape)) < math.inf:
+    is_lent = any(each.is_borrowing(claim.load) for claim, each in _others(state, payer.group))
+    if is_lent and now < (due_at := preemption.due_back_at(state, job, shape)) < math.inf:
         found.append(f"What others have borrowed of the allocation comes back by {moment(due_at)}.")
     return found
 
 
-def _cause(state: State, job: Job, shape: Shape, rival: Job, other: Shape) -> str:
+def _others(state: State, group: Account) -> Iterator[tuple[Claim, Account]]:
+    """What other groups hold."""
+    for claim in state.books.claims:
+        if (theirs := state.books.payer(claim.demand).group) is not group:
+            yield claim, theirs
+
+
+def _cause(state: State, job: Job, shape: Shape, rival: Job, other: Shape, now: float) -> str:
     books = state.books
     ours, theirs = books.payer(shape.demand), books.payer(other.demand)
     orders = [each.verdict.order if each.verdict else 0 for each in (shape, other)]
     if job.nice and not rival.nice:
-        return "it is not nice"
+        return "nice jobs go last"
     if ours.group is not theirs.group and books.terms.rules.keeps_shares:
         whose = f"group {theirs.group.name}" if theirs.group.name else "work outside any group"
         if theirs.group.entitled(other.load) and not ours.group.entitled(shape.load):
             return f"{whose} is inside its allocation"
-        return (
-            f"{whose} has {'a higher priority' if theirs.priority[0] > ours.priority[0] else 'had less of its share'}"
-        )
+        has = "a higher priority" if theirs.priority[0] > ours.priority[0] else "had less of its share"
+        return f"{whose} has {has}"
     if theirs.priority > ours.priority or (ours.member is theirs.member and rival.priority > job.priority):
-        return "it has a higher priority"
+        return "that job has a higher priority"
     if orders[1] > orders[0]:
         return "the site's order puts it first"
-    if (
-        books.usage(theirs.member, time.time()) / theirs.member.terms.weight
-        < books.usage(ours.member, time.time()) / ours.member.terms.weight
-    ):
+    their_usage, our_usage = (books.usage(each.member, now) / each.member.terms.weight for each in (theirs, ours))
+    if their_usage < our_usage and books.terms.rules.keeps_shares:
         return f"{theirs.member.name} has used less lately"
-    return "it is older" if rival.id < job.id or not job.id else "it is expected to be smaller"
+    return "that job is older" if rival.id < job.id else "that job is expected to be smaller"
 
 
 def expected_run_s(state: State, shape: Shape) -> float | None:

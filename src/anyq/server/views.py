@@ -124,6 +124,9 @@ class Views:
             "rank": demand.rank,
             "attributes": demand.attributes,
             "group": demand.group or None,
+            "queue": demand.queue,
+            "nice": job.nice,
+            "preemptible": demand.preemptible,
             "retries": job.retries,
             "throttle": job.throttle,
             "after": [{"job": parent, "until": until} for parent, until in job.after],
@@ -189,6 +192,7 @@ class Views:
             "standing": standing.lines(self.engine.state, job, first),
             "notes": misfits.caveats(self.engine.state, first),
             "queues": first.demand.queues,
+            "queue": first.demand.queue,
             "account": first.demand.account,
         }
 

@@ -39,6 +39,7 @@ class Agent:
         if pilot:
             pilots.connected(state, pilot, host_name(self.kind.name), now)
         lanes.connected(state, self.key[0], self.kind, holdings, now, pilot)
+        self.world.confirm(self.unconfirmed, holdings.ended)
         self.world.wake()
 
     def disconnect(self) -> None:
@@ -119,10 +120,6 @@ class Agent:
     def _arrive(self, link: object, report: lanes.Report) -> None:
         if link is self.link and link is not None:
             lanes.reported(self.world.state, self.key, report, self.clock.now)
-            self.confirm(report)
+            self.world.confirm(self.unconfirmed, report.ended)
             if report.ended or report.closed or report.returned or report.suspended:
                 self.world.wake()
-
-    def confirm(self, report: lanes.Report) -> None:
-        for end in report.ended:
-            self.unconfirmed.pop(end.attempt, None)

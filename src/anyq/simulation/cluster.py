@@ -70,10 +70,10 @@ class Cluster:
             nodes = [(node.name, node.kind) for row in rows if (node := state.nodes.nodes[row])]
             job = self.pending[attempt.id] = NativeJob(attempt, nodes)
             self.clock.at(now + (mean_s and self.world.chance.expovariate(1 / mean_s)), self._become_eligible, job)
-            forwarding.accepted(state, self.pool, attempt, str(attempt.id), now)
+            forwarding.accepted(state, self.pool, state.attempts[attempt.id], str(attempt.id), now)
         for attempt in orders.stop:
             if self.pending.pop(attempt.id, None):
-                forwarding.withdrawn(state, self.pool, attempt, now)
+                forwarding.withdrawn(state, self.pool, state.attempts[attempt.id], now)
             elif attempt.stop is Stop.CANCEL and attempt.id in self.running:
                 self.finish(self.running[attempt.id], Outcome.CANCELLED)
         if orders.stop or len(orders.submit) >= forwarding.MAX_UNSENT:
@@ -98,7 +98,7 @@ class Cluster:
         return False
 
     def _start(self, job: NativeJob, holding: list[tuple[str, NodeClass, Amounts]]) -> None:
-        state, now, attempt = self.world.state, self.clock.now, job.attempt
+        state, now, attempt = self.world.state, self.clock.now, self.world.state.attempts[job.attempt.id]
         job.holding, self.running[attempt.id] = holding, self.pending.pop(attempt.id)
         self._occupy(job, 1)
         forwarding.started(state, self.pool, attempt, holding[0][0], now, now)

@@ -198,5 +198,9 @@ class Simulation:
     def carry(self, action: Callable[..., object], *arguments: object) -> None:
         action(*arguments)
 
+    def confirm(self, kept: dict[int, End], ends: list[End]) -> None:
+        for end in ends:
+            kept.pop(end.attempt, None)
+
     def wake(self) -> None:
         self._is_awake = True

@@ -39,5 +39,8 @@ class World(Protocol):
     def carry(self, action: Callable[..., object], *arguments: object) -> None:
         """A message, between the core and a node or pool."""
 
+    def confirm(self, kept: dict[int, End], ends: list[End]) -> None:
+        """The core has these results, so their node need not keep them."""
+
     def wake(self) -> None:
         """The core has news that may bring a decision."""
