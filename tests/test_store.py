@@ -1,7 +1,9 @@
 import contextlib
 import sqlite3
+from pathlib import Path
 
 import pytest
+from alembic import command, config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import create_engine
@@ -61,3 +63,45 @@ def test_a_store_from_a_newer_release_is_left_alone(tmp_path):
     with pytest.raises(AnyqError, match="newer anyq"):
         Store(str(tmp_path / "db"))
     assert raw.execute("SELECT epoch FROM server").fetchall() == [(1,)]
+
+
+def store_of_version_0001(path):
+    """With the rows as that release wrote them."""
+    engine = create_engine(f"sqlite:///{path}")
+    with engine.begin() as connection:
+        settings = config.Config(attributes={"connection": connection})
+        settings.set_main_option("script_location", str(Path(schema.__file__).with_name("migrations")))
+        command.upgrade(settings, "0001")
+        for statement in (
+            """INSERT INTO server VALUES ('abc', 4, '{"job":1,"attempt":4,"serial":9}')""",
+            """INSERT INTO blobs VALUES ('s', '{"owner":"ana","request":{"cpus":2,"memory_mib":10}}'), ('e', '{}')""",
+            """INSERT INTO specs VALUES (1, 'k', 'e', '{"name":"old"}')""",
+            """INSERT INTO jobs VALUES (1, 0, 'running', '{"id":1,"name":"old","serial":0,"parts":[[9,"s"]],'
+                || '"submitted_at":1.5,"queued":{"s":[3,9]}}')""",
+            """INSERT INTO attempts (id, job, position, shape, pool, assigned_at, started_at, ended_at, outcome) VALUES
+                (1, 1, 0, 's', 'p', 2, 3000, 4000, 'exited'), (2, 1, 1, 's', 'p', 2, 3000, NULL, NULL),
+                (3, 1, 2, 's', 'p', 2, NULL, 3, 'lost')""",
+        ):
+            connection.exec_driver_sql(statement)
+    engine.dispose()
+
+
+def test_a_store_of_version_0001_opens_whole(tmp_path):
+    store_of_version_0001(tmp_path / "db")
+    store = Store(str(tmp_path / "db"))
+    job = Job(id=1, name="old", serial=0, parts=[(9, "s")], submitted_at=1.5, queued={"s": [3, 9]})
+    attempts = [
+        Attempt(1, 1, 0, "s", "p", None, 2, started_at=3000, ended_at=4000, outcome=Outcome.EXITED),
+        Attempt(2, 1, 1, "s", "p", None, 2, started_at=3000),
+        Attempt(3, 1, 2, "s", "p", None, 2, ended_at=3, outcome=Outcome.LOST),
+    ]
+    assert (store.instance, store.epoch, store.counters()) == ("abc", 5, Counters(1, 4, 9))
+    assert (store.unfinished_jobs(), store.spec(1)["name"], store.demand("s").group) == ([job], "old", "")
+    assert (store.attempts_of(1, (0, 9), None), store.open_attempts()) == (attempts, attempts[1:2])
+    assert sorted(row[:7] for row in store.usage(0, 9, by_hour=True)) == [
+        (0, "", "ana", "p", 1200, 6000, 0),
+        (1, "", "ana", "p", 800, 4000, 0),
+    ]
+    attempts[1].suspended_at = 5000.0
+    store.commit(batch_of(job, attempts[1]))
+    assert store.open_attempts() == attempts[1:2]

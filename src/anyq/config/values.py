@@ -42,6 +42,8 @@ def convert(table: dict[str, Any], kind: type[Table], prefix: str) -> Table:
         elif problem.startswith("Invalid enum value"):
             words = ", ".join(keys_of(kind, key.removeprefix(prefix)))
             problem = f"{problem.removeprefix('Invalid enum value ')} is not one of {words}"
+        elif problem.startswith("Expected `object"):
+            problem = "expected a table, written like { key = value } or under a [heading] of its own"
         elif "matching regex" in problem:
             problem = "a name has only letters, digits and '_', and starts with a letter"
         raise InputError(f"{key.lstrip('.')}: {problem[0].lower()}{problem[1:].replace('`', '')}") from error
@@ -71,5 +73,6 @@ def _quantity(kind: type, value: Any) -> Any:
         return 0 < number <= MAX_AMOUNT or (number == 0 and kind is Delay)
 
     if isinstance(amount, bool) or not isinstance(amount, int | float) or not is_in_range(amount):
-        raise ValueError("expected a positive number, or text like " + ('"16G"' if kind is Mib else '"30s"'))
+        example = '"16G"' if kind is Mib else '"30s"'
+        raise ValueError(f"expected {'0 or ' * (kind is Delay)}a positive number, or text like {example}")
     return kind(amount)
