@@ -4,7 +4,7 @@ import os
 import pytest
 
 from tests import testbed
-from tests.system.user import LOCAL, User, batch_pool
+from tests.system.user import AGENTS, LOCAL, User, agent, batch_pool
 from tests.testbed import wait_until
 
 QUEUES = {
@@ -63,3 +63,17 @@ def on_each_pool(request, make_user):
         user = make_user(batch_pool(request.param), request.getfixturevalue(request.param))
     user.pool = request.param
     return user
+
+
+@pytest.fixture
+def make_site(make_user):
+    """A user with a policy, and two cores on each of `agents`, or else on this machine."""
+    with contextlib.ExitStack() as stack:
+
+        def make(policy="", agents=()):
+            user = make_user((AGENTS if agents else LOCAL.replace("cpus = 4", "cpus = 2")) + policy)
+            user.agents = {name: stack.enter_context(agent(user, name)) for name in agents}
+            wait_until(lambda: sum(each["up"] for each in user.json("nodes")) == max(1, len(agents)))
+            return user
+
+        yield make

@@ -1,6 +1,5 @@
 """Agents that are started by hand."""
 
-import contextlib
 import os
 import shutil
 import signal
@@ -9,27 +8,12 @@ import subprocess
 
 import pytest
 
-from tests.system.user import GATED
+from tests.system.user import AGENTS, GATED, agent, running
 from tests.testbed import wait_until
-
-CONFIG = '[server]\nlisten = "127.0.0.1"\n[pools.lab]\nkind = "agents"\n'
-
-
-@contextlib.contextmanager
-def running(process):
-    with process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def agent(anyq, name, *options):
-    return running(anyq.start("agent", "--name", name, "--cpus", 2, *options, stderr=subprocess.DEVNULL))
 
 
 def test_an_agent_joins_works_and_leaves_when_interrupted(make_user):
-    anyq = make_user(CONFIG)
+    anyq = make_user(AGENTS)
     assert "no agent is connected" in anyq("submit", "--array", "1-3", "--", "sh", "-c", GATED).stderr
     with agent(anyq, "one") as process:
         anyq.until_running(1, 2)
@@ -43,14 +27,14 @@ def test_an_agent_joins_works_and_leaves_when_interrupted(make_user):
 @pytest.mark.parametrize("grace", [False, True])
 def test_an_agent_that_is_cut_off(make_user, grace):
     """The server stops, and comes back on another port: that is as good as a broken network."""
-    anyq = make_user(CONFIG + "disconnect_grace = 1\n" * grace)
+    anyq = make_user(AGENTS + "disconnect_grace = 1\n" * grace)
     job = anyq.sh(GATED)
     with agent(anyq, "one"):
         anyq.until_running(job)
         port = (anyq.home / "state/keys/port").read_text()
         with socket.create_server(("127.0.0.1", 0)) as spare:
             other_port = spare.getsockname()[1]
-        anyq.configure((CONFIG + "disconnect_grace = 1\n" * grace).replace("127.0.0.1", f"127.0.0.1:{other_port}"))
+        anyq.configure((AGENTS + "disconnect_grace = 1\n" * grace).replace("127.0.0.1", f"127.0.0.1:{other_port}"))
         anyq("server", "stop")
         with agent(anyq, "two"):
             anyq.until_why(job, "out of contact")
@@ -61,7 +45,7 @@ def test_an_agent_that_is_cut_off(make_user, grace):
             anyq.write("go", "")
             wait_until(lambda: anyq.lines("ends"))
             if not grace:
-                anyq.configure(CONFIG.replace("127.0.0.1", f"127.0.0.1:{port}"))
+                anyq.configure(AGENTS.replace("127.0.0.1", f"127.0.0.1:{port}"))
                 anyq("server", "stop")
             attempts = anyq.finish(job)["attempts"]
     assert [(each["node"], each["state"]) for each in attempts] == (
@@ -71,7 +55,7 @@ def test_an_agent_that_is_cut_off(make_user, grace):
 
 
 def test_a_node_that_fails_everything_is_quarantined_but_not_for_a_broken_job(make_user):
-    anyq = make_user(CONFIG)
+    anyq = make_user(AGENTS)
     anyq.write("job", '#!/bin/sh\n#SBATCH -o /dev/null\n[ "$SLURMD_NODENAME" != "$1" ] && [ "$1" != all ]\n')
     with agent(anyq, "good"), agent(anyq, "bad"):
         wait_until(lambda: len(anyq.json("nodes")) == 2)
@@ -89,7 +73,7 @@ def test_the_one_file_agent_on_a_bare_python_3_9_with_files_staged(make_user):
     python = os.environ.get("ANYQ_OLD_PYTHON") or shutil.which("python3.9")
     if not python or subprocess.run([python, "-c", ""], capture_output=True).returncode:
         (pytest.fail if os.environ.get("ANYQ_REQUIRE_TESTBED") else pytest.skip)("needs Python 3.9 in ANYQ_OLD_PYTHON")
-    anyq = make_user(CONFIG)
+    anyq = make_user(AGENTS)
     anyq("token", "lab.pyz")
     assert (anyq.work / "lab.pyz").stat().st_mode & 0o077 == 0
     (hidden,) = (anyq.home / "state").glob("agent-*.pyz")

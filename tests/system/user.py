@@ -17,6 +17,7 @@ from tests.testbed import wait_until
 
 ANYQ = str(Path(sys.executable).with_name("anyq"))
 LOCAL = '[pools.here]\nkind = "local"\ncpus = 4\nmemory = "4G"\n'
+AGENTS = '[server]\nlisten = "127.0.0.1"\n[pools.lab]\nkind = "agents"\n'
 # Notes each start, and then waits for leave to end.
 GATED = 'echo "$ANYQ_TASK_ID" >> starts; until [ -e go ]; do sleep 0.05; done; echo "$ANYQ_TASK_ID" >> ends'
 
@@ -108,6 +109,9 @@ class User:
     def until_running(self, job, count=1):
         return self.until(job, lambda view: view["counts"].get("running") == count)
 
+    def until_state(self, job, state):
+        return self.until(job, lambda view: view["state"] == state)
+
     def until_why(self, job, words):
         return wait_until(lambda: words in (said := self("why", job).stdout) and said)
 
@@ -149,6 +153,19 @@ def kill(*pids):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
     wait_until(lambda: not any(map(is_alive, pids)))
+
+
+@contextlib.contextmanager
+def running(process):
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def agent(anyq, name, *options):
+    return running(anyq.start("agent", "--name", name, "--cpus", 2, *options, stderr=subprocess.DEVNULL))
 
 
 def count_submissions(anyq):

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from anyq import hostlist
 from anyq.cli import options, text
+from anyq.cli.submitting import say
 from anyq.client.api import Client
 from anyq.errors import InputError
 from anyq.units import counted
@@ -15,7 +16,7 @@ def drain_options(parser: ArgumentParser) -> None:
     add("--pool", metavar="NAME", help="only in this pool")
     add("--at", type=options.future_moment, metavar="WHEN", help="be empty by then, as in '2027-03-01 08:00' or 2h")
     add("--for", dest="for_s", type=options.duration, metavar="TIME", help="take jobs again after that long")
-    add("--evict", action="store_true", help="also requeue the tasks that are running")
+    add("--evict", action="store_true", help="also requeue the tasks that are running on agents")
     add("--reason", default="", metavar="TEXT")
     add("--undo", action="store_true", help="let the nodes take jobs again, and drop their windows")
     options.add_json(parser)
@@ -53,4 +54,6 @@ def drain(arguments: Namespace) -> int:
             if arguments.pool in (None, each["pool"])
         ]
         text.print_table(("NODE", "POOL", "STATE", "RUNNING", "FROM", "UNTIL", "REASON"), rows)
+    if arguments.evict and (staying := sum(each["forwarded"] for each in found)):
+        say(f"only a batch pool can evict its own jobs, so {counted(staying, 'forwarded task')} will run on")
     return 0

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
+from anyq import hostlist
 from anyq.cli import options, text
 from anyq.cli.submitting import say
 from anyq.cli.text import Json
@@ -76,14 +77,16 @@ def show(arguments: Namespace) -> int:
     )
     if attempts:
         print()
-        columns = ("task", "state", "pool", "node", "native_id", "exit_code")
-        rows = [
-            (*map(each.get, columns), text.duration(each), each["reason"]) for each in attempts[: limit and limit - 1]
-        ]
+        rows = [_attempt_row(each) for each in attempts[: limit and limit - 1]]
         text.print_table(("TASK", "ATTEMPT", "POOL", "NODE", "NATIVE ID", "STATUS", "TIME", "REASON"), rows)
     if len(attempts) == limit:
         say("there are more attempts; --all lists them, and --failed the failures")
     return 0
+
+
+def _attempt_row(attempt: Json) -> list[object]:
+    cells = attempt | {"node": hostlist.compress(attempt["nodes"]) or None, "time": text.duration(attempt)}
+    return [cells[each] for each in ("task", "state", "pool", "node", "native_id", "exit_code", "time", "reason")]
 
 
 def why_options(parser: ArgumentParser) -> None:

@@ -106,10 +106,9 @@ def logs(arguments: Namespace) -> int:
     paths = {attempt[stream] for attempt in latest.values() for stream in ("stdout", "stderr")} - {os.devnull}
     if not paths:
         say(f"the output of job {job} is discarded" if latest else f"{options.label(job, task)} has not started")
-    elif (
-        not any(os.path.exists(path) or path.startswith(client.paths.state) for path in paths)
-        and status["state"] != "running"
-    ):
+    elif not any(os.path.exists(path) or path.startswith(client.paths.state) for path in paths) and status[
+        "state"
+    ] not in ("running", "suspended"):
         say(f"{min(paths)} is not there")
         return int(status["state"] in FINAL_STATES)
     return 0

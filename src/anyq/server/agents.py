@@ -61,6 +61,7 @@ class Agents:
     def __init__(self, engine: Engine, site: Surroundings) -> None:
         self.engine, self.site = engine, site
         self.connections: dict[Key, Connection] = {}
+        self.departed: set[Key] = set()
         self._unconfirmed: set[Key] = set()
         self._tickets: dict[str, asyncio.Future[socket.socket]] = {}
         self._silent_since: dict[Key, float] = {}
@@ -114,15 +115,20 @@ class Agents:
         del self.connections[key]
         with self.engine.changing() as state:
             lanes.disconnected(state, key)
-            is_guest = isinstance(self.site.config.pools.get(key[0]), AgentsConfig)
-            is_needed = key in state.agents and bool(state.agents[key].guests)
-            if (
-                is_guest
-                and not is_needed
-                and not any((each.pool, each.node) == key for each in state.attempts.values())
-            ):
-                lanes.remove(state, key, (), "", time.time())
+        if isinstance(self.site.config.pools.get(key[0]), AgentsConfig):
+            self.departed.add(key)
+            self.forget_departed()
         self.site.agents_changed()
+
+    def forget_departed(self) -> None:
+        """An agent that was started by hand need not come back. Its node goes once no task has any part of it."""
+        agents = self.engine.state.agents
+        self.departed = {key for key in self.departed if key[0] in self.engine.state.pools} - self.connections.keys()
+        for key in [key for key in self.departed if key not in agents or not agents[key].guests]:
+            self.departed.remove(key)
+            if not any((each.pool, each.node) == key for each in self.engine.state.attempts.values()):
+                with self.engine.changing() as state:
+                    lanes.remove(state, key, (), "", time.time())
 
     def _admit(self, caller: Caller | None, hello: Hello, writer: asyncio.StreamWriter) -> tuple[Key, Connection]:
         engine, config, now = self.engine, self.site.config.pools.get(hello.pool), time.time()

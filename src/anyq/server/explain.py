@@ -1,10 +1,11 @@
 """Says in plain words what a job is waiting for."""
 
+import math
 import time
 
 import numpy as np
 
-from anyq.core import budget, control, fit, forwarding, outlook, pilots, placement, ranges
+from anyq.core import budget, control, fit, forecast, forwarding, health, outlook, pilots, placement, ranges
 from anyq.core.model import CREW, Attempt, Job, Outcome, Stop, public_name
 from anyq.core.openings import Openings
 from anyq.core.state import Pool, Shape, State
@@ -58,6 +59,30 @@ def _may_start(state: State, job: Job, shape: Shape, pool: Pool) -> bool:
     return next(openings.places(job, shape, rows[np.isin(rows, pool.rows)]), None) is not None
 
 
+def _yields_to(state: State, job: Job, shape: Shape, pool: Pool) -> Job | None:
+    """The job that would keep it from the room that it has: nothing is reserved until somebody would take it."""
+    now, rules = time.time(), state.books.terms.rules
+    for rival, other in standing.rivals(state, job, shape):
+        if not len(_usable_rows(state, other, pool)):
+            continue
+        if job.nice or not rules.backfills:
+            return rival
+        if other.reservations:
+            return None
+        gap_s = (outlook.start_at(state, rival, other, pool, now) or now) - now
+        limit_s = shape.demand.request.get("time_s", math.inf)
+        return rival if min(limit_s, rules.gap_s(shape.demand, forecast.past(state, shape), False)) > gap_s else None
+    return None
+
+
+def _after_maintenance_s(state: State, shape: Shape, pool: Pool) -> float | None:
+    rows = pool.rows[(fit.fitting(state, shape) & state.nodes.up)[pool.rows]].tolist()
+    hosts = {health.key_of(pool.name, state.nodes[row].name) for row in rows}
+    hosts -= {(each.pool, each.node) for each in state.counters.drains if each.ends_at is None}
+    ends = [each.ends_at for each in state.counters.drains if each.ends_at and (each.pool, each.node) in hosts]
+    return round(max(0, min(ends) - time.time()), 1) if ends else None
+
+
 def start_in_s(state: State, job: Job, shape: Shape, pool: Pool) -> float | None:
     """None when there is nothing to judge by."""
     if pool.terms.forwards and _has_room(state, shape, state.pools[pool.name + CREW]):
@@ -65,9 +90,9 @@ def start_in_s(state: State, job: Job, shape: Shape, pool: Pool) -> float | None
     if standing.restraint(state, shape, pool):
         return None
     if not pool.terms.forwards:
-        if not len(_usable_rows(state, shape, pool)):
-            return None
-        if _may_start(state, job, shape, pool) and not standing.rivals(state, job, shape):
+        if not len(Openings(state, time.time()).permitted(job, shape, _usable_rows(state, shape, pool))):
+            return _after_maintenance_s(state, shape, pool)
+        if _may_start(state, job, shape, pool) and not _yields_to(state, job, shape, pool):
             return 0
         at = outlook.start_at(state, job, shape, pool, time.time())
         is_held_back = at is not None and at <= time.time() and not _may_start(state, job, shape, pool)
@@ -91,6 +116,8 @@ def delay(state: State, job: Job, shape: Shape, pool: Pool) -> str:
             rows = _usable_rows(state, shape, pool)
             rows = rows[state.nodes.free["cpus"][rows] >= shape.least_need["cpus"]]
             return standing.held_for_others(state, shape, rows.tolist()) or "its room is wanted by other jobs"
+        if _has_room(state, shape, pool) and (rival := _yields_to(state, job, shape, pool)):
+            return f"the room that it has is held for job {rival.id}"
         return _delay(state, shape, pool)
     if shape.demand.lease:
         return "the lease has no room, or too little time left"
@@ -119,12 +146,19 @@ def _delay(state: State, shape: Shape, pool: Pool) -> str:
         return "it seems to have room, but is not starting such jobs"
     if _has_room(state, shape, pool):
         return "it has room now"
-    for resource, needs in fit.layout(shape.demand, pool).piece.items():
+    layout = fit.layout(shape.demand, pool)
+    is_spread = layout.pieces > 1 and layout.one_per_node
+    if is_spread and len(rows) < layout.pieces:
+        return f"it needs {layout.pieces} nodes, and all but {len(rows)} are down, drained or out of contact"
+    if shape.whole_node:
+        wanted = f"{layout.pieces} whole nodes, and too few are" if layout.pieces > 1 else "a whole node, and none is"
+        return f"it is busy: it needs {wanted} empty"
+    for resource, needs in layout.piece.items():
         most = max(0, int(state.nodes.free[resource][rows].max()))
         if most < needs:
             free = f"the most that a node has free is {show_amount(resource, most)}" if most else "none is free"
             return f"it is busy: the job needs {show_amount(resource, needs)}, and {free}"
-    return "it is busy"
+    return f"it is busy: fewer than {layout.pieces} nodes have room at once" if is_spread else "it is busy"
 
 
 def ending(attempt: Attempt) -> str:

@@ -1,6 +1,7 @@
 """`anyq drain`."""
 
 import time
+from collections import Counter
 
 from msgspec import Struct, to_builtins
 
@@ -65,16 +66,16 @@ async def carry_out(engine: Engine, wish: Wish) -> list[Json]:
 
 
 def listing(state: State) -> list[Json]:
-    now, running = time.time(), dict[tuple[str, str], int]()
+    now, running, forwarded = time.time(), Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for attempt in [each for each in state.attempts.values() if each.started_at and each.job > 0]:
         for name in {attempt.node or "", *attempt.holding()} if attempt.nodes else [attempt.node or ""]:
             key = health.key_of(attempt.pool, name)
-            running[key] = running.get(key, 0) + 1
+            running[key] += 1
+            forwarded[key] += attempt.id in state.pools[attempt.pool].forwards
     views = []
     for drain in state.counters.drains:
-        tasks = running.get((drain.pool, drain.node), 0)
+        tasks = running[drain.pool, drain.node]
         condition = "planned" if now < drain.begins_at else "draining" if tasks else "drained"
-        views.append(
-            {"ends_at": None, "evicts": False, "reason": "", **to_builtins(drain), "state": condition, "running": tasks}
-        )
+        view = {"ends_at": None, "evicts": False, "reason": "", **to_builtins(drain)}
+        views.append(view | {"state": condition, "running": tasks, "forwarded": forwarded[drain.pool, drain.node]})
     return views

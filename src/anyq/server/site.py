@@ -34,6 +34,7 @@ from anyq.server.door import Caller, Door, join
 from anyq.server.driver import Driver
 from anyq.server.engine import Engine, forever, log, wait_for
 from anyq.server.local_agents import LocalAgents
+from anyq.server.misfits import listed
 
 SETTLE_S = 5.0
 AGENT_RESTART_S = 1.0
@@ -194,6 +195,8 @@ class Site:
         is_local = not shape.demand.is_staged and not shape.demand.is_pilot
         if is_local and (refusals := self._keep_to_shared_folders(shape.demand.folder, verdict.matches)):
             verdict = replace(verdict, refusals=refusals, expires_at=time.time() + VOLATILE_VERDICT_S)
+        if shape.whole_node:
+            verdict.refusals.update(self._keep_to_unshared_machines(verdict.matches))
         inventory.matched(state, shape, verdict)
         for name in self.drivers:
             try:
@@ -226,6 +229,20 @@ class Site:
             for name, found in verdicts.items()
             if not any(found)
         }
+
+    def _keep_to_unshared_machines(self, matches: Mask) -> dict[str, str]:
+        """Each pool has its own agent, and one cannot keep another's tasks off a machine that they share."""
+        agents = {key: each for key, each in self.engine.state.agents.items() if key[0] in self.config.pools}
+        local = [(name, self.host) for name, pool in self.config.pools.items() if isinstance(pool, LocalConfig)]
+        pools_on: dict[str, list[str]] = {}
+        for pool, host in sorted({*agents, *local}):
+            pools_on.setdefault(host, []).append(pool)
+        refusals, has_own = {}, {pools[0] for pools in pools_on.values() if len(pools) == 1}
+        for (pool, host), agent in agents.items():
+            if len(pools_on[host]) > 1 and agent.node.row < len(matches):
+                matches[agent.node.row] = False
+                refusals[pool] = f"the job needs a whole node, and {host} is shared by pools {listed(pools_on[host])}"
+        return {pool: words for pool, words in refusals.items() if pool not in has_own}
 
     async def probed(self) -> None:
         """Give questions about shared folders a moment to be answered."""
@@ -263,9 +280,10 @@ class Site:
         missing = [name for name in local if (name, self.host) not in self.agents.connections]
         self._local_agents.start(missing)
         self.agents.expire()
+        self.agents.forget_departed()
         if any(isinstance(pool, AgentsConfig) for pool in pools.values()):
             await self._open_door()
-        has_timer = missing or any(pool.disconnect_grace for pool in pools.values())
+        has_timer = missing or self.agents.departed or any(pool.disconnect_grace for pool in pools.values())
         await wait_for(self._agents_changed, AGENT_RESTART_S if has_timer else None)
 
     async def _open_door(self) -> None:

@@ -32,7 +32,7 @@ def restraint(state: State, shape: Shape, pool: Pool) -> str | None:
         has, most = show_amount(resource, held), show_amount(resource, limit)
         if limit < shape.load[tightest[1]] and limit:
             needs = show_amount(resource, shape.load[tightest[1]])
-            return f"it needs {needs}, and the limit of {account.kind} {account.name} is now {most}"
+            return f"it needs {needs}, and the limit of {account.kind} {account.name} is {most}"
         using = f"is using {has}, and its limit is" if limit else "has a limit of"
         return f"{account.kind} {account.name} {using} {most}"
     horizon_s = min(each for each in books.horizons if not books.lendable(payer, shape.load, each + 1e-3))
