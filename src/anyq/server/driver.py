@@ -1,9 +1,12 @@
-"""Runs one batch pool. Its loops share nothing with another pool's, so one that hangs delays only itself."""
+"""Runs one batch pool, and keeps the core's picture of it true.
+
+Its loops share nothing with another pool's, so one that hangs delays only itself.
+"""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -13,23 +16,21 @@ from anyq.core.model import CREW, Attempt, End, Outcome, Stop
 from anyq.core.state import Pool, PoolOrders
 from anyq.nodes import Amounts
 from anyq.pools import registry
-from anyq.pools.adapter import JobRefused, NativeJob, NativeState, PoolFull, PoolUnreachable
+from anyq.pools.adapter import NativeJob, NativeState, PoolUnreachable
 from anyq.server import places, reconcile
 from anyq.server.courier import Courier
 from anyq.server.door import Door
 from anyq.server.engine import Engine, forever, log, wait_for
-from anyq.server.handover import Handover, Nodes, tag_prefix
+from anyq.server.handover import Handover, tag_prefix
 from anyq.server.ssh import NeedsLogin, Ssh
+from anyq.server.submitter import Submitter
 from anyq.server.way_in import WayIn
 
 SPOOL_EVERY_S = 0.25
 DESCRIBE_EVERY_S = 600
 IDLE_SURVEY_EVERY_S = 600
 DIRECT_SURVEY_EVERY_S = 60  # While it has none of our jobs, but may have our groups' own.
-CANCEL_EVERY_S = 1.0
-CANCELS_PER_CALL = 500
 MAX_FALSE_STARTS = 3
-WAY_IN_WAIT_S = 10
 _WAITING = (NativeState.PENDING, NativeState.HELD)
 
 
@@ -45,8 +46,7 @@ class Driver:
         group_of: Callable[[str], str],
     ) -> None:
         """`on_news` is told when the pool's nodes, or the folders that it shares, turn out otherwise."""
-        self.engine, self.name, self.config, self.door, self.on_news = engine, name, config, door, on_news
-        self.group_of = group_of
+        self.engine, self.name, self.config, self.on_news, self.group_of = engine, name, config, on_news, group_of
         instance = engine.store.instance
         self.ssh = Ssh(name, config.ssh, config.ssh_options, engine.paths.state) if config.ssh else None
         folders = (f"{engine.paths.state}/pools/{name}/{instance}", f"{config.folder}/{instance}/{name}")
@@ -57,20 +57,17 @@ class Driver:
         self.courier = None
         if config.is_away and isinstance(self.place, places.Afar):
             self.courier = Courier(engine, self.place, not config.shares_software, lambda: on_news("folders"))
+        self.submitter = Submitter(self.handover, door, self.way_in, self.courier, self.want_survey)
         self.described_at = float("-inf")
         self.is_idle = False  # No survey is due unless somebody wants one.
         self.surveyed = asyncio.Event()
-        self._unsent: asyncio.Queue[tuple[Attempt, Nodes, bool]] = asyncio.Queue()
-        self._sending: set[int] = set()  # Not yet with the pool, so their absence there means nothing.
-        self._orderless: set[int] = set()  # Nothing there could run them, so they need no gate.
         self._stopping: set[int] = set()
         self._results: dict[int, End] = {}  # That wait for the pool's word, or for their files.
         self._verdicts: dict[int, End] = {}
         self._unsure_since: dict[int, float] = {}
-        self._to_cancel: dict[str, None] = {}
         self._lost_strays: set[str] = set()
         self._false_starts = 0
-        self._spool_due, self._survey_due, self._cancel_due, self._ends_due = (asyncio.Event() for _ in range(4))
+        self._spool_due, self._survey_due, self._ends_due = (asyncio.Event() for _ in range(3))
         self._loops: list[asyncio.Task[None]] = []
         self._must_sweep = True
 
@@ -79,7 +76,8 @@ class Driver:
         return self.engine.state.pools[self.name]
 
     def start(self) -> None:
-        steps = (self._survey, self._submit, self._watch_spool, self._record_ends, self._cancel, self.way_in.keep_open)
+        steps = [self._survey, self._watch_spool, self._record_ends]
+        steps += [self.submitter.submit_next, self.submitter.cancel_next, self.way_in.keep_open]
         self._loops = [forever(f"pool {self.name}", step) for step in steps]
 
     def stop(self) -> None:
@@ -88,14 +86,10 @@ class Driver:
         self.place.close()
 
     def prepare(self, orders: PoolOrders) -> Callable[[], None]:
-        sending = [(attempt, self.handover.nodes_of(rows), False) for attempt, rows in orders.submit]
-        sending += [(attempt, self.handover.nodes_of(rows), True) for attempt, rows in orders.update]
-        self._sending.update(attempt.id for attempt, _ in orders.submit)
-        self._orderless.update(attempt.id for attempt, _ in orders.submit)
+        send = self.submitter.prepare(orders)
 
         def carry_out() -> None:
-            for each in sending:
-                self._unsent.put_nowait(each)
+            send()
             self._stopping.update(attempt.id for attempt in orders.stop)
             self._must_sweep |= orders.sweep
             self._spool_due.set()
@@ -106,87 +100,6 @@ class Driver:
     def want_survey(self) -> None:
         """One comes at once, unless the last was within the interval."""
         self._survey_due.set()
-
-    async def _submit(self) -> None:
-        attempt, nodes, is_update = await self._unsent.get()
-        try:
-            if attempt.id not in self.pool.forwards or attempt.stop is not None or attempt.started_at is not None:
-                return
-            if not is_update and (self.pool.problem is not None or time.time() < self.pool.paused_until):
-                await self._withdraw([attempt.id])
-                return
-            pace = asyncio.create_task(asyncio.sleep(1 / self.config.submits_per_second))
-            await self._hand_over(attempt, nodes, is_update)
-        finally:
-            self._sending.discard(attempt.id)
-        await pace
-
-    async def _hand_over(self, attempt: Attempt, nodes: Nodes, is_update: bool) -> None:
-        job, shape = self.engine.state.jobs[attempt.job], self.engine.state.shapes[attempt.shape]
-        try:
-            await self.place.call("create")
-            if job.pilot:
-                self.way_in.is_wanted.set()
-                with contextlib.suppress(TimeoutError):  # If it stays shut, the pilot will say so.
-                    await asyncio.wait_for(self.way_in.is_open.wait(), WAY_IN_WAIT_S)
-            if attempt.id not in self.pool.forwards:
-                return
-            request = self.handover.request(attempt.id, job.name, shape.demand, nodes)
-            order = await self.handover.order(attempt, self.courier, self.door)
-            if is_update and attempt.native_id:
-                await self.adapter.update(attempt.native_id, request)
-            if attempt.id not in self.pool.forwards:
-                return
-            self._orderless.discard(attempt.id)
-            await self.place.call("write", "orders", attempt.id, order)
-            if attempt.id not in self.pool.forwards:  # Withdrawn meanwhile, so its claim may be gone already.
-                await self.place.call("discard", [attempt.id])
-            elif not is_update:
-                self._accepted(attempt, await self.adapter.submit(request))
-        except (JobRefused, PoolFull, PoolUnreachable, OSError) as error:
-            log.warning("pool %s did not take attempt %d: %s", self.name, attempt.id, error)
-            if not is_update:
-                with self.engine.changing() as state:
-                    if isinstance(error, JobRefused):
-                        forwarding.refused(state, self.pool, shape, str(error), time.time())
-                    else:
-                        forwarding.set_back(self.pool, str(error), time.time())
-            await self._withdraw([attempt.id])
-
-    def _accepted(self, attempt: Attempt, native_id: str) -> None:
-        if attempt.id in self.pool.forwards:
-            with self.engine.changing() as state:
-                forwarding.accepted(state, self.pool, attempt, native_id, time.time())
-        elif attempt.started_at is None:
-            self._cancel_soon([native_id])
-        elif attempt.native_id is None:  # It has run and ended before the pool's answer came.
-            attempt.native_id = native_id
-            with self.engine.changing() as state:
-                state.outbox.attempts[attempt.id] = attempt
-
-    async def _withdraw(self, numbers: Collection[int]) -> None:
-        """Close the gate on attempts, and requeue those that had not passed it."""
-        placed = [number for number in numbers if number not in self._orderless]
-        self._requeue([number for number in numbers if number in self._orderless])
-        if placed and (attempts := self._requeue(await self.place.call("withdraw", placed))):
-            await self._let_go(attempts)
-            self._cancel_soon([attempt.native_id for attempt in attempts if attempt.native_id])
-
-    def _requeue(self, numbers: list[int]) -> list[Attempt]:
-        self._orderless.difference_update(numbers)
-        attempts = [self.pool.forwards[number].attempt for number in numbers if number in self.pool.forwards]
-        for attempt in attempts:
-            with self.engine.changing() as state:
-                forwarding.withdrawn(state, self.pool, attempt, time.time())
-        return attempts
-
-    async def _let_go(self, attempts: list[Attempt]) -> None:
-        """The spool is the only record of these attempts until their end is committed."""
-        for attempt in attempts:
-            for notes in (self._results, self._verdicts, self._unsure_since):
-                notes.pop(attempt.id, None)
-        await self.engine.durable()
-        await self.place.call("discard", [attempt.id for attempt in attempts])
 
     async def _sweep(self) -> None:
         """Remove the orders of attempts that are no longer ours: from before a restart, or given up by a person."""
@@ -203,13 +116,13 @@ class Driver:
         if self.pool.pilots:
             self.way_in.is_wanted.set()
         stopping = [forwards[each].attempt for each in self._stopping if each in forwards]
-        await self._withdraw([each.id for each in stopping if each.started_at is None and each.stop])
+        await self.submitter.withdraw([each.id for each in stopping if each.started_at is None and each.stop])
         if self._must_sweep:
             await self._sweep()
         await self._read_spool()
         for attempt in stopping:
             if attempt.id in forwards and attempt.stop is Stop.CANCEL and attempt.started_at and attempt.native_id:
-                self._cancel_soon([attempt.native_id])
+                self.submitter.cancel_soon([attempt.native_id])
                 self._stopping.discard(attempt.id)
         self._stopping = {each for each in self._stopping if each in forwards and forwards[each].attempt.stop}
         await wait_for(self._spool_due, SPOOL_EVERY_S * (4 if self.ssh else 1) if forwards else None)
@@ -257,7 +170,10 @@ class Driver:
             if end.attempt in self.pool.forwards:
                 with self.engine.changing() as state:
                     forwarding.ended(state, self.pool, end, time.time())
-        await self._let_go(list(attempts.values()))
+        for number in attempts:
+            for notes in (self._results, self._verdicts, self._unsure_since):
+                notes.pop(number, None)
+        await self.submitter.let_go(list(attempts.values()))
         if self.courier:
             await self.courier.clear()
 
@@ -314,7 +230,7 @@ class Driver:
         before = {
             number: each.attempt.started_at
             for number, each in self.pool.forwards.items()
-            if number not in self._sending
+            if number not in self.submitter.sending
         }
         description = None
         if time.monotonic() - self.described_at > DESCRIBE_EVERY_S:
@@ -352,7 +268,7 @@ class Driver:
         ours = {self.handover.tag(number) for number in forwards}
         strays = [job for job in listing if job.tag not in ours]
         lost = {job.id for job in strays if job.state is NativeState.LOST}  # One in an error state may stay queued.
-        self._cancel_soon([*(job.id for job in strays if job.state in _WAITING), *(lost - self._lost_strays)])
+        self.submitter.cancel_soon([*(job.id for job in strays if job.state in _WAITING), *(lost - self._lost_strays)])
         self._lost_strays = lost
         attempts = [forwards[number].attempt for number in before if number in forwards]
         if missing := [
@@ -367,7 +283,7 @@ class Driver:
         for attempt in [each for each in attempts if each.id in forwards]:
             native = by_tag.get(self.handover.tag(attempt.id))
             if native is not None:
-                self._accepted(attempt, native.id)
+                self.submitter.accepted(attempt, native.id)
                 forwards[attempt.id].reason, forwards[attempt.id].start_at = native.reason, native.start_at
             if attempt.started_at is None:
                 if native is None or native.state not in (*_WAITING, NativeState.RUNNING):
@@ -383,7 +299,7 @@ class Driver:
         if result is None and native is not None and native.state is NativeState.RUNNING:
             self._unsure_since.pop(attempt.id, None)
             if attempt.stop is Stop.CANCEL:
-                self._cancel_soon([native.id])
+                self.submitter.cancel_soon([native.id])
             return None
         waited_s = time.monotonic() - self._unsure_since.setdefault(attempt.id, time.monotonic())
         return reconcile.conclude(attempt.id, result, native, waited_s)
@@ -407,22 +323,4 @@ class Driver:
                 forwarding.set_back(self.pool, reason, time.time())
                 if self._false_starts >= MAX_FALSE_STARTS:
                     forwarding.refused(state, self.pool, state.shapes[attempt.shape], reason, time.time())
-        await self._withdraw([number])
-
-    def _cancel_soon(self, ids: list[str]) -> None:
-        if ids:
-            self._to_cancel.update(dict.fromkeys(ids))
-            self._cancel_due.set()
-            self._survey_due.set()
-
-    async def _cancel(self) -> None:
-        """A failure needs no retry here: the next survey finds what is still there."""
-        if not self._to_cancel:
-            await wait_for(self._cancel_due, None)
-        ids = list(self._to_cancel)[:CANCELS_PER_CALL]
-        if ids:
-            for each in ids:
-                del self._to_cancel[each]
-            with contextlib.suppress(PoolUnreachable):
-                await self.adapter.cancel(ids)
-            await asyncio.sleep(CANCEL_EVERY_S)
+        await self.submitter.withdraw([number])

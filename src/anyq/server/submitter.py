@@ -1,0 +1,146 @@
+"""Puts attempts into one batch pool and takes them out again, at the pace that the pool allows."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Collection
+
+from anyq.core import forwarding
+from anyq.core.model import Attempt
+from anyq.core.state import Pool, PoolOrders
+from anyq.pools.adapter import JobRefused, PoolFull, PoolUnreachable
+from anyq.server.courier import Courier
+from anyq.server.door import Door
+from anyq.server.engine import log, wait_for
+from anyq.server.handover import Handover, Nodes
+from anyq.server.way_in import WayIn
+
+CANCEL_EVERY_S = 1.0
+CANCELS_PER_CALL = 500
+WAY_IN_WAIT_S = 10
+
+
+class Submitter:
+    def __init__(
+        self, handover: Handover, door: Door, way_in: WayIn, courier: Courier | None, want_survey: Callable[[], None]
+    ) -> None:
+        self.handover, self.door, self.way_in, self.courier = handover, door, way_in, courier
+        self.engine, self.name, self.config = handover.engine, handover.name, handover.config
+        self.adapter, self.place = handover.adapter, handover.place
+        self.sending: set[int] = set()  # Not yet with the pool, so their absence there means nothing.
+        self._orderless: set[int] = set()  # Nothing there could run them, so they need no gate.
+        self._unsent: asyncio.Queue[tuple[Attempt, Nodes, bool]] = asyncio.Queue()
+        self._to_cancel: dict[str, None] = {}
+        self._cancel_due, self._want_survey = asyncio.Event(), want_survey
+
+    @property
+    def pool(self) -> Pool:
+        return self.engine.state.pools[self.name]
+
+    def prepare(self, orders: PoolOrders) -> Callable[[], None]:
+        sending = [(attempt, self.handover.nodes_of(rows), False) for attempt, rows in orders.submit]
+        sending += [(attempt, self.handover.nodes_of(rows), True) for attempt, rows in orders.update]
+        self.sending.update(attempt.id for attempt, _ in orders.submit)
+        self._orderless.update(attempt.id for attempt, _ in orders.submit)
+
+        def send() -> None:
+            for each in sending:
+                self._unsent.put_nowait(each)
+
+        return send
+
+    async def submit_next(self) -> None:
+        attempt, nodes, is_update = await self._unsent.get()
+        try:
+            if attempt.id not in self.pool.forwards or attempt.stop is not None or attempt.started_at is not None:
+                return
+            if not is_update and (self.pool.problem is not None or time.time() < self.pool.paused_until):
+                await self.withdraw([attempt.id])
+                return
+            pace = asyncio.create_task(asyncio.sleep(1 / self.config.submits_per_second))
+            await self._hand_over(attempt, nodes, is_update)
+        finally:
+            self.sending.discard(attempt.id)
+        await pace
+
+    async def _hand_over(self, attempt: Attempt, nodes: Nodes, is_update: bool) -> None:
+        job, shape = self.engine.state.jobs[attempt.job], self.engine.state.shapes[attempt.shape]
+        try:
+            await self.place.call("create")
+            if job.pilot:
+                self.way_in.is_wanted.set()
+                with contextlib.suppress(TimeoutError):  # If it stays shut, the pilot will say so.
+                    await asyncio.wait_for(self.way_in.is_open.wait(), WAY_IN_WAIT_S)
+            if attempt.id not in self.pool.forwards:
+                return
+            request = self.handover.request(attempt.id, job.name, shape.demand, nodes)
+            order = await self.handover.order(attempt, self.courier, self.door)
+            if is_update and attempt.native_id:
+                await self.adapter.update(attempt.native_id, request)
+            if attempt.id not in self.pool.forwards:
+                return
+            self._orderless.discard(attempt.id)
+            await self.place.call("write", "orders", attempt.id, order)
+            if attempt.id not in self.pool.forwards:  # Withdrawn meanwhile, so its claim may be gone already.
+                await self.place.call("discard", [attempt.id])
+            elif not is_update:
+                self.accepted(attempt, await self.adapter.submit(request))
+        except (JobRefused, PoolFull, PoolUnreachable, OSError) as error:
+            log.warning("pool %s did not take attempt %d: %s", self.name, attempt.id, error)
+            if not is_update:
+                with self.engine.changing() as state:
+                    if isinstance(error, JobRefused):
+                        forwarding.refused(state, self.pool, shape, str(error), time.time())
+                    else:
+                        forwarding.set_back(self.pool, str(error), time.time())
+            await self.withdraw([attempt.id])
+
+    def accepted(self, attempt: Attempt, native_id: str) -> None:
+        if attempt.id in self.pool.forwards:
+            with self.engine.changing() as state:
+                forwarding.accepted(state, self.pool, attempt, native_id, time.time())
+        elif attempt.started_at is None:
+            self.cancel_soon([native_id])
+        elif attempt.native_id is None:  # It has run and ended before the pool's answer came.
+            attempt.native_id = native_id
+            with self.engine.changing() as state:
+                state.outbox.attempts[attempt.id] = attempt
+
+    async def withdraw(self, numbers: Collection[int]) -> None:
+        """Close the gate on attempts, and requeue those that had not passed it."""
+        placed = [number for number in numbers if number not in self._orderless]
+        self._requeue([number for number in numbers if number in self._orderless])
+        if placed and (attempts := self._requeue(await self.place.call("withdraw", placed))):
+            await self.let_go(attempts)
+            self.cancel_soon([attempt.native_id for attempt in attempts if attempt.native_id])
+
+    def _requeue(self, numbers: list[int]) -> list[Attempt]:
+        self._orderless.difference_update(numbers)
+        attempts = [self.pool.forwards[number].attempt for number in numbers if number in self.pool.forwards]
+        for attempt in attempts:
+            with self.engine.changing() as state:
+                forwarding.withdrawn(state, self.pool, attempt, time.time())
+        return attempts
+
+    async def let_go(self, attempts: list[Attempt]) -> None:
+        """The spool is the only record of these attempts until their end is committed."""
+        await self.engine.durable()
+        await self.place.call("discard", [attempt.id for attempt in attempts])
+
+    def cancel_soon(self, ids: list[str]) -> None:
+        if ids:
+            self._to_cancel.update(dict.fromkeys(ids))
+            self._cancel_due.set()
+            self._want_survey()
+
+    async def cancel_next(self) -> None:
+        """A failure needs no retry here: the next survey finds what is still there."""
+        if not self._to_cancel:
+            await wait_for(self._cancel_due, None)
+        ids = list(self._to_cancel)[:CANCELS_PER_CALL]
+        if ids:
+            for each in ids:
+                del self._to_cancel[each]
+            with contextlib.suppress(PoolUnreachable):
+                await self.adapter.cancel(ids)
+            await asyncio.sleep(CANCEL_EVERY_S)
