@@ -62,7 +62,7 @@ def test_priority_then_age_orders_jobs_and_nice_goes_last(anyq):
     options = {"nice": ["--nice", "--priority", 9], "old": [], "young": [], "urgent": ["--priority", 5], "edited": []}
     jobs = [anyq.sh(f"echo {name} >> order", "--cpus", 4, *each) for name, each in options.items()]
     anyq("edit", jobs[-1], "--priority", 7)
-    assert "3 jobs are ahead of it" in anyq("why", jobs[2]).stdout
+    assert "since that job has a higher priority. 2 other jobs are ahead too." in anyq("why", jobs[2]).stdout
     anyq.write("go", "")
     anyq.finish(*jobs)
     assert anyq.lines("order") == ["edited", "urgent", "old", "young", "nice"]

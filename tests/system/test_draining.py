@@ -110,7 +110,7 @@ def test_a_wide_job_has_only_an_allowed_node_drained_and_is_not_overtaken_there(
         narrow[name] = Witness(anyq, "--requires", f'Machine == "{name}"', "--time", "1h").started()
     wide = Witness(anyq, "--cpus", 2, "--time", "1m")
     stream = Witness(anyq, "--array", "1-5", "--time", "10h").started()
-    assert "Node two is reserved for it" in wide.why()
+    anyq.until_why(wide.id, "Node two is reserved for it")
     assert [each["node"] for each in stream.show()["attempts"]] == ["one"]
     assert anyq.finish(anyq.sh("true", "--time", "1m"))["attempts"][0]["node"] == "two"
     narrow["two"].finish()

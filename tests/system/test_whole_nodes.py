@@ -17,7 +17,7 @@ def test_it_waits_for_what_a_finished_task_left_behind_and_keeps_others_out(make
     anyq = make_site()
     earlier = Witness(anyq, stubborn=True).started()
     benchmark = Witness(anyq, "--whole-node")
-    assert "reserved for it" in benchmark.why()
+    anyq.until_why(benchmark.id, "reserved for it")
     earlier.leave_child_behind()
     assert "it needs a whole node, and none is empty" in benchmark.why()
     earlier.finish()

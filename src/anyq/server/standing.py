@@ -92,7 +92,7 @@ def lines(state: State, job: Job, shape: Shape) -> list[str]:
         found.append(f"{subject} had to make way, and will start again.")
     if first := rivals(state, job, shape):
         (rival, other), more = first[0], len({each.id for each, _ in first}) - 1
-        others = f" So {'is' if more == 1 else 'are'} {counted(more, 'other job')}." if more else ""
+        others = f" {counted(more, 'other job')} {'is' if more == 1 else 'are'} ahead too." if more else ""
         cause = _cause(state, job, shape, rival, other, now)
         found.append(f"Job {rival.id} is ahead of it for the same nodes, since {cause}.{others}")
     for purposes, words in (((Purpose.DRAIN, Purpose.PASSING), "reserved"), ((Purpose.PLEDGE,), "being cleared")):
