@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+TRACES = Path(__file__).parents[2] / "shared" / "traces"
 SLOTS = 8
 LOCAL = f'[pools.here]\nkind = "local"\ncpus = {SLOTS}\n'
 

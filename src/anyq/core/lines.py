@@ -5,19 +5,21 @@ Within each of these rounds the group with the least excess goes, in it the most
 jobs the one of highest priority that is due first.
 """
 
+import math
 from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
+from typing import NamedTuple
 
 import numpy as np
 
 from anyq.core import fit, forecast, inventory, tasks
-from anyq.core.accounts import PLENTY, Account
+from anyq.core.accounts import PLENTY, TASKS, Account
 from anyq.core.model import Job
-from anyq.core.rules import P
 from anyq.core.state import Arena, Line, Shape, State, Turn
 
-SHARE_WORTH_S = P.get("K", 2) * 86400  # Having all of a group's usage delays a user's jobs by this much.
-MAX_OVERDUE_S = P.get("X", 43200)  # Between users, waiting any longer than this earns nothing more.
+SHARE_WORTH_S = 12 * 3600  # Having had all of a group's usage delays a user's jobs by this much.
+EXCESS_WORTH_S = 2 * 86400  # And likewise holding that much more than the other waiting users, with a backlog.
+HOGS_SHARE = 0.5
 TURNS_PER_LINE = 4
 
 UserKey = tuple[bool, int, float, float, float, int]
@@ -114,19 +116,39 @@ def _relearn(state: State, line: Line) -> None:
     heapify(line.turns)
 
 
-def user_key(state: State, line: Line, turn: Turn, group_usage: float, now: float) -> UserKey:
-    nice, order, _, due_at, number = turn[:5]
+class Peers(NamedTuple):
+    """The users of one group who wait in one arena."""
+
+    usage: float  # The group's.
+    mean_appetite: float
+
+
+def _appetite(state: State, line: Line, now: float) -> float:
+    """High for a user who holds much and has used much, and 0 for one who has one task at most."""
     books, member = state.books, line.payer.member
-    if not group_usage:
-        return (nice, -member.terms.priority, order, due_at, due_at, number)
-    share = books.usage(member, now) / group_usage / member.terms.weight
-    share = max(0, share - P.get("over", 0))
-    score = max(due_at, now - MAX_OVERDUE_S) + SHARE_WORTH_S * share
+    if member.claimed[TASKS] < 2:
+        return 0
+    return math.sqrt(books.cores(member.claimed) * books.usage(member, now)) / member.terms.weight
+
+
+def _peers(state: State, lines: list[Line], now: float) -> Peers | None:
+    if len(lines) < 2 or not state.books.terms.rules.keeps_shares:
+        return None
+    usage = state.books.usage(lines[0].payer.group, now) + 1e-9
+    return Peers(usage, sum([_appetite(state, each, now) for each in lines]) / len(lines))
+
+
+def user_key(state: State, line: Line, turn: Turn, peers: Peers | None, now: float) -> UserKey:
+    nice, order, _, due_at, number = turn[:5]
+    member, score = line.payer.member, due_at
+    if peers is not None:
+        share = state.books.usage(member, now) / member.terms.weight / peers.usage
+        if (job := state.jobs.get(number)) and job.submitted_at <= line.served_at:
+            excess = max(0, _appetite(state, line, now) - peers.mean_appetite) / peers.usage
+            if excess or share > HOGS_SHARE:  # The age of a backlog earns nothing for one who has more than others.
+                score = max(due_at, line.served_at) + EXCESS_WORTH_S * excess
+        score += SHARE_WORTH_S * share
     return (nice, -member.terms.priority, order, score, due_at, number)
-
-
-def group_usage(state: State, line: Line, now: float) -> float:
-    return state.books.usage(line.payer.group, now) + 1e-9 if state.books.terms.rules.keeps_shares else 0
 
 
 def group_key(state: State, line: Line, key: UserKey, now: float) -> GroupKey:
@@ -146,18 +168,23 @@ def round_of(state: State, job: Job, shape: Shape) -> int:
 
 def place_of(state: State, job: Job, shape: Shape, now: float) -> tuple[int, GroupKey]:
     """Sorts as the turns would go if nothing started. Of one user's jobs, the turn itself says which is first."""
-    line = Line(state.books.payer(shape.demand), forecast.histories(state, shape)[-1])
-    key = user_key(state, line, turn_of(state, job, shape), group_usage(state, line, now), now)
+    payer, bits = state.books.payer(shape.demand), shape.reach.bits
+    known = {member: each for arena in state.arenas if arena.bits & bits for member, each in arena.lines.items()}
+    line = known.setdefault(payer.member, Line(payer, forecast.histories(state, shape)[-1]))
+    peers = _peers(state, [each for each in known.values() if each.payer.group is payer.group], now)
+    key = user_key(state, line, turn_of(state, job, shape), peers, now)
     return min(round_of(state, job, shape), rounds(state)[-1]), group_key(state, line, key, now)
 
 
 class Turns:
-    """One pass over an arena. A shape that is not given `another` has no more turns in it."""
+    """One pass over an arena. A shape has more turns in it only while it wants another."""
 
     def __init__(self, state: State, arena: Arena, now: float) -> None:
         self.state, self.arena, self.now = state, arena, now
         self.wants_another = False
         self._aside: list[tuple[Line, Turn]] = []
+        self._line: Line
+        self._passed: set[Line] = set()  # Those whose first job got nothing.
         self._later: list[tuple[Line, Turn]] = []
 
     def __iter__(self) -> Iterator[tuple[Job, Shape, int]]:
@@ -171,8 +198,13 @@ class Turns:
             self._put_back(self._later)
         yield from self._round(None)
 
-    def another(self) -> None:
-        self.wants_another = True
+    def taken(self, has_started: bool, wants_another: bool) -> None:
+        """How the latest turn went."""
+        self.wants_another = wants_another
+        if not has_started:
+            self._passed.add(self._line)
+        elif self._line not in self._passed:
+            self._line.served_at = self.now
 
     def close(self) -> None:
         self._put_back(self._aside)
@@ -205,18 +237,18 @@ class Turns:
     def _round(self, number: int | None) -> Iterator[tuple[Job, Shape, int]]:
         state, now, groups = self.state, self.now, self._contenders(number)
         contenders = sum(map(len, groups))
-        heap: list[tuple[GroupKey | tuple[()], int, float, list[tuple[UserKey, int, Line]]]] = []
+        heap: list[tuple[GroupKey | tuple[()], int, Peers | None, list[tuple[UserKey, int, Line]]]] = []
         for index, lines in enumerate(groups):
-            usage = group_usage(state, lines[0], now) if len(lines) > 1 else 0
-            users = [(user_key(state, each, each.turns[0], usage, now), n, each) for n, each in enumerate(lines)]
+            peers = _peers(state, lines, now)
+            users = [(user_key(state, each, each.turns[0], peers, now), n, each) for n, each in enumerate(lines)]
             heapify(users)
-            heap.append((group_key(state, users[0][2], users[0][0], now) if groups[1:] else (), index, usage, users))
+            heap.append((group_key(state, users[0][2], users[0][0], now) if groups[1:] else (), index, peers, users))
         heapify(heap)
         while heap:
-            known, index, usage, users = heappop(heap)
+            known, index, peers, users = heappop(heap)
             # What has started since a key was made, in a related group, can only have made it worse.
             if heap and (key := group_key(state, users[0][2], users[0][0], now)) > heap[0][0] and key != known:
-                heappush(heap, (key, index, usage, users))
+                heappush(heap, (key, index, peers, users))
                 continue
             _, n, line = heappop(users)
             first = line.turns[0] if line.turns else None
@@ -228,17 +260,17 @@ class Turns:
                     at_most = min(at_most, self._helping(job, shape, contenders))
                 self.wants_another = False
                 if at_most:
+                    self._line = line
                     yield job, shape, at_most
                 if not self.wants_another:
                     (self._aside if at_most else self._later).append((line, heappop(line.turns)))
                 turn = _head(state, line) if account is None or _has_room(account) else None
             if turn is not None:
-                usage = usage and group_usage(state, line, now)
-                heappush(users, (user_key(state, line, turn, usage, now), n, line))
+                heappush(users, (user_key(state, line, turn, peers, now), n, line))
             else:
                 contenders -= 1
             if users:
-                heappush(heap, (group_key(state, users[0][2], users[0][0], now) if heap else (), index, usage, users))
+                heappush(heap, (group_key(state, users[0][2], users[0][0], now) if heap else (), index, peers, users))
 
 
 def _has_room(account: Account) -> bool:

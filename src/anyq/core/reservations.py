@@ -7,13 +7,13 @@ from functools import partial
 from anyq.core import fit, forecast, preemption, tasks
 from anyq.core.accounts import PLENTY, load_of
 from anyq.core.model import Attempt, Job
-from anyq.core.rules import P
 from anyq.core.state import Agent, Purpose, Reservation, Shape, State
 from anyq.nodes import Amounts
 
 MAX_CANDIDATES = 256  # Nodes whose future is worked out for one reservation. Those with the most free cores.
 REVIEW_S = 60
-DRAINING_SHARE = P.get("dshare", 0.25)
+DRAINING_SHARE = 0.25
+OVERDUE_S = 48 * 3600  # However the forecasts go, a job that has waited so long is overdue.
 
 
 def hold(state: State, reservation: Reservation, now: float) -> None:
@@ -146,7 +146,8 @@ def work_out(state: State, reservation: Reservation, now: float) -> None:
     if reservation.job is not None and reservation.promised_at == math.inf:
         shape, job = reservation.shape, reservation.job
         if shape.promise is None or shape.promise[0] != job.id or reservation.purpose is Purpose.DRAIN:
-            shape.promise = (job.id, at + P.get("sl", 1) * max(at - now, now - job.submitted_at))
+            late_at = at + max(at - now, now - job.submitted_at)
+            shape.promise = (job.id, min(late_at, job.submitted_at + OVERDUE_S))
         reservation.promised_at = shape.promise[1]
 
 

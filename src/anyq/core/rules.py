@@ -7,11 +7,12 @@ from typing import Any
 from anyq.core.model import Demand
 from anyq.nodes import NodeClass
 
-P: dict[str, Any] = {}
 UNKNOWN_RUN_S = 3600
 BRIEF_S = 60
-FULL_HOUR_DELAY_S = P.get("A", 60) * 3600  # For a task that takes all the cores for an hour.
-MAX_DELAY_S = P.get("cap", 150_000)
+RUNS_USED = 3
+OVERRUN = 3  # A task that has outlasted all like it is expected to take this many times as long as it has.
+FULL_HOUR_DELAY_S = 40 * 3600  # For a task that takes all the cores for an hour.
+MAX_DELAY_S = 36 * 3600
 
 
 class Rules:
@@ -30,11 +31,11 @@ class Rules:
     def run_s(self, job: Demand, past: Sequence[float], elapsed_s: float) -> float:
         """How long a task that has run for `elapsed_s` is expected to take in all."""
         limit_s = job.request.get("time_s")
-        longer = [each for each in past if each > elapsed_s][-P.get("m", 3) :]
+        longer = [each for each in past if each > elapsed_s][-RUNS_USED:]
         if longer:
             expected_s = sum(longer) / len(longer)
         elif past or not limit_s:
-            expected_s = max(P.get("grow", 3) * elapsed_s, 0 if past else UNKNOWN_RUN_S)
+            expected_s = max(OVERRUN * elapsed_s, 0 if past else UNKNOWN_RUN_S)
         else:
             expected_s = limit_s
         return min(expected_s, limit_s or math.inf)
@@ -44,25 +45,17 @@ class Rules:
 
         A wrong guess costs little while the reserved job is on time, and a core that idles is lost for certain.
         """
+        limit_s = job.request.get("time_s")
         if past and not is_overdue:
-            recent = sorted(list(past)[-P.get("gm", 8) :])
-            return min(
-                recent[int(len(recent) * P.get("q", 0.25))] * P.get("fill", 1), job.request.get("time_s", math.inf)
-            )
-        if P.get("hard"):
-            return job.request.get("time_s", math.inf)
-        return min(max(past), job.request.get("time_s", math.inf)) if past else self.run_s(job, past, 0)
+            return min(*list(past)[-RUNS_USED:], limit_s or math.inf)
+        return limit_s or max(past, default=0) or self.run_s(job, past, 0)
 
     def delay_s(self, job: Demand, past: Sequence[float], width: float) -> float:
         """A job goes in line as if it had been submitted this much later. `width` is its share of the cores."""
         if not past and "time_s" not in job.request:
             return 0
-        run_s = self.run_s(job, past, 0)
-        if P.get("geo") and past:
-            recent = list(past)[-P["geo"] :]
-            run_s = min(math.prod(recent) ** (1 / len(recent)), job.request.get("time_s", math.inf))
-        area = width * max(0, run_s - BRIEF_S) / 3600
-        return min(MAX_DELAY_S, FULL_HOUR_DELAY_S * math.pow(area, P.get("al", 0.5)))
+        area = width * max(0, self.run_s(job, past, 0) - BRIEF_S) / 3600
+        return min(MAX_DELAY_S, FULL_HOUR_DELAY_S * math.sqrt(area))
 
     def may_evict(self, waiting: Demand, running: Demand) -> bool:
         """Beside the grounds that the configuration gives."""

@@ -151,9 +151,10 @@ class _Pass:
             for job, shape, at_most in turns:
                 must_wait = shape.demand.rank and (is_settling or not inventory.is_current(state, shape, 0))
                 arena.is_restless |= bool(must_wait or shape.refused)
-                if not must_wait and self._serve(job, shape, at_most):
-                    turns.another()
-                elif not state.books.terms.rules.backfills and tasks.startable(job, shape, 1):
+                last_attempt = state.counters.attempt
+                wants_another = not must_wait and self._serve(job, shape, at_most)
+                turns.taken(state.counters.attempt > last_attempt, wants_another)
+                if not wants_another and not state.books.terms.rules.backfills and tasks.startable(job, shape, 1):
                     self.openings.usable[shape.reach.rows] = False
                     self.most_free.clear()
                 if not arena.widths or state.counters.attempt >= self.last_attempt or self._is_over(arena):

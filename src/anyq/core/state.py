@@ -209,6 +209,7 @@ class Line:
 
     def __init__(self, payer: Payer, history: History) -> None:
         self.payer, self.history, self.learnt = payer, history, history.count
+        self.served_at = 0.0  # When the first in it last started a task.
         self.turns: list[Turn] = []  # A heap. An entry counts only if it is the shape's `turn`.
 
 
