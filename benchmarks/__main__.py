@@ -6,11 +6,14 @@ import sys
 from pathlib import Path
 
 import anyq
-from benchmarks import clusters, dispatch, local
+from benchmarks import clusters, dispatch, draining, local, simulation
+from benchmarks.harness import TRACES
 
 SUITES = {
     suite.__name__: suite for suite in (local.tasks, local.array, local.submit, dispatch.dispatch, dispatch.delay)
 }
+if TRACES.is_dir():
+    SUITES |= {suite.__name__: suite for suite in (simulation.traces, simulation.simulate, draining.draining)}
 if os.geteuid() == 0:  # The test bed needs root.
     SUITES |= {suite.__name__: suite for suite in (clusters.pilots, clusters.round_trip, clusters.staging)}
 

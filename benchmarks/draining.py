@@ -16,26 +16,33 @@ from benchmarks.harness import TRACES, compare
 
 HOUR, DAY = 3600, 86400
 NODES, CORES, DAYS = 40, 8, 8
-BURST_JOBS, BURST_EVERY_S = 40, DAY
-RATES = (0.25, 0.5, 1, 2, 4, 8)  # Nodes an hour.
-FARM = f'[pools.farm]\nkind = "agents"\nsimulate = {{ nodes = {NODES}, cpus = {CORES} }}\n'
+BURST_JOBS = 40
+RATES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)  # Nodes an hour.
 # As sites that run condor_defrag have it: wide jobs go first, so that they keep a node once they have it.
-FIXED_RATE_FARM = FARM + "[drain]\nmax_nodes = 0\nkeep = 0\n[groups.wide]\npriority = 1\n"
+FARM = f"""
+[pools.farm]
+kind = "agents"
+simulate = {{ nodes = {NODES}, cpus = {CORES} }}
+[groups.wide]
+priority = 1
+"""
+FIXED_RATE_FARM = FARM + "[drain]\nmax_nodes = 0\nkeep = 0\n"
 
 
-def mixed_work(records, seed, days=DAYS):
-    """One-core jobs enough to keep the farm full, and bursts of wide ones. Times, limits and users are the trace's."""
+def mixed_work(records, seed, has_limits=True):
+    """A stretch of the trace, arriving just fast enough to keep the farm full, and a daily burst of wide jobs."""
     chance, jobs, core_s = random.Random(seed), [], 0
 
     def like(record, **fields):
-        return PastJob(run_s=record.run_s, time_s=record.time_s, **{"user": record.user} | fields)
+        return PastJob(run_s=record.run_s, time_s=record.time_s if has_limits else None, **fields)
 
-    while (at := max(0, core_s / (NODES * CORES) - DAY / 2)) < days * DAY:
-        jobs.append(like(chance.choice(records), submitted_at=at))
-        core_s += min(jobs[-1].run_s, jobs[-1].time_s or np.inf)
-    for number in range(1, (days - 1) * DAY // BURST_EVERY_S):
-        at = (number + chance.random()) * BURST_EVERY_S
-        fields = {"submitted_at": at, "cpus": CORES, "user": "wide", "group": "wide"}
+    for record in records[chance.randrange(len(records) // 2) :]:
+        if (at := max(0, core_s / (NODES * CORES) - DAY / 2)) > DAYS * DAY:
+            break
+        jobs.append(like(record, submitted_at=at, user=record.user))
+        core_s += record.run_s
+    for day in range(1, DAYS - 1):
+        fields = {"submitted_at": (day + chance.random()) * DAY, "cpus": CORES, "user": "wide", "group": "wide"}
         jobs += [like(chance.choice(records), **fields) for _ in range(BURST_JOBS)]
     return Workload(format="anyq", jobs=sorted(jobs, key=lambda job: job.submitted_at))
 
@@ -47,12 +54,14 @@ class Farm(Simulation):
             super().__init__(scenario.of_file(file.name), workload)
 
     def figures(self):
-        """The wide jobs' mean wait in hours, and all idle core-hours until the last submission."""
+        """The wide jobs' mean wait in hours, and the core-hours that were idle while a one-core job waited."""
         wait_s = self.run().by_size["5-8"].mean_wait_s
-        _, started, ended, _, cpus, *_ = np.array(self.tally.runs).T
-        span_s = self.workload.jobs[-1].submitted_at
-        busy_core_s = (cpus * (ended.clip(max=START + span_s) - started.clip(max=START + span_s))).sum()
-        return wait_s / HOUR, (NODES * CORES * span_s - busy_core_s) / HOUR
+        submitted, started, ended, _, cpus, *_ = np.array(self.tally.runs).T
+        is_narrow, nothing = (cpus == 1).astype(int), np.zeros(len(cpus))
+        order = (moments := np.concatenate([submitted, started, ended])).argsort()
+        waiting = np.concatenate([is_narrow, -is_narrow, nothing])[order].cumsum()
+        idle = NODES * CORES - np.concatenate([nothing, cpus, -cpus])[order].cumsum()
+        return wait_s / HOUR, ((idle * (waiting > 0))[:-1] * np.diff(moments[order])).sum() / HOUR
 
 
 class FixedRate(Farm):
@@ -74,7 +83,7 @@ class FixedRate(Farm):
             pool, node = key = min(work_s, key=work_s.get)
             self.draining.append(key)
             drains.order(self.state, [Drain(pool=pool, node=node, ordered_at=now, begins_at=now)], [], now)
-        if self.state.jobs:
+        if now - START < self.workload.jobs[-1].submitted_at or any(job.cpus > 1 for job in self.past_jobs.values()):
             self.clock.at(now + self.every_s, self.drain_one)
 
     def cycle(self):
@@ -85,7 +94,7 @@ class FixedRate(Farm):
 
 
 def least_idle(points, wait_h):
-    """Of the fixed rates, and those between them, for a wait no longer than this. If none gets there, of the nearest."""
+    """Of the fixed rates, and those between them, for a wait no longer than this. Failing that, of the nearest."""
     waits, idles = np.array(points).T
     steps = np.linspace(0, len(points) - 1, 1000)
     waits, idles = (np.interp(steps, range(len(points)), each) for each in (waits, idles))
@@ -97,9 +106,13 @@ def draining(rounds):
     records = traces.read(str(TRACES / "LCG-2005.swf.gz")).jobs
     for seed in range(rounds):
         work = mixed_work(records, seed)
-        figures = {"anyq": Farm(FARM, work).figures()}
-        figures |= {f"{rate} nodes an hour": FixedRate(work, rate).figures() for rate in RATES}
-        for name, (wait_h, idle) in figures.items():
-            print(f"  seed {seed}, {name:24}{wait_h:8.1f} h{idle:12,.0f}", flush=True)
-        (wait_h, idle), *others = figures.values()
-        compare("idle, against the best fixed rate for that wait", idle / least_idle(others, wait_h), "0.5 at most")
+        fixed = {f"{24 * rate:g} nodes a day": FixedRate(work, rate).figures() for rate in RATES}
+        ours = {
+            "anyq": Farm(FARM, work).figures(),
+            "anyq, with no limits stated": Farm(FARM, mixed_work(records, seed, has_limits=False)).figures(),
+        }
+        for name, (wait_h, idle) in (fixed | ours).items():
+            print(f"  seed {seed}, {name:30}{wait_h:8.1f} h{idle:12,.0f}", flush=True)
+        for name, (wait_h, idle) in ours.items():
+            ratio = idle / least_idle(list(fixed.values()), wait_h)
+            compare(f"{name}: idle, against the best fixed rate for that wait", ratio, "0.5 at most")

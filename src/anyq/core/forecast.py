@@ -25,11 +25,20 @@ def learn(state: State, shape: Shape, run_s: float) -> None:
     for history in shape.histories or histories(state, shape):
         history.runs.append(run_s)
         history.count += 1
+        while history.peaks and history.peaks[-1] <= run_s:
+            history.peaks.pop()
+        history.peaks.append(run_s)
 
 
 def past(state: State, shape: Shape) -> Sequence[float]:
     own, alike, _ = shape.histories or histories(state, shape)
     return own.runs or alike.runs
+
+
+def longest(state: State, shape: Shape) -> Sequence[float]:
+    """The longest run that is remembered, if there is any."""
+    own, alike, _ = histories(state, shape)
+    return list(islice(own.peaks or alike.peaks, 1))
 
 
 def loose_past(state: State, shape: Shape) -> Sequence[float]:
@@ -52,7 +61,11 @@ def end_at(state: State, attempt: Attempt, now: float) -> float:
     if attempt.stop in (Stop.EVICT, Stop.CANCEL):
         return now
     shape, ran_s = state.shapes[attempt.shape], attempt.ran_s(now)
-    return now + max(0, state.books.terms.rules.run_s(shape.demand, past(state, shape), ran_s) - ran_s)
+    own, alike, _ = histories(state, shape)
+    runs = own.runs or alike.runs
+    if runs and max(runs) <= ran_s:  # Long tasks are few among those that end, and many among those that run.
+        runs = own.peaks or alike.peaks
+    return now + max(0, state.books.terms.rules.run_s(shape.demand, runs, ran_s) - ran_s)
 
 
 def occupants(agent: Agent) -> Iterator[tuple[Attempt | None, Amounts]]:

@@ -146,7 +146,7 @@ def work_out(state: State, reservation: Reservation, now: float) -> None:
     if reservation.job is not None and reservation.promised_at == math.inf:
         shape, job = reservation.shape, reservation.job
         if shape.promise is None or shape.promise[0] != job.id or reservation.purpose is Purpose.DRAIN:
-            late_at = at + max(at - now, now - job.submitted_at)
+            late_at = at if reservation.purpose is Purpose.DRAIN else at + max(at - now, now - job.submitted_at)
             shape.promise = (job.id, min(late_at, job.submitted_at + OVERDUE_S))
         reservation.promised_at = shape.promise[1]
 
@@ -181,6 +181,9 @@ def _is_timely(state: State, reservation: Reservation, job: Job, shape: Shape, n
         return True
     if reservation.due_back_at < math.inf and not state.books.payer(shape.demand).group.entitled(shape.load):
         return False
+    if reservation.purpose is Purpose.DRAIN:  # One wrong guess would undo all the draining so far.
+        needs_s = terms.rules.gap_s(shape.demand, forecast.longest(state, shape), False)
+        return needs_s <= min(reservation.at, reservation.promised_at) - now
     is_overdue = now >= reservation.promised_at
     gap_s = reservation.at - now if is_overdue else min(reservation.at, reservation.promised_at) - now
     return terms.rules.gap_s(shape.demand, forecast.past(state, shape), is_overdue) <= gap_s < math.inf

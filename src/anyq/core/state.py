@@ -54,6 +54,7 @@ class History:
 
     def __init__(self) -> None:
         self.runs: deque[float] = deque(maxlen=RUNS_KEPT)
+        self.peaks: deque[float] = deque(maxlen=2 * RUNS_KEPT)  # Those that no later one has matched.
         self.count = 0
 
 

@@ -9,7 +9,7 @@ from anyq.core.accounts import CPUS
 from anyq.core.capacity import Numbers, bits_of
 from anyq.core.model import Job, Stop
 from anyq.core.openings import Openings
-from anyq.core.state import Purpose, Reservation, Shape
+from anyq.core.state import Purpose, Reach, Reservation, Shape
 
 MAX_PREEMPTIONS = 500  # Tasks that room is made for in one pass.
 
@@ -20,6 +20,7 @@ class Waiting:
         self.passed_over = 0  # The rows, as bits, of the jobs that have a passing reservation.
         self.preemptions = 0
         self._searches: dict[str, tuple[int, preemption.Ways]] = {}
+        self._served: set[tuple[Reach, object]] = set()  # Sizes for which enough is being drained.
         self._fruitless: set[object] = set()
 
     def _wanted_rows(self, job: Job, shape: Shape) -> Numbers:
@@ -125,7 +126,7 @@ class Waiting:
         is_wanted = late or tasks.waiting_count(state, shape, count + 1) > count
         if is_owed:
             is_owed = state.books.payer(shape.demand).group.entitled(shape.load) > count
-        if not is_wanted or not (late or is_owed or reservations.may_drain_more(state, shape)):
+        if not is_wanted or not (late or is_owed or self._may_drain_more(shape)):
             return False
         rows = [row for row in self._candidates(job, shape) if row not in state.reserved]
         for promised_at in [each.promised_at for each in late] or [math.inf]:
@@ -137,6 +138,12 @@ class Waiting:
             reservations.work_out(state, reservation, self.now)
             reservation.review_at = max(reservation.at, self.now + reservations.REVIEW_S)
         return True
+
+    def _may_drain_more(self, shape: Shape) -> bool:
+        if (shape.reach, shape.size) not in self._served and reservations.may_drain_more(self.state, shape):
+            return True
+        self._served.add((shape.reach, shape.size))
+        return False
 
     def _hold(self, purpose: Purpose, job: Job, shape: Shape, rows: list[int], due_back_at: float) -> Reservation:
         needs = {row: fit.need_on_agent(self.state, shape, self.state.nodes[row]) for row in rows}
