@@ -20,7 +20,7 @@ DELAY_S = 0.05  # Each way.
 
 
 class SlotsThatSkipTheSpawn(slots.Slots):
-    def _continue(self, shape, gpus, at_most):
+    def _continue(self, shape, *_):
         now = time.time()
         self.ended += [
             [task.attempt, "exited", now, now + 1e-6, 0, None, None] for _, task in self.queues.pop(shape, ())
