@@ -96,6 +96,7 @@ def test_a_store_of_version_0001_opens_whole(tmp_path):
         Attempt(3, 1, 2, "s", "p", None, 2, ended_at=3, outcome=Outcome.LOST),
     ]
     assert (store.instance, store.epoch, store.counters()) == ("abc", 5, Counters(1, 4, 9))
+    job.owner = "ana"
     assert (store.unfinished_jobs(), store.spec(1)["name"], store.demand("s").group) == ([job], "old", "")
     assert (store.attempts_of(1, (0, 9), None), store.open_attempts()) == (attempts, attempts[1:2])
     assert sorted(row[:7] for row in store.usage(0, 9, by_hour=True)) == [

@@ -15,6 +15,22 @@ class InputError(AnyqError):
     http_status = 400
 
 
+class SignInError(AnyqError):
+    """The caller has not shown who they are."""
+
+    http_status = 401
+
+
+class ForbiddenError(AnyqError):
+    """The caller may not do that."""
+
+    http_status = 403
+
+
+class TooManyRequestsError(AnyqError):
+    http_status = 429
+
+
 class NotFoundError(AnyqError):
     """No such job, task or pool."""
 

@@ -6,6 +6,7 @@ from anyq.errors import InputError
 
 BEAT_S = 2  # How often the server shows other hosts that it is alive...
 DEAD_S = 20  # ...and how long after that they may take over.
+SHARED_SOCKET = "/run/anyq/server.sock"
 
 
 class Paths:

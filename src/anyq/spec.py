@@ -21,6 +21,7 @@ from typing import Literal, Required, TypedDict
 
 Template = str
 Format = Literal["command", "slurm", "htcondor"]
+Credential = Literal["kerberos", "token", "x509"]
 Condition = Literal["done", "ended", "failed", "started"]
 
 
@@ -104,6 +105,8 @@ class JobSpec(TypedDict, total=False):
     nice: bool
     preemptible: bool
     group: str
+    container: str
+    credentials: list[Credential]
     retries: int
     growth: float  # A retry gets this many times the memory or time that it ran out of.
     lease: int
@@ -141,6 +144,8 @@ class Overrides(TypedDict, total=False):
     nice: bool
     preemptible: bool
     group: str
+    container: str
+    credentials: list[Credential]
     retries: int
     growth: float
     lease: int

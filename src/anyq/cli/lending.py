@@ -1,52 +1,12 @@
-"""`anyq agent`, `token`, `login` and `lease`: getting capacity."""
+"""`anyq login` and `lease`: getting capacity."""
 
-import json
 import os
 import subprocess
-import sys
-import tempfile
 from argparse import ArgumentParser, Namespace
 
-from anyq.agent import main as agent_main
 from anyq.cli import options, text
-from anyq.cli.submitting import say
 from anyq.client.api import Client
 from anyq.errors import InputError
-
-
-def token_options(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="where to write it, as in lab.pyz")
-    parser.add_argument("--pool", metavar="NAME", help="a pool of kind agents (default: the only one)")
-
-
-def token(arguments: Namespace) -> int:
-    from anyq.server import bundle
-
-    invitation = Client().call("POST", "/invitations", {"pool": arguments.pool})
-    descriptor, partial = tempfile.mkstemp(dir=os.path.dirname(os.path.abspath(arguments.file)))
-    with open(descriptor, "wb") as file:
-        file.write(bundle.packed(json.dumps(invitation)))
-    os.replace(partial, arguments.file)
-    print(f"wrote {arguments.file}; copy it to a machine, and run `python3 {os.path.basename(arguments.file)}` there")
-    say("keep it private: whoever has it can take this pool's tasks")
-    if invitation["addresses"][0][0].startswith(("127.", "::1")):
-        say("the server listens only on this machine's loopback; set server.listen in anyq.toml for others to reach it")
-    return 0
-
-
-def agent_options(parser: ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", metavar="FILE", help="from `anyq token`; not needed beside the server")
-    parser.add_argument("--pool", metavar="NAME", help="without FILE: a pool of kind agents (default: the only one)")
-    agent_main.add_options(parser)
-
-
-def agent(arguments: Namespace) -> int:
-    if arguments.file is None:
-        return agent_main.by_hand(Client().call("POST", "/invitations", {"pool": arguments.pool}), vars(arguments))
-    os.stat(arguments.file)
-    stated = {name: getattr(arguments, name) for name in ("cpus", "memory_mib", "hours", "name", "folder")}
-    words = [f"--{name.replace('_', '-')}={value}" for name, value in stated.items() if value is not None]
-    return os.execv(sys.executable, [sys.executable, "-I", "-S", os.path.abspath(arguments.file), *words])
 
 
 def login_options(parser: ArgumentParser) -> None:

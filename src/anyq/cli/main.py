@@ -33,12 +33,12 @@ COMMANDS = {
     "drain": ("draining", "empty a node, now or for a maintenance window; with no node, list the drains"),
     "simulate": ("simulating", "try a policy on a trace of past jobs, with the real scheduler on a virtual clock"),
     "lease": ("lending", "hold an allocation in a batch pool, to submit into"),
-    "agent": ("lending", "lend this machine to a pool of kind agents"),
-    "token": ("lending", "write a one-file agent that joins a pool from any machine"),
+    "agent": ("agents", "lend this machine to a pool of kind agents"),
+    "token": ("tokens", "create, list or revoke sign-in tokens; or write a one-file agent that joins a pool"),
     "login": ("lending", "open a pool's SSH connection, when that needs a password or second factor"),
     "init": ("setup", "write a configuration for the batch systems on this host"),
-    "check": ("setup", "validate the configuration, put it in force, and run a small job in each pool"),
-    "server": ("serving", "start, stop or reload the personal server, or show its status"),
+    "check": ("checking", "validate the configuration, put it in force, and run a small job in each pool"),
+    "server": ("serving", "start, stop, reload, back up or restore the server, or show its status"),
 }
 _TAKE_A_COMMAND = ("run", "submit", "plan")
 

@@ -133,6 +133,13 @@ def add_job(parser: argparse.ArgumentParser) -> None:
         help=f"WHEN is {', '.join(_CONDITIONS)} (default done)",
     )
     add("--hold", action="store_true", default=None, help="start nothing until `anyq release`")
+    add(
+        "--credential",
+        dest="credentials",
+        action="append",
+        choices=("kerberos", "token", "x509"),
+        help="carry your ticket, bearer token or proxy",
+    )
     add("--key", help="submitting again with this key gives the same job")
     add("--output", metavar="PATTERN", help="file for standard output; %%A is the job, %%a the task's index")
     add("--error", metavar="PATTERN", help="file for standard error (default: the same)")
@@ -154,7 +161,7 @@ def overrides(arguments: argparse.Namespace) -> Overrides:
             )
     found = {
         name: given[name]
-        for name in (*_PLAIN, "account", "after", "throttle", "growth", "lease", "group", "preemptible")
+        for name in (*_PLAIN, "account", "after", "throttle", "growth", "lease", "group", "preemptible", "credentials")
         if name in given
     }
     for option, key in (("pool", "pools"), ("queue", "queues")):

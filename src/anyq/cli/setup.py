@@ -1,18 +1,13 @@
-"""`anyq init` and `check`."""
+"""`anyq init`."""
 
 import asyncio
 import contextlib
-import os
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from anyq import config
-from anyq.cli import options, text
-from anyq.cli.text import Json
-from anyq.client.api import FINAL_STATES, Client, NotRunning
+from anyq.client.api import Client, NotRunning
 from anyq.errors import AnyqError
-from anyq.formats import command_job
 from anyq.pools import registry
 from anyq.pools.runner import LocalRunner
 
@@ -41,66 +36,3 @@ def init(arguments: Namespace) -> int:
     with contextlib.suppress(NotRunning):
         client.call("POST", "/server/reload")
     return 0
-
-
-def check_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--timeout", type=options.seconds, default=120, metavar="SECONDS", help="for the jobs (default 120)"
-    )
-    options.add_json(parser)
-
-
-def check(arguments: Namespace) -> int:
-    client = Client()
-    config.read(client.paths.config)
-    pools = client.call("POST", "/server/reload")
-    deadline = time.monotonic() + arguments.timeout
-    probes = {pool["name"]: None if pool["state"] != "up" else _probe(client, pool["name"]) for pool in pools}
-    results = [_verdict(client, pool, probes[pool["name"]], deadline) for pool in pools]
-    broken = client.call("GET", "/guarantees")
-    is_good = all(result["ok"] for result in results) and not broken
-    if arguments.json:
-        text.print_json({"config": client.paths.config, "ok": is_good, "pools": results, "broken_guarantees": broken})
-    else:
-        verdict = f"promises what it cannot keep: {'; '.join(broken)}" if broken else "is valid"
-        is_there = os.path.exists(client.paths.config)
-        print(f"{client.paths.config} {verdict}" if is_there else "there is no configuration file")
-        text.print_table(
-            ("POOL", "RESULT", "DETAIL"),
-            [(each["name"], "ok" if each["ok"] else "FAILED", each["detail"]) for each in results],
-        )
-    return 0 if is_good else 1
-
-
-def _probe(client: Client, pool: str) -> Json:
-    wishes = {"name": "anyq-check", "pools": [pool], "key": os.urandom(12).hex()}
-    wishes |= {"inputs": [os.path.join(client.paths.state, "heartbeat")]}  # Staged, so that any pool can take it.
-    spec, _ = command_job(["/bin/sh", "-c", 'echo "$ANYQ_POOL"'], wishes, client.paths.state, os.environ)  # type: ignore[arg-type]
-    receipt: Json = client.call("POST", "/checks", spec)
-    return receipt
-
-
-def _verdict(client: Client, pool: Json, receipt: Json | None, deadline: float) -> Json:
-    result = {"name": pool["name"], "ok": False, "detail": pool["reason"]}
-    if receipt is None:
-        return result
-    job = receipt["id"]
-    if len(pool["drained"]) == pool["nodes"] and (pool["nodes"] or pool["kind"] == "agents"):
-        client.act("cancel", job)
-        cause = "all its nodes are drained" if pool["nodes"] else "no agent is connected"
-        return result | {"ok": True, "detail": f"not tried, since {cause}"}
-    status = client.status(job)
-    while receipt["can_run"] and status["state"] not in (*FINAL_STATES, "held") and time.monotonic() < deadline:
-        status = client.status(job, wait_s=0.5)
-    if status["state"] == "done":
-        attempt = status["attempt"]
-        if os.path.isfile(attempt["stdout"]) and Path(attempt["stdout"]).read_text() == f"{pool['name']}\n":
-            took = f"ran on {attempt['node']} after {max(0, attempt['started_at'] - status['submitted_at']):.1f} s"
-            return result | {"ok": True, "detail": took}
-        return result | {"detail": f"it ran, but its output did not reach {attempt['stdout']}"}
-    why = client.call("GET", f"/jobs/{job}/why")
-    client.act("cancel", job)
-    ours = [each["reason"] for each in why["pools"] if each["name"] == pool["name"]]
-    if not receipt["can_run"]:
-        return result | {"detail": f"it does not take a job of one core: {ours[0]}"}
-    return result | {"detail": " ".join([*why["reasons"], *(f"It has not started: {each}." for each in ours)])}

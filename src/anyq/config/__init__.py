@@ -2,9 +2,10 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from anyq.config.policy import (
     DrainConfig,
@@ -17,16 +18,15 @@ from anyq.config.policy import (
     read_users,
 )
 from anyq.config.pools import AgentsConfig, BatchConfig, LocalConfig, MachineConfig, PoolConfig, for_systems, read_pool
+from anyq.config.routes import Habit, RouteConfig, read_routes
+from anyq.config.server import ServerConfig
+from anyq.config.signin import SignInConfig
+from anyq.config.upkeep import UpkeepConfig
 from anyq.config.values import convert
 from anyq.errors import InputError
 from anyq.nodes import Ad
 
 __all__ = ["AgentsConfig", "BatchConfig", "Config", "LocalConfig", "MachineConfig", "PoolConfig", "for_systems", "read"]
-
-
-class ServerConfig(Struct, forbid_unknown_fields=True):
-    listen: Annotated[str, Meta(pattern=r"^([^:\s]+|\[[0-9a-fA-F:]+\](?=:))(:[0-9]{1,5})?\Z")] | None = None
-    logout_ends_processes: bool | None = None
 
 
 class Config(Struct):
@@ -38,6 +38,10 @@ class Config(Struct):
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     preemption: PreemptionConfig = field(default_factory=PreemptionConfig)
     drain: DrainConfig = field(default_factory=DrainConfig)
+    routes: dict[str, RouteConfig] = {}
+    habits: list[Habit] = []
+    signin: SignInConfig = field(default_factory=SignInConfig)
+    upkeep: UpkeepConfig = field(default_factory=UpkeepConfig)
 
     def expressions(self) -> Ad:
         """Every expression that the site wrote, by key."""
@@ -58,6 +62,10 @@ class _File(Struct, forbid_unknown_fields=True):
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     preemption: PreemptionConfig = field(default_factory=PreemptionConfig)
     drain: DrainConfig = field(default_factory=DrainConfig)
+    routes: dict[str, Any] = {}
+    habits: list[Habit] = []
+    signin: SignInConfig = field(default_factory=SignInConfig)
+    upkeep: UpkeepConfig = field(default_factory=UpkeepConfig)
 
 
 def read(path: str) -> Config:
@@ -67,9 +75,8 @@ def read(path: str) -> Config:
         pools = {name: read_pool(name, table) for name, table in file.pools.items()}
         users = read_users(file.users)
         queues = {name: convert(table, QueueConfig, f"queues.{name}") for name, table in file.queues.items()}
-        return Config(
-            pools, file.server, read_groups(file.groups), users, queues, file.policy, file.preemption, file.drain
-        )
+        tables: dict[str, Any] = {"pools": pools, "groups": read_groups(file.groups), "users": users, "queues": queues}
+        return Config(**asdict(file) | tables | {"routes": read_routes(file.routes)})
     except FileNotFoundError:
         return Config({})
     except OSError as error:

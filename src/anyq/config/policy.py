@@ -47,6 +47,7 @@ class GroupConfig(UserConfig, kw_only=True):
 
     allocation: Allocation = field(default_factory=Allocation)
     users: list[str | int] | None = None
+    managers: list[str] = []
     accounts: dict[str, str] = {}
     reclaim: Seconds | None = None
     whole_node_evicts: Literal["nothing", "other groups", "everything"] = "nothing"

@@ -48,6 +48,7 @@ class PoolConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     simulate: Simulated | None = None
     requirements: str | None = None
     software: list[str] = []
+    containers: list[Literal["podman", "docker", "apptainer"]] | None = None
     disconnect_grace: Seconds | None = None
 
     @property
@@ -115,6 +116,9 @@ class BatchConfig(PoolConfig, kw_only=True):
     folder: str = "~/.anyq"
     shares_software: bool = False
     relay_listen: str | None = None
+    deputy: str | None = None
+    resource_names: dict[Name, Name] = {}
+    memory_unit: Literal["KB", "MB", "GB", "TB"] | None = None
 
     @property
     def is_away(self) -> bool:

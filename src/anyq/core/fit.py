@@ -57,7 +57,7 @@ def may_use_pilots(demand: Demand) -> bool:
 def charge_of(demand: Demand, terms: PoolTerms) -> str:
     """Tasks share a pilot only if the pool would charge and treat them alike."""
     native = (terms.account_for(demand), demand.native.get(terms.kind, []))
-    return repr((demand.group, demand.owner, demand.queue, *native))
+    return repr((demand.group, demand.owner, demand.checker, demand.queue, demand.route, *native))
 
 
 def pool_obstacle(shape: Shape, pool: Pool) -> Obstacle | None:

@@ -57,6 +57,15 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
     queue: str | None = None  # The one of `queues` that the configuration has.
     nice: bool = False
     preemptible: bool = False
+    checker: str = ""  # If it is a job of `anyq check`: who ran that.
+    organisation: str = ""  # These two are verified, by the way in which its owner signed in.
+    memberships: list[str] = []
+    route: str | None = None
+    container: str | None = None  # The image.
+
+    @property
+    def runs_as(self) -> str:
+        return self.checker or self.owner
 
     def text(self) -> str:
         return msgspec.json.encode(self, order="deterministic").decode()
@@ -119,6 +128,9 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     serial: int  # How many tasks were submitted before it. Imitated ids follow from this.
     parts: list[tuple[int, str]]  # Where each run of like tasks stops, and its shape.
     submitted_at: float
+    owner: str = ""
+    group: str = ""
+    credentials: list[str] = []  # The kinds that it carries.
     started_at: float | None = None
     ended_at: float | None = None
     revision: int = 0
@@ -219,6 +231,8 @@ class End(Struct, array_like=True, gc=False):
     exit_code: int | None = None  # 128 plus the signal, if one ended it.
     signal: int | None = None
     detail: str | None = None
+    cpu_s: float | None = None  # Measured, over all its processes.
+    peak_mib: float | None = None
 
 
 class Attempt(Struct, gc=False):
@@ -243,6 +257,8 @@ class Attempt(Struct, gc=False):
     suspended_at: float | None = None
     suspended_s: float = 0  # Before that.
     nodes: str | None = None  # If it has several or whole ones: `holding` as JSON.
+    cpu_s: float | None = None
+    peak_mib: float | None = None
 
     def holding(self) -> dict[str, Amounts]:
         """What it holds, by node."""

@@ -76,6 +76,7 @@ def request(state: State, pool: Pool, demand: Demand, count: int, pilot: Pilot, 
     name = f"anyq-{'pilot' if pilot.origin else 'lease'}-{number}"
     job = Job(id=-number, serial=-1, name=name, parts=[(count, shape.key)], submitted_at=now, nice=demand.nice)
     job.priority = 2**32 - number  # Before any user's job, and oldest first.
+    job.owner, job.group = demand.runs_as, demand.group
     job.pilot, job.queued = pilot, {shape.key: [0, count]}
     state.jobs[job.id] = pool.pilots[job.id] = job
     inventory.forget_refusals(state, shape)

@@ -276,6 +276,10 @@ def _for_pilot(origin: Demand, pool: Pool, kind: NodeClass, request: Request) ->
     return replace(
         wishes,
         owner=origin.owner,
+        checker=origin.checker,
+        organisation=origin.organisation,
+        memberships=origin.memberships,
+        route=origin.route,
         group=origin.group,
         queue=origin.queue,
         nice=origin.nice,

@@ -149,6 +149,7 @@ def finish(state: State, attempt: Attempt, end: End, now: float) -> Job:
     job.running -= 1
     attempt.ended_at, attempt.outcome = end.ended_at or now, end.outcome
     attempt.exit_code, attempt.signal = end.exit_code, end.signal
+    attempt.cpu_s, attempt.peak_mib = end.cpu_s, end.peak_mib
     attempt.detail = attempt.detail or end.detail if end.outcome is Outcome.EVICTED else end.detail
     state.outbox.attempts[attempt.id] = attempt
     shape, run_s = state.shapes[attempt.shape], attempt.ran_s(now)

@@ -28,7 +28,7 @@ _JOB_KEYS: tuple[str, ...] = (
     "queues",
     "account",
 )
-_JOB_KEYS += ("growth", "lease", "group", "preemptible")
+_JOB_KEYS += ("growth", "lease", "group", "preemptible", "credentials")
 _REQUEST_ATTRIBUTES = {
     "cpus": "requestcpus",
     "memory_mib": "requestmemory",

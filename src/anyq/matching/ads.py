@@ -1,14 +1,11 @@
 """The standard attributes of job and node ads. docs/matching.md lists them."""
 
-import os
-import pwd
-
 from anyq.adtext import quote
 from anyq.core.model import Demand, host_name
 from anyq.matching.clauses import reads
 from anyq.nodes import Ad, NodeClass
 
-CHECKER = "(check)"  # Owns the jobs of `anyq check`. To a node they are the server's user's.
+CHECKER = "(check)"  # Owns the jobs of `anyq check`. To a node they are those of whoever ran it.
 _CAPACITY_NAMES = {"cpus": ("Cpus", 1), "memory_mib": ("Memory", 1), "disk_mib": ("Disk", 1024), "gpus": ("GPUs", 1)}
 
 
@@ -25,12 +22,15 @@ def both(*expressions: str | None) -> str:
 def job_ad(demand: Demand) -> Ad:
     request = demand.request
     standard = {
-        "Owner": quote(pwd.getpwuid(os.geteuid()).pw_name if demand.owner == CHECKER else demand.owner),
+        "Owner": quote(demand.runs_as),
         "MyType": '"Job"',
         "JobUniverse": "5",
         "RequestNodes": str(request.get("nodes", 1)),
         "AnyqGroup": quote(demand.group),
         "AnyqQueue": quote(demand.queue or next(iter(demand.queues), "")),
+        "AnyqRoute": quote(demand.route or ""),
+        "AnyqOrganisation": quote(demand.organisation),
+        "AnyqMemberships": "{" + ", ".join(map(quote, demand.memberships)) + "}",
         "AnyqPreemptible": str(demand.preemptible).lower(),
         "NiceUser": str(demand.nice).lower(),
         "RequestWholeNode": str(request.get("whole_node", False)).lower(),

@@ -81,7 +81,7 @@ def for_check(config: Config, demand: Demand) -> Demand:
     reclaims = [config.policy.reclaim, *(each.reclaim for each in config.groups.values())]
     time_s = min(CHECK_TIME_S, *(max(1, int(each or CHECK_TIME_S)) for each in reclaims))
     account = getattr(config.pools[pool], "account", None) or next(filter(None, accounts), None)
-    return replace(demand, owner=CHECKER, account=account, request={"time_s": time_s})
+    return replace(demand, owner=CHECKER, checker=demand.owner, account=account, request={"time_s": time_s})
 
 
 def _limits(config: Config, user: str, group: str, queue: str | None) -> list[tuple[str, Limits]]:

@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 from anyq.adtext import quote
-from anyq.config import BatchConfig, MachineConfig
+from anyq.agent.recipe import Json
+from anyq.config import BatchConfig, MachineConfig, PoolConfig
 from anyq.core import fit, lanes
 from anyq.core.model import Demand, Job, host_name
 from anyq.core.state import Pool, State
@@ -21,6 +22,8 @@ class Facts(Struct):
     gpu_models: list[str]
     depot: str | None = None  # Of an agent that was started by hand on another host.
     stated: dict[str, int] = {}  # On its command line.
+    containers: list[str] = []  # The runtimes that work there.
+    user: str | None = None  # That it runs as.
 
 
 class Hello(Struct):
@@ -32,6 +35,11 @@ class Hello(Struct):
     facts: Facts
     sequence: int
     holdings: lanes.Holdings
+
+
+def terms(config: PoolConfig) -> Json:
+    """What the pool's configuration asks of its agents."""
+    return {}
 
 
 def machine(hello: Hello, config: MachineConfig) -> tuple[NodeClass, list[str]]:
@@ -86,6 +94,7 @@ def in_pilot(
 def _platform(facts: Facts) -> Ad:
     model_words = [word for model in facts.gpu_models for word in model.lower().replace("-", " ").split()]
     ad = {"Arch": quote(facts.arch), "OpSys": '"LINUX"', "GPUTypes": quote(",".join(model_words))}
+    ad["ContainerRuntimes"] = quote(",".join(facts.containers))
     major = facts.release.get("VERSION_ID", "").partition(".")[0]
     if not major.isdigit() or "ID" not in facts.release:
         return ad

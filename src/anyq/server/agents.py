@@ -155,7 +155,11 @@ class Agents:
         if isinstance(config, AgentsConfig) and hello.facts.depot:
             place = Afar(lambda: self._open_depot(key), DEPOT_TIMEOUT_S, folder=hello.facts.depot)
             courier = Courier(engine, place, not config.shares_software, self.site.sharing_changed)
-        welcome = {"gpus": gpus, "grace_s": config.disconnect_grace if caller else None}
+        welcome = {
+            "gpus": gpus,
+            "grace_s": config.disconnect_grace if caller else None,
+            "terms": admission.terms(config),
+        }
         connection = Connection(engine, key, hello.pid, writer, welcome, courier)
         connection.on_confirmable = lambda: self._confirm(key)
         with engine.changing() as state:

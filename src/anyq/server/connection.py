@@ -91,7 +91,11 @@ class Connection:
 
         def send() -> None:
             self.write(
-                {name: value for name, value in message.items() if name in ("received", "confirmed", "gpus", "grace_s")}
+                {
+                    name: value
+                    for name, value in message.items()
+                    if name in ("received", "confirmed", "gpus", "grace_s", "terms")
+                }
             )
             if orders is not None:
                 self._outgoing.put_nowait((message, groups))

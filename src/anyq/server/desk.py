@@ -42,7 +42,7 @@ _JOB_WIDE: tuple[str, ...] = (
     "software_here",
     "native",
 )
-_JOB_WIDE += ("lease", "growth", "group", "nice", "preemptible")
+_JOB_WIDE += ("lease", "growth", "group", "nice", "preemptible", "container")
 _SETTINGS = ("priority", "nice", "throttle", "retries", "rerunnable")
 
 
@@ -51,6 +51,10 @@ class Shaped(msgspec.Struct):
 
     parts: list[tuple[int, str]]
     shapes: dict[str, Shape]
+
+    @property
+    def first(self) -> Shape:
+        return self.shapes[self.parts[0][1]]
 
 
 class Desk:
@@ -173,6 +177,7 @@ class Desk:
         parents = {number: engine.job(number) for number, _ in after}
         settings = {each: value for each, value in spec.items() if each in (*_SETTINGS, "begin_at")}
         job = Job(id=0, serial=0, name=name, parts=shaped.parts, submitted_at=time.time(), after=after, **settings)  # type: ignore[arg-type]
+        job.owner, job.group = shaped.first.demand.runs_as, shaped.first.demand.group
         job.on_hold = spec.get("hold", False)
         with engine.changing() as state:
             self._admit(shaped)

@@ -24,6 +24,7 @@ TICK_S = 0.5
 RUNS_RECALLED = 5000
 MAX_COOKBOOKS = 2000
 PAUSE_AFTER_FAILURE_S = 1.0
+_LIMITS = ("time_s", "cpu_time_s", "cpus", "memory_mib", "nodes", "whole_node")
 
 log = logging.getLogger("anyq")
 
@@ -42,6 +43,7 @@ class Engine:
     def __init__(self, paths: Paths, store: Store, is_owner: Callable[[], bool]) -> None:
         self.paths, self.store, self._is_owner = paths, store, is_owner
         self.state = State()
+        self.is_shared = False
         self.batch = Batch()
         self.keys: dict[str, int] = {}  # Idempotency keys that are not in the store yet.
         self.outlets: list[Outlet] = []
@@ -114,12 +116,14 @@ class Engine:
     def recipe_and_task(self, attempt: Attempt) -> tuple[Json, Task]:
         """With the attempt's own limits, which may have grown."""
         recipe, task = self.cookbook(self.job(attempt.job)).for_attempt(attempt, self.forwarded_to(attempt))
-        request = self.shape(attempt.shape).demand.request
+        demand = self.shape(attempt.shape).demand
+        request = demand.request
+        recipe |= {"user": demand.runs_as, "is_shared": self.is_shared, "container": demand.container}
         if attempt.nodes and len(holding := attempt.holding()) > 1:
             ranks = request.get("ranks")
             per_rank = max(1, request.get("cpus", 1) // ranks) if ranks else 1
             recipe["hosts"] = [(host_name(name), need["cpus"] // per_rank) for name, need in holding.items()]
-        return recipe | {name: value for name, value in request.items() if name in ("time_s", "cpu_time_s")}, task
+        return recipe | {name: value for name, value in request.items() if name in _LIMITS}, task
 
     def recently_ended(self, job: int, position: int) -> list[Attempt]:
         """Whoever waits for a task asks about it just after its commit."""

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import URL, Connection, Executable, Table, bindparam, create_engine, event, func, select
+from sqlalchemy import URL, Connection, Executable, Table, bindparam, create_engine, event, func, or_, select
 from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.sql.elements import ClauseElement
 
@@ -66,7 +66,10 @@ class Batch(Struct):
         self.specs.append((job, spec.get("key"), environment, json.dumps({**spec, "environment": {}})))
 
     def add_outbox(self, outbox: Outbox, counters: Counters) -> None:
-        self.jobs = [(job.id, job.serial, job.state, msgspec.json.encode(job).decode()) for job in outbox.jobs.values()]
+        self.jobs = [
+            (job.id, job.serial, job.state, msgspec.json.encode(job).decode(), job.owner, job.group)
+            for job in outbox.jobs.values()
+        ]
         self.attempts = list(map(msgspec.structs.astuple, outbox.attempts.values()))
         self.dropped = [(number,) for number in outbox.dropped]
         self.blobs |= outbox.demands
@@ -163,11 +166,14 @@ class Store:
         record = self._value(self._job, number)
         return _decode_job(record) if record else None
 
-    def jobs(self, states: Collection[str], limit: int | None = None) -> list[Job]:
-        """Users' jobs: the newest `limit`, oldest first."""
-        query = (
-            select(jobs.c.record).where(jobs.c.state.in_(states), jobs.c.id > 0).order_by(jobs.c.id.desc()).limit(limit)
-        )
+    def jobs(
+        self, states: Collection[str], limit: int | None = None, owner: str | None = None, groups: Collection[str] = ()
+    ) -> list[Job]:
+        """Users' jobs: the newest `limit`, oldest first. With `owner`, only that user's and those of `groups`."""
+        query = select(jobs.c.record).where(jobs.c.state.in_(states), jobs.c.id > 0)
+        if owner is not None:
+            query = query.where(or_(jobs.c.owner == owner, *[jobs.c.group_name.in_(groups)] * bool(groups)))
+        query = query.order_by(jobs.c.id.desc()).limit(limit)
         return [_decode_job(row[0]) for row in reversed(self._rows(query))]
 
     def unfinished_jobs(self) -> list[Job]:

@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text, text
 
-VERSION = "0002"
+VERSION = "0003"
 
 Id = BigInteger().with_variant(Integer, "sqlite")  # Only INTEGER makes a key SQLite's row id.
 metadata = MetaData()
@@ -25,6 +25,9 @@ jobs = Table(
     Column("serial", BigInteger, nullable=False),
     Column("state", Text, nullable=False),
     Column("record", Text, nullable=False),  # core.model.Job
+    Column("owner", Text, nullable=False, server_default=""),
+    Column("group_name", Text, nullable=False, server_default=""),
+    Index("jobs_by_owner", "owner", "id"),
     Index("jobs_by_state", "state", "id"),
     Index("jobs_by_serial", "serial"),
 )
@@ -63,6 +66,8 @@ attempts = Table(
     Column("suspended_at", Double),
     Column("suspended_s", Double, nullable=False, server_default="0"),
     Column("nodes", Text),
+    Column("cpu_s", Double),
+    Column("peak_mib", Double),
     Index("attempts_by_task", "job", "position"),
     Index("attempts_open", "id", sqlite_where=text("outcome IS NULL"), postgresql_where=text("outcome IS NULL")),
 )
