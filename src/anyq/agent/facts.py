@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import pwd
 import shutil
 import subprocess
 import tempfile
 
+from anyq.agent import runtimes
 from anyq.agent.recipe import Json
 
 
@@ -23,7 +25,16 @@ def describe() -> Json:
         "disk_mib": shutil.disk_usage(tempfile.gettempdir()).free // 2**30 * 1024,
         "gpus": gpus,
         "gpu_models": _gpu_models() if gpus else [],
+        "user": _user(),
+        "containers": list(runtimes.installed()),
     }
+
+
+def _user() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
 
 
 def _release() -> dict[str, str]:

@@ -105,21 +105,25 @@ class Launcher:
         environment[b"ANYQ_ATTEMPT"] = marker(site.instance, task.attempt)
         if gpus is not None:
             environment[b"CUDA_VISIBLE_DEVICES"] = environment[b"ANYQ_GPUS"] = gpus.encode()
+        for name, value in recipe.get("variables", {}).items():
+            environment[os.fsencode(name)] = os.fsencode(value)
         return self._spawn(argv, environment, actions)
 
     def _streams(self, command: Json, values: Json, opened: list[int]) -> list[tuple[int, ...]]:
         """Ours are all /dev/null, so only the others need an action."""
         actions: list[tuple[int, ...]] = []
         outputs: dict[str, int] = {}
+        logs = self.recipe["logs"]
         for number, stream in ((2, "stderr"), (1, "stdout"), (0, "stdin")):
             path = stream_path(command, stream, values) if stream in command else os.devnull
             if path == os.devnull:
                 continue
+            is_log = bool(number and logs and path.startswith(logs + "/"))
             if number == 0 or path not in outputs:
                 writing = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if command.get("append") else os.O_TRUNC)
-                outputs[path] = _open(path, writing if number else os.O_RDONLY)
+                outputs[path] = _open(path, writing if number else os.O_RDONLY, logs if is_log else None)
                 opened.append(outputs[path])
-            if number and path.startswith(self.recipe["logs"] + "/") and self.recipe["logs"]:
+            if is_log:
                 self.default_logs.append(path)
             if number == 2:
                 self.stderr = path
@@ -182,13 +186,15 @@ def _encoded(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
-def _open(path: str, flags: int) -> int:
+def _open(path: str, flags: int, private_folder: str | None = None) -> int:
     """Open without waiting for the other end of a named pipe, and make the folders of a new file."""
     try:
         descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
     except FileNotFoundError:
         if not flags & os.O_CREAT:
             raise
+        if private_folder:
+            os.makedirs(private_folder, 0o700, exist_ok=True)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
     os.set_blocking(descriptor, True)

@@ -62,7 +62,7 @@ class Scratch:
     def keep(self) -> str:
         """Beside the job's logs if it can be, since a batch system empties its temporary folders."""
         try:
-            os.makedirs(self.routes.logs, exist_ok=True)
+            os.makedirs(self.routes.logs, 0o700, exist_ok=True)
             return str(shutil.move(self.folder, self.routes.logs))
         except OSError:
             return self.folder
