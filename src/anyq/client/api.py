@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import json
 import os
+import time
 
 from anyq.agent import dial
 from anyq.client.http import Connection
-from anyq.errors import AnyqError, InputError, NotFoundError, UnavailableError
+from anyq.client.named import NamedServer, named_server
+from anyq.errors import (
+    AnyqError,
+    ForbiddenError,
+    InputError,
+    NotFoundError,
+    SignInError,
+    TooManyRequestsError,
+    UnavailableError,
+)
 from anyq.limits import MAX_REQUEST_BYTES
 from anyq.paths import Paths
 
@@ -22,13 +32,20 @@ if TYPE_CHECKING:
 ANSWER_TIMEOUT_S = 300
 LONGEST_WAIT_S = 60
 MAX_TRIES = 8
+LONGEST_PAUSE_S = 30
+RESTART_S = 60  # How long a command that is under way waits for a shared server to come back.
 FINAL_STATES = ("done", "failed", "cancelled")
-_ERRORS = {error.http_status: error for error in (InputError, NotFoundError, UnavailableError)}
+_ERRORS = {
+    error.http_status: error
+    for error in (InputError, SignInError, ForbiddenError, NotFoundError, TooManyRequestsError, UnavailableError)
+}
 
 
 class NotRunning(UnavailableError):
-    def __init__(self) -> None:
-        super().__init__("the server is stopped; jobs that are running go on, and any anyq command starts it again")
+    def __init__(
+        self, message: str = "the server is stopped; jobs that are running go on, and any anyq command starts it again"
+    ) -> None:
+        super().__init__(message)
 
 
 def connect(paths: Paths) -> Connection:
@@ -43,9 +60,10 @@ def connect(paths: Paths) -> Connection:
 
 class Client:
     def __init__(self, may_start: bool = True) -> None:
-        if os.environ.get("ANYQ_SERVER"):
-            raise InputError("ANYQ_SERVER is set, but this release has personal servers only; unset it")
         self.paths = Paths()
+        self._named = named_server(self.paths)
+        self.is_named = self._named is not None  # It is not the personal server, and `paths` are not its own.
+        self.is_remote = self._named is not None and self._named.is_remote
         self._may_start = may_start
         self._connection: Connection | None = None
         self._was_connected = False
@@ -55,7 +73,20 @@ class Client:
             self._connection.close()
             self._connection = None
 
+    def _reach(self, server: NamedServer) -> Connection:
+        deadline = time.monotonic() + RESTART_S * (self._was_connected and self._may_start)
+        while True:
+            try:
+                return server.connect()
+            except OSError as error:
+                if time.monotonic() >= deadline:
+                    problem = error.strerror or error
+                    raise NotRunning(f"cannot reach the shared server at {server.address}: {problem}") from error
+            time.sleep(0.5)
+
     def _connect(self) -> Connection:
+        if self._named:
+            return self._reach(self._named)
         try:
             return connect(self.paths)
         except PermissionError as error:
@@ -70,7 +101,7 @@ class Client:
         return start_server(self.paths)
 
     def call(self, method: str, path: str, body: object = None, **query: object) -> Any:
-        """Try again if the server goes away, since every route is safe to repeat."""
+        """If the server finds us too quick, slow down."""
         target = (
             path
             + "?"
@@ -84,20 +115,37 @@ class Client:
         content = b"" if body is None else json.dumps(body).encode()
         if len(content) > MAX_REQUEST_BYTES:
             raise InputError(f"the job's description is larger than {MAX_REQUEST_BYTES // 2**20} MiB; split it")
+        for tries_left in reversed(range(MAX_TRIES)):
+            status, headers, reply = self._exchange(method, target, content)
+            if status != TooManyRequestsError.http_status or not tries_left:
+                break
+            pause = headers.get(b"retry-after", b"")
+            # The spread keeps many commands that were refused together from coming back together.
+            time.sleep(min(int(pause) if pause.isdigit() else 1, LONGEST_PAUSE_S) * (1 + os.urandom(1)[0] / 512))
+        try:
+            answer = json.loads(reply)
+            if status < 300:
+                return answer
+            message = answer["error"]
+        except (ValueError, LookupError, TypeError):
+            message = f"the answer, with HTTP status {status}, is not an anyq server's"
+        raise _ERRORS.get(status, AnyqError)(message)
+
+    def _exchange(self, method: str, target: str, content: bytes) -> tuple[int, dict[bytes, bytes], bytes]:
+        """Try again if the server goes away, since every route is safe to repeat."""
         for _ in range(MAX_TRIES):
             self._connection = self._connection or self._connect()
             self._was_connected = True
+            authorization = self._named.authorization() if self._named else None
             try:
-                status, reply = self._connection.request(method, target, content, ANSWER_TIMEOUT_S)
+                return self._connection.request(method, target, content, ANSWER_TIMEOUT_S, authorization)
             except TimeoutError:
                 self.close()
                 raise UnavailableError(f"the server has not answered in {ANSWER_TIMEOUT_S} s") from None
             except OSError:
                 self.close()
-                continue
-            if status >= 400:
-                raise _ERRORS.get(status, AnyqError)(json.loads(reply)["error"])
-            return json.loads(reply)
+        if self._named:
+            raise UnavailableError(f"the shared server at {self._named.address} keeps closing the connection")
         raise UnavailableError(f"the server keeps going away; see {self.paths.log}")
 
     def submit(self, spec: JobSpec, wait_s: float | None = None) -> Json:
