@@ -111,7 +111,7 @@ def test_needs_are_in_lsfs_own_terms():
     ],
 )
 def test_states(word, reason, state):
-    row = {"JOBID": "4", "STAT": word, "JOB_DESCRIPTION": "t-1", "EXIT_CODE": "", "EXIT_REASON": reason}
+    row = {"JOBID": "4", "USER": "ana", "STAT": word, "JOB_DESCRIPTION": "t-1", "EXIT_CODE": "", "EXIT_REASON": reason}
     assert [job.state for job in asyncio.run(described(bjobs=records(row))[0].survey())] == [state]
 
 

@@ -137,19 +137,19 @@ def test_extra_options_add_to_ours_and_never_replace_them():
     ],
 )
 def test_states_and_endings(state, status, expected):
-    adapter, _ = described(squeue=rows(("7", state, status, "t-1", "None", "N/A")))
+    adapter, _ = described(squeue=rows(("7", state, status, "t-1", "ana", "None", "N/A")))
     assert [(job.state, job.exit_code, job.signal) for job in asyncio.run(adapter.survey())] == [expected]
 
 
 def test_a_pending_job_has_slurms_reason_and_estimate():
-    adapter, _ = described(squeue=rows(("7", "PENDING", "0", "t-1", "ReqNodeNotAvail, Reserved", "1800000000")))
+    adapter, _ = described(squeue=rows(("7", "PENDING", "0", "t-1", "ana", "ReqNodeNotAvail, Reserved", "1800000000")))
     (job,) = asyncio.run(adapter.survey())
     assert (job.reason, job.start_at) == ("ReqNodeNotAvail, Reserved", 1_800_000_000)
 
 
 def test_history_has_only_our_ended_jobs():
     table = [("1", "CANCELLED by 1000", "0:0", ""), ("2", "RUNNING", "0:0", ""), ("3", "COMPLETED", "0:0", "theirs")]
-    adapter, _ = described(sacct=rows(*table))
+    adapter, _ = described(sacct=rows(*((*row, "ana") for row in table)))
     assert [(job.id, job.state) for job in asyncio.run(adapter.history("123"))] == [("1", NativeState.CANCELLED)]
 
 

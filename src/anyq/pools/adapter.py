@@ -27,7 +27,7 @@ class JobRefused(Exception):
 
 class Description(Struct, frozen=True):
     classes: list[NodeClass]
-    max_jobs: int | None = None  # The pool's limit on this account's queued and running jobs.
+    max_jobs: int | None = None  # The pool's limit on this account's queued and running jobs, if it serves one.
 
 
 class NativeRequest(Struct, frozen=True, kw_only=True):
@@ -65,6 +65,7 @@ class NativeJob(Struct, frozen=True, kw_only=True):
     id: str
     tag: str  # Empty in `history` where the pool's records do not keep it.
     state: NativeState
+    user: str = ""  # Its owner, as the pool vouches. Anybody can copy a tag. May be empty in `history`.
     reason: str = ""  # In the pool's own words.
     exit_code: int | None = None
     signal: int | None = None
@@ -89,7 +90,7 @@ class Adapter(Protocol):
     node_variable: str | None  # The one that holds its node's name, where that may differ from the host's.
 
     async def describe(self) -> Description:
-        """The nodes that this account may use, including those that are down just now."""
+        """The nodes that this account, or anybody if it serves everyone, may use, even those down just now."""
 
     async def free(self) -> Mapping[str, Amounts]:
         """What each node that takes jobs has free, by node name, in one query."""

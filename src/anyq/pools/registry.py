@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from anyq.pools.adapter import Adapter, PoolUnreachable
+from anyq.pools.clients import ClientAdapter
 from anyq.pools.gridengine import adapter as gridengine
 from anyq.pools.htcondor import adapter as htcondor
 from anyq.pools.lsf import adapter as lsf
@@ -16,7 +17,7 @@ _DETECTION_TIMEOUT_S = 10
 
 
 class _Kind(NamedTuple):
-    make: Callable[[Runner, str], Adapter]
+    make: Callable[[Runner, str, bool], Adapter]
     is_set_up: Callable[[Runner, float], Awaitable[bool]]
 
 
@@ -28,10 +29,21 @@ _KINDS = {
     "lsf": _Kind(lsf.LsfAdapter, lsf.is_set_up),
 }
 KINDS = tuple(_KINDS)
+# All that `acting` runs through its runner, as runner.command_name calls them.
+CHANGING_COMMANDS = frozenset(
+    {"sbatch", "scancel", "scontrol", "condor_submit", "condor_rm", "condor_qedit", "qsub", "qdel", "bsub", "bkill"}
+)
 
 
-def make_adapter(kind: str, runner: Runner, tag_prefix: str) -> Adapter:
-    return _KINDS[kind].make(runner, tag_prefix)
+def make_adapter(kind: str, runner: Runner, tag_prefix: str, everyone: bool = False) -> Adapter:
+    """With `everyone` it lists all users' jobs, and describes what any of them may use."""
+    return _KINDS[kind].make(runner, tag_prefix, everyone)
+
+
+def acting(adapter: Adapter, runner: Runner) -> Adapter:
+    """`adapter` as last described, for the jobs of `runner`'s account. Its queries still use its own runner."""
+    assert isinstance(adapter, ClientAdapter)
+    return adapter.acting(runner)
 
 
 async def detect(runner: Runner) -> list[str]:

@@ -34,6 +34,7 @@ class Job:
     chunks: list  # For each host that it needs, the amounts and the names of the hosts that would do.
     is_held: bool
     id: str = ""
+    user: str = ""
     hosts: list = field(default_factory=list)
     process: subprocess.Popen | None = None
     status: int | None = None  # Negative for a signal.
@@ -48,6 +49,16 @@ class Job:
 
 def total(job, name):
     return sum(amounts.get(name, 0) for amounts, _ in job.chunks)
+
+
+class OtherAccount:
+    """A Runner for a stand-in's other users."""
+
+    def __init__(self, system, user):
+        self._system, self.user = system, user
+
+    async def run(self, argv, **options):
+        return await self._system.run(argv, caller=self.user, **options)
 
 
 class StandIn:
@@ -73,13 +84,13 @@ class StandIn:
             for job in self.jobs.values():
                 self.cancel(job, signal.SIGKILL)
 
-    async def run(self, argv, *, stdin="", timeout_s=None):
+    async def run(self, argv, *, stdin="", timeout_s=None, caller=user):
         self.commands.append(list(argv))
         name, *arguments = [word for word in argv if word not in ("env", "LSB_NTRIES=1")]
         if not hasattr(self, f"do_{name}"):
             raise CommandMissing(f"cannot run {name}")
         with self._lock:
-            self.stdin, self.stderr = stdin, ""
+            self.stdin, self.stderr, self.caller = stdin, "", caller
             try:
                 stdout = getattr(self, f"do_{name}")(*arguments)
             except Complaint as complaint:
@@ -105,13 +116,16 @@ class StandIn:
         return sum(job.phase != "ended" for job in self.jobs.values()) >= MAX_JOBS
 
     def accept(self, job):
-        job.id = f"{len(self.jobs) + 1}{self.id_suffix}"
+        job.id, job.user = f"{len(self.jobs) + 1}{self.id_suffix}", self.caller
         self.jobs[job.id] = job
         return job.id
 
     def known(self, ids, complaint):
         self.stderr += "".join(complaint.format(each) + "\n" for each in ids if each not in self.jobs)
         return [self.jobs[each] for each in ids if each in self.jobs]
+
+    def owned_by(self, user):
+        return [job for job in self.jobs.values() if user in (job.user, "all")]
 
     def cancel(self, job, number=signal.SIGTERM):
         if job.phase == "running":

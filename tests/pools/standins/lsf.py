@@ -82,9 +82,10 @@ class Lsf(StandIn):
         return table("bhosts", arguments, rows)
 
     def do_bqueues(self, *arguments):
-        assert arguments == ("-l", "-u", self.user)
+        assert arguments in (("-l", "-u", self.user), ("-l",))
         short = QUEUE.format(name="short", hosts="small1 small2+1", **SHORT)
-        return short + RULE + QUEUE.format(name="long", hosts="bigs/", **LONG)
+        theirs = "" if "-u" in arguments else RULE + QUEUE.format(name="theirs", hosts="big1", **LONG)
+        return short + RULE + QUEUE.format(name="long", hosts="bigs/", **LONG) + theirs
 
     def do_bmgroup(self, *arguments):
         assert arguments == ("-r", "-w")
@@ -128,12 +129,12 @@ class Lsf(StandIn):
             if not (running := [job for job in self.jobs.values() if job.phase == "running"]):
                 raise Complaint("No running job found")
             return table("bjobs", arguments[3:], list(map(self._row, running)))
-        assert arguments[:3] == ("-a", "-u", self.user)
-        return table("bjobs", arguments[3:], list(map(self._row, self.jobs.values())))
+        assert arguments[:2] == ("-a", "-u")
+        return table("bjobs", arguments[3:], list(map(self._row, self.owned_by(arguments[2]))))
 
-    def do_bhist(self, long, option, _logs, *ids):
-        assert (long, option) == ("-l", "-n")
-        jobs = [self.jobs[each] for each in ids if each in self.jobs]
+    def do_bhist(self, long, option, _logs, by_user, user, *ids):
+        assert (long, option, by_user) == ("-l", "-n", "-u")
+        jobs = [job for job in self.owned_by(user) if job.id in ids]
         if not jobs:
             raise Complaint("No matching job found")
         return RULE.join(f"\n{folded(self._heading(job))}\n{self._last_event(job)}\n" for job in jobs)
@@ -154,7 +155,7 @@ class Lsf(StandIn):
         return {
             "jobid": job.id,
             "stat": states[job.phase],
-            "user": self.user,
+            "user": job.user,
             "proj_name": job.options.get("-P", ["default"])[0],
             "nalloc_slot": total(job, "cpus") if job.hosts else "",
             "gpu_num": total(job, "gpus") or "",
@@ -166,7 +167,7 @@ class Lsf(StandIn):
 
     def _heading(self, job):
         name, tag, project = (job.options.get(each, ["default"])[0] for each in ("-J", "-Jd", "-P"))
-        return f"Job <{job.id}>, Job Name <{name}>, User <ana>, Project <{project}>, Job Description <{tag}>"
+        return f"Job <{job.id}>, Job Name <{name}>, User <{job.user}>, Project <{project}>, Job Description <{tag}>"
 
     def _last_event(self, job):
         if job.status is None:

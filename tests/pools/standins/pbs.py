@@ -42,8 +42,10 @@ class Pbs(StandIn):
                 "long": {"acl_group_enable": "True", "acl_groups": "chemistry,physics"},
                 "theirs": {"acl_user_enable": "True", "acl_users": "bo"},
             }
-            return "".join(block(f"Queue: {name}", common | own[name] | self.queue(name)) for name in QUEUES)
-        if options == {"-f", "-t"} and not ids:
+            return "".join(
+                block(f"Queue: {name}", common | own[name] | self.queue(queue_of(QUEUES[name][0]))) for name in QUEUES
+            )
+        if options in ({"-f"}, {"-f", "-t"}) and not ids:
             options, ids = {"-f"}, [job.id for job in self.jobs.values() if self.is_listed(job)]
         else:
             assert ids, arguments
@@ -54,9 +56,9 @@ class Pbs(StandIn):
             self.stderr += f"qstat: {job.id} Job has finished, use -x or -H to obtain historical job information\n"
         return "".join(block(f"Job Id: {job.id}", self._attributes(job)) for job in jobs if job not in hidden)
 
-    def do_qselect(self, *arguments):
-        assert arguments == ("-u", self.user)
-        return "".join(f"{job.id}\n" for job in self.jobs.values() if self.is_listed(job))
+    def do_qselect(self, option, user):
+        assert option == "-u"
+        return "".join(f"{job.id}\n" for job in self.owned_by(user) if self.is_listed(job))
 
     def do_qsub(self):
         options = self.directives("#PBS", self.flags, "-a -A -e -j -l -m -M -N -o -p -q -r -S -v -W")
@@ -89,7 +91,7 @@ class Pbs(StandIn):
         letter = {"pending": "Q", "held": "H", "running": "R", "ended": self.ended_letter}[job.phase]
         return {
             "Job_Name": job.options["-N"][0],
-            "Job_Owner": f"{self.user}@head",
+            "Job_Owner": f"{job.user}@head",
             "job_state": letter,
             **({"Account_Name": job.options["-A"][0]} if "-A" in job.options else {}),
             "Variable_List": f"PBS_O_HOME=/home/ana,PBS_O_LOGNAME=ana,{job.options['-v'][0]},PBS_O_HOST=head",
@@ -112,7 +114,7 @@ class OpenPbs(Pbs):
 
     @property
     def server(self):
-        return {"max_queued": f"[u:PBS_GENERIC={MAX_JOBS}]", "pbs_version": "23.06.06"}
+        return {"max_queued": f"[u:PBS_GENERIC={MAX_JOBS}]", "query_other_jobs": "True", "pbs_version": "23.06.06"}
 
     def programs(self):
         return {
@@ -182,7 +184,7 @@ class Torque(Pbs):
 
     @property
     def server(self):
-        return {"keep_completed": 300, "pbs_version": "6.1.3"}
+        return {"keep_completed": 300, "operators": "ana@head", "pbs_version": "6.1.3"}
 
     def programs(self):
         return {

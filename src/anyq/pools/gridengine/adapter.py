@@ -57,8 +57,8 @@ class GridEngineAdapter(QueuedAdapter):
     _cancel_command = "qdel"
     _cancel_remarks = r"has deleted job|for deletion|does not exist|already in deletion"
 
-    def __init__(self, runner: Runner, tag_prefix: str) -> None:
-        super().__init__(runner, tag_prefix)
+    def __init__(self, runner: Runner, tag_prefix: str, everyone: bool = False) -> None:
+        super().__init__(runner, tag_prefix, everyone)
         self._site = Site()
         self._host_values: dict[str, Settings] = {}  # The longest unread come first.
         self._errors: dict[str, str] = {}
@@ -73,7 +73,7 @@ class GridEngineAdapter(QueuedAdapter):
         return free
 
     async def survey(self) -> list[NativeJob]:
-        listing = await output(self._runner, ["qstat", "-xml", "-r", "-s", "prs", "-u", self._runner.user])
+        listing = await output(self._runner, ["qstat", "-xml", "-r", "-s", "prs", "-u", self._owner or "*"])
         with reading("qstat"):
             jobs = await asyncio.to_thread(
                 lambda: list(filter(self._is_ours, parse_listing(listing, self._tag_prefix)))
@@ -100,7 +100,7 @@ class GridEngineAdapter(QueuedAdapter):
             return []
         # qacct takes one id, or none.
         selection = ["-j", *ids] if len(ids) == 1 else ["-d", str(_HISTORY_DAYS), "-j"]
-        argv = ["qacct", "-o", self._runner.user, *selection]
+        argv = ["qacct", *(["-o", self._owner] if self._owner else []), *selection]
         listing = await output_despite(self._runner, argv, r"not found|No such file|no jobs running since startup")
         with reading("qacct"):
             ended = await asyncio.to_thread(parse_accounts, listing)
@@ -150,7 +150,8 @@ class GridEngineAdapter(QueuedAdapter):
 
     async def _instances(self) -> list[Instance]:
         user = self._runner.user
-        listing = await output(self._runner, ["qstat", "-F", "-xml", "-s", "r", "-u", user, "-U", user])
+        with_access = [] if self._serves_everyone else ["-U", user]
+        listing = await output(self._runner, ["qstat", "-F", "-xml", "-s", "r", "-u", user, *with_access])
         with reading("qstat"):
             return await asyncio.to_thread(parse_instances, listing)
 

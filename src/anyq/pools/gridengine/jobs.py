@@ -4,6 +4,8 @@ import re
 import signal
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from anyq.pools.adapter import NativeJob, NativeState
 from anyq.pools.gridengine.complexes import mib, parse_settings
 from anyq.pools.gridengine.instances import document
@@ -23,7 +25,8 @@ def parse_listing(listing: str, tag_prefix: str) -> Iterator[NativeJob]:
         else:
             state = NativeState.RUNNING
         tag = next((name for name in awaited if name.startswith(tag_prefix)), "")
-        yield NativeJob(id=str(int(element.findtext("JB_job_number", ""))), tag=tag, state=state)
+        native_id = str(int(element.findtext("JB_job_number", "")))
+        yield NativeJob(id=native_id, tag=tag, state=state, user=element.findtext("JB_owner", ""))
 
 
 def parse_errors(details: str) -> dict[str, str]:
@@ -35,8 +38,8 @@ def parse_errors(details: str) -> dict[str, str]:
 def parse_accounts(listing: str) -> dict[str, NativeJob]:
     """Read `qacct -j`. Of several records with one id, the last counts."""
     records = map(parse_settings, re.split(r"(?m)^=+$", listing))
-    ended = (_ending(each) for each in records if "jobnumber" in each and each.get("pe_taskid", "NONE") == "NONE")
-    return {job.id: job for job in ended}
+    whole = (each for each in records if "jobnumber" in each and each.get("pe_taskid", "NONE") == "NONE")
+    return {each["jobnumber"]: replace(_ending(each), user=each.get("owner", "")) for each in whole}
 
 
 def _ending(record: dict[str, str]) -> NativeJob:

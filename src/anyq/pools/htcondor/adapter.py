@@ -16,6 +16,7 @@ from anyq.pools.adapter import (
     PoolFull,
     PoolUnreachable,
 )
+from anyq.pools.clients import ClientAdapter
 from anyq.pools.commands import Verdicts, batches, failure, output, reading
 from anyq.pools.htcondor.ads import JsonAd, lowered, parse_ads
 from anyq.pools.htcondor.direct import CHARGED_FOR_A_SLOT, DIRECT_ATTRIBUTES, parse_direct_jobs
@@ -23,6 +24,7 @@ from anyq.pools.htcondor.jobs import JOB_ATTRIBUTES, TAG_ATTRIBUTE, Status, pars
 from anyq.pools.htcondor.slots import free_amounts, slot_classes
 from anyq.pools.htcondor.submit_file import ID_VARIABLE, write_submit_file
 from anyq.pools.runner import Runner
+from anyq.pools.text import is_tag
 
 _HISTORY_SCAN_LIMIT = 100_000
 # The wrapper needs this host's files and platform, and condor_submit makes a job wait for the latter.
@@ -61,19 +63,15 @@ async def is_set_up(runner: Runner, timeout_s: float) -> bool:
     return has_schedd or bool(await setting("SCHEDD_HOST") or await setting("SCHEDD_NAME"))
 
 
-class HTCondorAdapter:
+class HTCondorAdapter(ClientAdapter):
     spans_nodes = False
     has_queues = False
     passed_variables: tuple[str, ...] = ("_CONDOR_", "BATCH_SYSTEM", *GPU_VARIABLES)
     id_variable: str | None = ID_VARIABLE
     node_variable: str | None = None
 
-    def __init__(self, runner: Runner, tag_prefix: str) -> None:
-        self._runner = runner
-        self._has_tag = f"substr({TAG_ATTRIBUTE}, 0, {len(tag_prefix)}) =?= {quote(tag_prefix)}"
-        self._ours = f"Owner =?= {quote(runner.user)} && {self._has_tag}"
-        self._description: Description | None = None
-        self._slots: frozenset[str] = frozenset()
+    _description: Description | None = None
+    _slots: frozenset[str] = frozenset()
 
     async def describe(self) -> Description:
         if self._runner.user == "root":
@@ -95,7 +93,7 @@ class HTCondorAdapter:
                 raise PoolUnreachable(f"no slot shares this host's files and platform: none has {wanted}")
         limit = (await self._runner.run(["condor_config_val", "-schedd", "MAX_JOBS_PER_OWNER"])).stdout.strip()
         self._slots = frozenset(name for each in classes for name in each.nodes)
-        self._description = Description(classes, int(limit) if limit.isdigit() else None)
+        self._description = Description(classes, int(limit) if limit.isdigit() and not self._serves_everyone else None)
         return self._description
 
     async def free(self) -> Mapping[str, Amounts]:
@@ -119,7 +117,7 @@ class HTCondorAdapter:
             return str(re.findall(r"(?m)^(\d+\.\d+) - ", answer)[-1])
 
     async def survey(self) -> list[NativeJob]:
-        return await self._jobs(["condor_q", "-constraint", self._ours], is_in_queue=True)
+        return await self._jobs(["condor_q", "-allusers", "-constraint", self._ours], is_in_queue=True)
 
     async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
         if not accounts:
@@ -140,9 +138,10 @@ class HTCondorAdapter:
         for batch in batches(ids):
             unended = f"{self._among(batch)} && JobStatus != {Status.REMOVED} && JobStatus != {Status.COMPLETED}"
             argv = ["condor_rm", "-constraint", unended]
-            done = await self._runner.run(argv)
+            done = await self._actor.run(argv)
             # It fails in the same words when nothing matched as when it was not allowed to remove something.
-            if done.status != 0 and await self._jobs(["condor_q", "-constraint", unended], is_in_queue=True):
+            left = ["condor_q", "-allusers", "-constraint", unended]
+            if done.status != 0 and await self._jobs(left, is_in_queue=True):
                 raise failure(argv, done)
 
     async def update(self, native_id: str, job: NativeRequest) -> None:
@@ -157,9 +156,17 @@ class HTCondorAdapter:
                 edits[name.lower()] = f"{name}={value}"
         is_waiting = f"(JobStatus == {Status.IDLE} || JobStatus == {Status.HELD}) && NumJobStarts == 0"
         argv = ["condor_qedit", "-constraint", f"{self._among([native_id])} && {is_waiting}", *edits.values()]
-        answer = await output(self._runner, argv, verdicts=_UPDATE_VERDICTS)
+        answer = await output(self._actor, argv, verdicts=_UPDATE_VERDICTS)
         if "for 0 matching" in answer:
             raise JobRefused(f"HTCondor's job {native_id} is no longer waiting")
+
+    @property
+    def _has_tag(self) -> str:
+        return f"substr({TAG_ATTRIBUTE}, 0, {len(self._tag_prefix)}) =?= {quote(self._tag_prefix)}"
+
+    @property
+    def _ours(self) -> str:
+        return f"Owner =?= {quote(self._owner)} && {self._has_tag}" if self._owner else self._has_tag
 
     def _among(self, ids: Collection[str]) -> str:
         clusters = ",".join(str(int(native_id.partition(".")[0])) for native_id in ids)
@@ -173,9 +180,10 @@ class HTCondorAdapter:
         if self._description is None:
             await self.describe()
         argv = ["condor_submit", *options, "-"]
-        return await output(self._runner, argv, stdin=self.script(job), verdicts=_SUBMIT_VERDICTS)
+        return await output(self._actor, argv, stdin=self.script(job), verdicts=_SUBMIT_VERDICTS)
 
     async def _jobs(self, query: list[str], is_in_queue: bool) -> list[NativeJob]:
         listing = await output(self._runner, [*query, "-json", "-attributes", JOB_ATTRIBUTES])
         with reading(query[0]):
-            return [parse_job(ad, is_in_queue) for ad in parse_ads(listing)]
+            jobs = [parse_job(ad, is_in_queue) for ad in parse_ads(listing)]
+        return [job for job in jobs if is_tag(job.tag, self._tag_prefix)]

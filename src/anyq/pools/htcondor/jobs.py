@@ -8,11 +8,13 @@ from anyq.pools.htcondor.ads import JsonAd, lowered
 
 TAG_ATTRIBUTE = "AnyqTag"
 CPU_TIME_SUBCODE = 7301  # Marks the hold that our own periodic_hold asks for.
-JOB_ATTRIBUTES = (
-    f"ClusterId,ProcId,{TAG_ATTRIBUTE},JobStatus,LastJobStatus,NumJobStarts,ExitCode,ExitBySignal,ExitSignal,"
-    "HoldReason,HoldReasonCode,HoldReasonSubCode,LastHoldReason,LastHoldReasonCode,LastHoldReasonSubCode,"
-    "RemoveReason,LastRejMatchReason"
+_NUMBERS = (
+    "ClusterId,ProcId,JobStatus,LastJobStatus,NumJobStarts,ExitCode,ExitBySignal,ExitSignal,"
+    "HoldReasonCode,HoldReasonSubCode,LastHoldReasonCode,LastHoldReasonSubCode"
 )
+_TEXTS = f"{TAG_ATTRIBUTE},Owner,HoldReason,LastHoldReason,RemoveReason,LastRejMatchReason"
+JOB_ATTRIBUTES = f"{_NUMBERS},{_TEXTS}"
+_TYPES = dict.fromkeys(_NUMBERS.lower().split(","), int) | dict.fromkeys(_TEXTS.lower().split(","), str)
 
 _JOB_POLICY, _SYSTEM_POLICY, _OUT_OF_RESOURCES, _JOB_DURATION, _EXECUTE_DURATION = 3, 26, 34, 46, 47
 _STARTD_POLICY = 21
@@ -26,13 +28,15 @@ class Status(IntEnum):
 
 
 def parse_job(listed: JsonAd, is_in_queue: bool) -> NativeJob:
-    ad = lowered(listed)
+    # Users can give their jobs' attributes any type, and one odd job must not spoil everybody's listing.
+    ad: JsonAd = {name: each for name, each in lowered(listed).items() if isinstance(each, _TYPES.get(name, object))}
     state, reason = _state(ad, is_in_queue)
     has_exited, by_signal = state is NativeState.EXITED, ad.get("exitbysignal") is True
     return NativeJob(
         id=f"{ad['clusterid']}.{ad['procid']}",
-        tag=ad[TAG_ATTRIBUTE.lower()],
+        tag=ad.get(TAG_ATTRIBUTE.lower(), ""),
         state=state,
+        user=ad.get("owner", ""),
         reason=reason.strip(),
         exit_code=ad.get("exitcode") if has_exited and not by_signal else None,
         signal=ad.get("exitsignal") if has_exited and by_signal else None,

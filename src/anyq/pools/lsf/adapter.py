@@ -49,8 +49,8 @@ class LsfAdapter(QueuedAdapter):
     _cancel_command = "bkill"
     _cancel_remarks = f"{_NO_JOBS}|already finished|is being terminated|Operation is in progress"
 
-    def __init__(self, runner: Runner, tag_prefix: str) -> None:
-        super().__init__(runner, tag_prefix)
+    def __init__(self, runner: Runner, tag_prefix: str, everyone: bool = False) -> None:
+        super().__init__(runner, tag_prefix, everyone)
         self._hosts: dict[str, Host] = {}
         self._exclusive_queues: set[str] = set()
 
@@ -62,7 +62,7 @@ class LsfAdapter(QueuedAdapter):
             return {host.name: free for row, host in known if (free := free_amounts(row, host))}
 
     async def survey(self) -> list[NativeJob]:
-        rows = await self._job_rows(BJOBS_FIELDS, "-a", "-u", self._runner.user)
+        rows = await self._job_rows(BJOBS_FIELDS, "-a", "-u", self._owner or "all")
         with reading("bjobs"):
             return list(filter(self._is_ours, map(listed_job, rows)))
 
@@ -80,7 +80,8 @@ class LsfAdapter(QueuedAdapter):
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         jobs: dict[str, NativeJob] = {}
         for batch in batches(ids, IDS_PER_COMMAND):
-            listing = await output_despite(self._runner, ["bhist", "-l", "-n", str(_EVENT_LOGS), *batch], _NO_JOBS)
+            argv = ["bhist", "-l", "-n", str(_EVENT_LOGS), "-u", self._owner or "all", *batch]
+            listing = await output_despite(self._runner, argv, _NO_JOBS)
             jobs |= {job.id: job for job in parse_history(listing) if self._is_ours(job) or not job.tag}
         return list(jobs.values())
 
@@ -92,7 +93,8 @@ class LsfAdapter(QueuedAdapter):
 
     async def _discover(self) -> Cluster:
         batch, static = await self._rows("bhosts", BHOSTS_FIELDS, "-X"), await self._rows("lshosts", LSHOSTS_FIELDS)
-        listing = await output(self._runner, ["bqueues", "-l", "-u", self._runner.user])
+        with_access = [] if self._serves_everyone else ["-u", self._runner.user]
+        listing = await output(self._runner, ["bqueues", "-l", *with_access])
         gpus, shared = await self._optional("lshosts", "-gpu", "-w"), await self._optional("bhosts", "-s")
         groups = await self._optional("bmgroup", "-r", "-w")
         limits = (await self._optional("busers", "-w", self._runner.user)).splitlines()

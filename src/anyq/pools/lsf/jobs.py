@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from anyq.pools.adapter import NativeJob, NativeState
 from anyq.pools.lsf.tables import Row
 
-BJOBS_FIELDS = "jobid stat job_description exit_code exit_reason pend_reason"
+BJOBS_FIELDS = "jobid user stat job_description exit_code exit_reason pend_reason"
 DIRECT_FIELDS = "user proj_name job_description nalloc_slot gpu_num"
 
 _WAITING = {"PEND": NativeState.PENDING, "PSUSP": NativeState.HELD}
@@ -23,7 +23,7 @@ _ENDINGS = {
 
 def listed_job(row: Row) -> NativeJob:
     """In UNKWN and ZOMBI its host is out of reach, and its processes may exist."""
-    job = NativeJob(id=row["jobid"], tag=row["job_description"], state=NativeState.RUNNING)
+    job = NativeJob(id=row["jobid"], tag=row["job_description"], state=NativeState.RUNNING, user=row["user"])
     if row["stat"] in _WAITING:
         return replace(job, state=_WAITING[row["stat"]], reason=" ".join(row["pend_reason"].split()))
     if row["stat"] in ("DONE", "EXIT"):

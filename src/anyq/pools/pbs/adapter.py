@@ -21,7 +21,7 @@ from anyq.pools.commands import Verdicts, batches, output, output_despite, readi
 from anyq.pools.pbs.direct import parse_direct_jobs
 from anyq.pools.pbs.jobs import parse_jobs
 from anyq.pools.pbs.nodes import Node, parse_nodes
-from anyq.pools.pbs.queues import Account, build_cluster
+from anyq.pools.pbs.queues import Account, build_cluster, check_sees_all_jobs
 from anyq.pools.pbs.records import Record, parse_records
 from anyq.pools.pbs.script import write_script
 from anyq.pools.queued.adapter import IDS_PER_COMMAND, QueuedAdapter
@@ -65,8 +65,8 @@ class PbsAdapter(QueuedAdapter):
     _cancel_command = "qdel"
     _cancel_remarks = f"{_GONE}|invalid for state of job|Delete already in progress"
 
-    def __init__(self, runner: Runner, tag_prefix: str) -> None:
-        super().__init__(runner, tag_prefix)
+    def __init__(self, runner: Runner, tag_prefix: str, everyone: bool = False) -> None:
+        super().__init__(runner, tag_prefix, everyone)
         self._is_torque: bool | None = None
         self._nodes: dict[str, Node] = {}
 
@@ -78,8 +78,10 @@ class PbsAdapter(QueuedAdapter):
         return {name: amounts for name, amounts in free.items() if amounts and name in ours}
 
     async def survey(self) -> list[NativeJob]:
+        if self._owner is None:
+            return await self._listed(["qstat", "-f"])
         # With -u, qstat changes to a format that has no room for the tag.
-        listing = await output(self._runner, ["qselect", "-u", self._runner.user])
+        listing = await output(self._runner, ["qselect", "-u", self._owner])
         ids = re.findall(_ID, listing, re.MULTILINE)
         if listing.strip() and not re.search(r"(?m)^\d", listing):
             raise PoolUnreachable(f"cannot understand what qselect printed: {listing!r:.200}")
@@ -109,7 +111,11 @@ class PbsAdapter(QueuedAdapter):
         server = await self._server()
         nodes = await self._list_nodes()
         listing = await output(self._runner, ["qstat", "-Q", "-f"])
-        account = Account(self._runner.user, (await self._runner.run(["id", "-Gn"])).stdout.split())
+        if self._serves_everyone:
+            check_sees_all_jobs(server, self._runner.user, bool(self._is_torque))
+            account = None
+        else:
+            account = Account(self._runner.user, (await self._runner.run(["id", "-Gn"])).stdout.split())
         with reading("qstat"):
             cluster = build_cluster(server, parse_records(listing, "Queue: "), nodes, account)
         self._nodes = {node.host.name: node for node in nodes}
@@ -132,9 +138,12 @@ class PbsAdapter(QueuedAdapter):
             await self._server()
         # Torque lists ended jobs with the rest, and its -x means XML.
         qstat = ["qstat", "-f", *(["-x"] if with_history and not self._is_torque else [])]
-        jobs = []
-        for batch in batches(ids, IDS_PER_COMMAND):
-            listing = await output_despite(self._runner, [*qstat, *batch], _GONE)
-            with reading("qstat"):
-                jobs += await asyncio.to_thread(parse_jobs, listing, bool(self._is_torque))
+        return [job for batch in batches(ids, IDS_PER_COMMAND) for job in await self._listed([*qstat, *batch])]
+
+    async def _listed(self, qstat: list[str]) -> list[NativeJob]:
+        if self._is_torque is None:
+            await self._server()
+        listing = await output_despite(self._runner, qstat, _GONE)
+        with reading("qstat"):
+            jobs = await asyncio.to_thread(parse_jobs, listing, bool(self._is_torque))
         return list(filter(self._is_ours, jobs))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from anyq.pools.adapter import DirectJob
 from anyq.pools.direct import direct_job
-from anyq.pools.pbs.jobs import job_tag
+from anyq.pools.pbs.jobs import job_tag, job_user
 from anyq.pools.pbs.records import members, mib, parse_records
 from anyq.pools.text import is_tag
 
@@ -22,7 +22,7 @@ def parse_direct_jobs(listing: str, accounts: Collection[str], tag_prefix: str, 
         else:
             cpus, gpus = int(asked.get("ncpus", 0)), int(asked.get("ngpus", 0))
         memory_mib = mib(asked.get("mem", "")) or mib(asked.get("pmem", "")) * cpus
-        yield direct_job(account, record.get("euser") or record["Job_Owner"].partition("@")[0], cpus, memory_mib, gpus)
+        yield direct_job(account, job_user(record), cpus, memory_mib, gpus)
 
 
 def _count_devices(places: str) -> int:

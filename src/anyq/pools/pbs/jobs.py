@@ -32,9 +32,13 @@ def job_tag(record: Record) -> str:
     return tag[1] if tag else ""
 
 
+def job_user(record: Record) -> str:
+    return record.get("euser") or record.get("Job_Owner", "").partition("@")[0]
+
+
 def _job(native_id: str, record: Record, is_torque: bool) -> NativeJob:
     letter, comment = record["job_state"], record.get("comment", "")
-    job = NativeJob(id=native_id, tag=job_tag(record), state=NativeState.RUNNING)
+    job = NativeJob(id=native_id, tag=job_tag(record), state=NativeState.RUNNING, user=job_user(record))
     if letter in _WAITING:
         return replace(job, state=_WAITING[letter], reason=comment)
     if letter not in ("F", "C"):

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from msgspec import Struct
 from msgspec.structs import replace
 
+from anyq.pools.adapter import PoolUnreachable
 from anyq.pools.pbs.nodes import Node
 from anyq.pools.pbs.records import Record, is_true, items, members
 from anyq.pools.queued.hosts import Cluster, Queue, seconds
@@ -16,7 +17,8 @@ class Account(Struct, frozen=True):
     groups: Collection[str]
 
 
-def build_cluster(server: Record, records: dict[str, Record], nodes: list[Node], account: Account) -> Cluster:
+def build_cluster(server: Record, records: dict[str, Record], nodes: list[Node], account: Account | None) -> Cluster:
+    """No account stands for anybody's."""
     usable = {name: record for name, record in records.items() if _may_use(record, account)}
 
     def queue(name: str, path: tuple[str, ...] = ()) -> Queue:
@@ -38,8 +40,17 @@ def build_cluster(server: Record, records: dict[str, Record], nodes: list[Node],
     default = server.get("default_queue")
     direct = [name for name, record in usable.items() if not is_true(record.get("from_route_only", ""))]
     queues = [replace(queue(name), is_default=name == default) for name in direct]
-    limits = (_max_jobs(record, account.user) for record in (server, usable.get(default or "", {})))
+    limits = (_max_jobs(record, account.user) for record in (server, usable.get(default or "", {})) if account)
     return Cluster(queues, min(filter(None, limits), default=None))
+
+
+def check_sees_all_jobs(server: Record, user: str, is_torque: bool) -> None:
+    """Hidden jobs would seem to be gone. Torque shows a job's variables, and so its tag, to no ordinary user."""
+    is_privileged = user == "root" or any(_admits(server.get(role, ""), [user]) for role in ("operators", "managers"))
+    if not is_privileged and (is_torque or not is_true(server.get("query_other_jobs", ""))):
+        raise PoolUnreachable(
+            f"PBS hides other users' jobs or their tags from {user}: add it to the server's operators"
+        )
 
 
 def _serving(name: str, record: Record, nodes: list[Node]) -> list[Node]:
@@ -51,7 +62,9 @@ def _serving(name: str, record: Record, nodes: list[Node]) -> list[Node]:
     return [node for node in candidates if needed <= node.selectors]
 
 
-def _may_use(record: Record, account: Account) -> bool:
+def _may_use(record: Record, account: Account | None) -> bool:
+    if account is None:
+        return is_true(record.get("enabled", ""))
     verdicts = [
         _admits(record.get(f"acl_{kind}s", ""), names)
         for kind, names in (("user", [account.user]), ("group", account.groups))

@@ -5,16 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 
 from anyq.pools.adapter import UNENDED, Description, JobRefused, NativeJob, NativeRequest
+from anyq.pools.clients import ClientAdapter
 from anyq.pools.commands import Verdicts, batches, output, output_despite, reading
 from anyq.pools.queued.hosts import Cluster
 from anyq.pools.queued.plan import Plan, make_plan
-from anyq.pools.runner import Runner, command_name
+from anyq.pools.runner import command_name
 from anyq.pools.text import is_tag
 
 IDS_PER_COMMAND = 1000  # Ids can hold a host's name, and over SSH a whole command is one argument.
 
 
-class QueuedAdapter(ABC):
+class QueuedAdapter(ClientAdapter, ABC):
     spans_nodes = True
     has_queues = True
 
@@ -24,10 +25,7 @@ class QueuedAdapter(ABC):
     _cancel_command: str
     _cancel_remarks: str  # A pattern for what it says of a job that is gone or going.
 
-    def __init__(self, runner: Runner, tag_prefix: str) -> None:
-        self._runner = runner
-        self._tag_prefix = tag_prefix
-        self._cluster: Cluster | None = None
+    _cluster: Cluster | None = None
 
     @abstractmethod
     async def _discover(self) -> Cluster: ...
@@ -44,7 +42,8 @@ class QueuedAdapter(ABC):
 
     async def describe(self) -> Description:
         self._cluster = await self._discover()
-        return Description(list(self._cluster.classes.values()), self._cluster.max_jobs)
+        max_jobs = None if self._serves_everyone else self._cluster.max_jobs
+        return Description(list(self._cluster.classes.values()), max_jobs)
 
     def script(self, job: NativeRequest) -> str:
         return self._write(job, make_plan(job, self._last_described()))
@@ -55,7 +54,7 @@ class QueuedAdapter(ABC):
     async def submit(self, job: NativeRequest) -> str:
         await self._described()
         argv = self._submit_command
-        answer = await output(self._runner, argv, stdin=self.script(job), verdicts=self._submit_verdicts)
+        answer = await output(self._actor, argv, stdin=self.script(job), verdicts=self._submit_verdicts)
         with reading(command_name(argv)):
             return str(re.findall(self._id_in_answer, answer, re.MULTILINE)[-1])
 
@@ -63,7 +62,7 @@ class QueuedAdapter(ABC):
         # None of these systems cancels by tag, and all reuse ids.
         ours = {job.id for job in await self.survey() if self._needs_cancelling(job)} if ids else set()
         for batch in batches(ours.intersection(ids), IDS_PER_COMMAND):
-            await output_despite(self._runner, [self._cancel_command, *batch], self._cancel_remarks)
+            await output_despite(self._actor, [self._cancel_command, *batch], self._cancel_remarks)
 
     async def update(self, native_id: str, job: NativeRequest) -> None:
         raise JobRefused("anyq does not edit jobs that are queued in this kind of pool")

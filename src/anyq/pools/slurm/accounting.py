@@ -21,7 +21,7 @@ class Rights(Struct, frozen=True):
 
 async def query_rights(runner: Runner, configuration: str) -> Rights:
     """`configuration` is what `scontrol show config` prints."""
-    settings = dict(re.findall(r"^(\w+) *= *(.*)$", configuration, re.MULTILINE))
+    settings = _settings(configuration)
     enforced = settings.get("AccountingStorageEnforce", "")
     if "associations" not in enforced:
         return Rights()
@@ -30,6 +30,23 @@ async def query_rights(runner: Runner, configuration: str) -> Rights:
             return await _query(runner, settings["ClusterName"], has_limits="limits" in enforced)
     except PoolUnreachable:
         return Rights()  # The controller takes jobs while its database is away.
+
+
+async def check_sees_all_jobs(runner: Runner, configuration: str) -> None:
+    """Where jobs are private, squeue leaves other users' out without a word, and they would seem to be gone."""
+    settings = _settings(configuration)
+    is_privileged = runner.user in ("root", settings.get("SlurmUser", "").partition("(")[0])
+    if is_privileged or "jobs" not in listed(settings.get("PrivateData", "")):
+        return
+    done = await runner.run(["sacctmgr", "--noheader", "--parsable2", "show", "user", runner.user, "format=AdminLevel"])
+    if not re.search(r"Operator|Administrator", done.stdout):
+        raise PoolUnreachable(
+            f"Slurm hides other users' jobs from {runner.user} (PrivateData=jobs): give it AdminLevel=Operator"
+        )
+
+
+def _settings(configuration: str) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) *= *(.*)$", configuration, re.MULTILINE))
 
 
 async def _query(runner: Runner, cluster: str, has_limits: bool) -> Rights:

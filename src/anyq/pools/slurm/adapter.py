@@ -18,9 +18,10 @@ from anyq.pools.adapter import (
     PoolFull,
     PoolUnreachable,
 )
+from anyq.pools.clients import ClientAdapter
 from anyq.pools.commands import Verdicts, batches, failure, output, reading
 from anyq.pools.runner import Runner
-from anyq.pools.slurm.accounting import query_rights
+from anyq.pools.slurm.accounting import Rights, check_sees_all_jobs, query_rights
 from anyq.pools.slurm.cluster import Cluster, build_cluster
 from anyq.pools.slurm.direct import DIRECT_FIELDS, parse_direct_jobs
 from anyq.pools.slurm.jobs import SACCT_FIELDS, SQUEUE_FIELDS, new_terminator, parse_jobs
@@ -56,25 +57,27 @@ async def is_set_up(runner: Runner, timeout_s: float) -> bool:
     return done.status == 0 or ("failed to fetch config" in done.stderr and "DNS SRV lookup failed" not in done.stderr)
 
 
-class SlurmAdapter:
+class SlurmAdapter(ClientAdapter):
     spans_nodes = True
     has_queues = True
     passed_variables: tuple[str, ...] = ("SLURM_", "SLURMD_", *GPU_VARIABLES)
     id_variable: str | None = "SLURM_JOB_ID"
     node_variable: str | None = "SLURMD_NODENAME"
 
-    def __init__(self, runner: Runner, tag_prefix: str) -> None:
-        self._runner = runner
-        self._tag_prefix = tag_prefix
-        self._cluster: Cluster | None = None
+    _cluster: Cluster | None = None
 
     async def describe(self) -> Description:
         nodes = await self._nodes()
         partitions = await output(self._runner, ["scontrol", "--all", "--oneliner", "show", "partitions"])
-        groups = (await self._runner.run(["id", "-Gn"])).stdout.split()  # It fails if any one group has no name.
-        rights = await query_rights(self._runner, await output(self._runner, ["scontrol", "show", "config"]))
+        configuration = await output(self._runner, ["scontrol", "show", "config"])
+        if self._serves_everyone:
+            await check_sees_all_jobs(self._runner, configuration)
+            user, groups, rights = "", list[str](), Rights()
+        else:
+            groups = (await self._runner.run(["id", "-Gn"])).stdout.split()  # It fails if any one group has no name.
+            user, rights = self._runner.user, await query_rights(self._runner, configuration)
         with reading("scontrol"):
-            self._cluster = build_cluster(partitions, nodes, self._runner.user, groups, rights)
+            self._cluster = build_cluster(partitions, nodes, user, groups, rights)
         return Description(list(self._cluster.classes.values()), rights.max_jobs)
 
     async def free(self) -> Mapping[str, Amounts]:
@@ -98,14 +101,15 @@ class SlurmAdapter:
 
     async def submit(self, job: NativeRequest) -> str:
         script = write_script(job, await self._described())
-        answer = await output(self._runner, ["sbatch", "--parsable"], stdin=script, verdicts=_SUBMIT_VERDICTS)
+        answer = await output(self._actor, ["sbatch", "--parsable"], stdin=script, verdicts=_SUBMIT_VERDICTS)
         with reading("sbatch"):
             return str(re.findall(r"(?m)^(\d+)(?:;\S+)?$", answer)[-1])
 
     async def survey(self) -> list[NativeJob]:
         end = new_terminator()
         columns = ",".join(f"{field}:{end}" for field in SQUEUE_FIELDS)
-        squeue = ["squeue", "--noheader", "--all", "--states=all", f"--user={self._runner.user}", f"--Format={columns}"]
+        squeue = ["squeue", "--noheader", "--all", "--states=all", f"--Format={columns}"]
+        squeue += [f"--user={self._owner}"] if self._owner else []
         listing = await output(self._runner, ["env", "SLURM_TIME_FORMAT=%s", *squeue])
         with reading("squeue"):
             return [job for job in parse_jobs(listing, end, len(SQUEUE_FIELDS)) if self._is_ours(job)]
@@ -126,7 +130,8 @@ class SlurmAdapter:
         for batch in batches(ids):
             end = new_terminator()
             argv = ["sacct", "--noheader", "--allocations", "--parsable", f"--delimiter={end}"]
-            argv += [f"--user={self._runner.user}", f"--jobs={','.join(batch)}", f"--format={','.join(SACCT_FIELDS)}"]
+            argv.append(f"--user={self._owner}" if self._owner else "--allusers")
+            argv += [f"--jobs={','.join(batch)}", f"--format={','.join(SACCT_FIELDS)}"]
             done = await self._runner.run(argv)
             if "accounting storage is disabled" in done.stderr:
                 return []
@@ -141,7 +146,7 @@ class SlurmAdapter:
         ours = {job.id for job in await self.survey() if job.state in UNENDED} if ids else set()
         for batch in batches(ours.intersection(ids)):
             argv = ["scancel", *batch]
-            done = await self._runner.run(argv)
+            done = await self._actor.run(argv)
             errors = [line for line in done.stderr.splitlines() if "error" in line]
             gone = [line for line in errors if re.search(r"already (complet|finished)|Invalid job id spec", line)]
             if errors != gone or (done.status != 0 and not gone):
@@ -152,9 +157,9 @@ class SlurmAdapter:
         if not any(each.id == native_id and each.state in waiting for each in await self.survey()):
             raise JobRefused(f"Slurm's job {native_id} is no longer waiting")
         argv = ["scontrol", "write", "batch_script", native_id, "-"]
-        submitted = await output(self._runner, argv, verdicts=_UPDATE_VERDICTS)
+        submitted = await output(self._actor, argv, verdicts=_UPDATE_VERDICTS)
         fields = update_fields(submitted, job, await self._described())
-        await output(self._runner, ["scontrol", "update", f"JobId={native_id}", *fields], verdicts=_UPDATE_VERDICTS)
+        await output(self._actor, ["scontrol", "update", f"JobId={native_id}", *fields], verdicts=_UPDATE_VERDICTS)
 
     def _is_ours(self, job: NativeJob) -> bool:
         return is_tag(job.tag, self._tag_prefix)

@@ -20,7 +20,7 @@ class Cluster(Struct, frozen=True):
 
 
 def build_cluster(listing: str, nodes: list[Node], user: str, groups: Collection[str], rights: Rights) -> Cluster:
-    """`listing` is what `scontrol --oneliner show partitions` prints."""
+    """`listing` is what `scontrol --oneliner show partitions` prints. No groups and no rights stand for anybody's."""
     partitions = {
         row["PartitionName"]: row for row in records(listing, "PartitionName") if _may_use(row, user, groups, rights)
     }

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from anyq.pools.adapter import UNENDED, NativeJob, NativeState
 
-SQUEUE_FIELDS = ("JobID", "State", "exit_code", "Comment", "Reason", "StartTime")
-SACCT_FIELDS = ("JobIDRaw", "State", "ExitCode", "Comment")
+SQUEUE_FIELDS = ("JobID", "State", "exit_code", "Comment", "UserName", "Reason", "StartTime")
+SACCT_FIELDS = ("JobIDRaw", "State", "ExitCode", "Comment", "User")
 
 _STATES = {
     **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_FED"), NativeState.PENDING),
@@ -38,7 +38,9 @@ def parse_jobs(listing: str, terminator: str, width: int) -> Iterator[NativeJob]
     return (_job(*row) for row in rows(listing, terminator, width))
 
 
-def _job(native_id: str, words: str, status: str, comment: str, reason: str = "", start: str = "") -> NativeJob:
+def _job(
+    native_id: str, words: str, status: str, comment: str, user: str, reason: str = "", start: str = ""
+) -> NativeJob:
     # sacct writes "CANCELLED by 1000". In a state that we do not know, processes may exist.
     state = _STATES.get(words.partition(" ")[0], NativeState.RUNNING)
     if state is NativeState.PENDING and "held" in reason.lower():
@@ -52,6 +54,7 @@ def _job(native_id: str, words: str, status: str, comment: str, reason: str = ""
         id=native_id,
         tag=comment,
         state=state,
+        user=user,
         reason=reason,
         exit_code=exit_code,
         signal=signal,

@@ -1,0 +1,21 @@
+"""Whose jobs an adapter lists, and as whom it changes them."""
+
+import copy
+from typing import Self
+
+from anyq.pools.runner import Runner
+
+
+class ClientAdapter:
+    """Queries go through `_runner`. Commands that submit or change a job go through `_actor`."""
+
+    def __init__(self, runner: Runner, tag_prefix: str, everyone: bool = False) -> None:
+        self._runner = self._actor = runner
+        self._tag_prefix = tag_prefix
+        self._serves_everyone = everyone
+        self._owner = None if everyone else runner.user  # Whose jobs are listed. None is everybody.
+
+    def acting(self, runner: Runner) -> Self:
+        twin = copy.copy(self)
+        twin._actor, twin._owner = runner, runner.user
+        return twin
