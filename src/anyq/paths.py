@@ -23,6 +23,8 @@ class Paths:
         self.knock = os.path.join(self.state, "knock")  # A client on another host asks the server to listen...
         self.contact = os.path.join(self.state, "contact")  # ...and learns where it does.
         self.residence = os.path.join(self.state, "residence")  # Present while the server lives in a batch job.
+        self.audit = os.path.join(self.state, "audit.log")
+        self.shared_mark = os.path.join(self.state, "is-shared")
         self.database = os.path.join(self.state, "anyq.db")
 
     def create(self) -> None:

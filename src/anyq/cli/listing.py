@@ -16,6 +16,7 @@ UNFINISHED_STATES = ("queued", "held", "running", "suspended")
 
 def jobs_options(parser: ArgumentParser) -> None:
     parser.add_argument("-a", "--all", action="store_true", help=f"every finished job, not just the last {SHOWN_JOBS}")
+    parser.add_argument("--all-users", action="store_true", help="also other users' jobs that you oversee")
     parser.add_argument("--state", action="append", choices=(*UNFINISHED_STATES, *FINAL_STATES), help="only these")
     options.add_json(parser)
 
@@ -23,13 +24,20 @@ def jobs_options(parser: ArgumentParser) -> None:
 def jobs(arguments: Namespace) -> int:
     client = Client()
     is_cut = not (arguments.all or arguments.state or arguments.json)
-    found = client.call("GET", "/jobs", states=arguments.state, finished_limit=SHOWN_JOBS if is_cut else None)
+    found = client.call(
+        "GET",
+        "/jobs",
+        states=arguments.state,
+        finished_limit=SHOWN_JOBS if is_cut else None,
+        of_others=arguments.all_users,
+    )
     if arguments.json:
         text.print_json(found)
         return 0
     rows = [
         (
             job["id"],
+            *[job["owner"]] * arguments.all_users,
             job["name"][:40],
             job["state"],
             text.tally(job["counts"]),
@@ -38,8 +46,8 @@ def jobs(arguments: Namespace) -> int:
         )
         for job in found
     ]
-    text.print_table(("ID", "NAME", "STATE", "TASKS", "SUBMITTED", "TIME"), rows)
-    if found and is_cut and found[-1]["id"] > len(found):
+    text.print_table(("ID", *["OWNER"] * arguments.all_users, "NAME", "STATE", "TASKS", "SUBMITTED", "TIME"), rows)
+    if found and is_cut and sum(job["state"] in FINAL_STATES for job in found) >= SHOWN_JOBS:
         say("--all lists older jobs too")
     return 0
 
@@ -68,7 +76,8 @@ def show(arguments: Namespace) -> int:
             "tasks": text.tally(view["counts"]) if task is None and view["is_array"] else None,
             **text.job_fields(view),
             "after": ", ".join(f"{each['job']} ({each['until']})" for each in view["after"]),
-            **{name: view[name] for name in ("group", "queue", "priority", "retries", "throttle")},
+            **{name: view[name] for name in ("owner", "group", "queue", "route", "priority", "retries", "throttle")},
+            "carries": ", ".join(view["credentials"]),
             "gives way": " and ".join(name for name in ("nice", "preemptible") if view[name]),
             **{name: text.moment(view[f"{name}_at"]) for name in ("submitted", "started", "ended")},
             "output": last.get("stdout"),
@@ -78,7 +87,9 @@ def show(arguments: Namespace) -> int:
     if attempts:
         print()
         rows = [_attempt_row(each) for each in attempts[: limit and limit - 1]]
-        text.print_table(("TASK", "ATTEMPT", "POOL", "NODE", "NATIVE ID", "STATUS", "TIME", "REASON"), rows)
+        text.print_table(
+            ("TASK", "ATTEMPT", "POOL", "NODE", "NATIVE ID", "STATUS", "TIME", "CPU", "PEAK", "REASON"), rows
+        )
     if len(attempts) == limit:
         say("there are more attempts; --all lists them, and --failed the failures")
     return 0
@@ -86,7 +97,11 @@ def show(arguments: Namespace) -> int:
 
 def _attempt_row(attempt: Json) -> list[object]:
     cells = attempt | {"node": hostlist.compress(attempt["nodes"]) or None, "time": text.duration(attempt)}
-    return [cells[each] for each in ("task", "state", "pool", "node", "native_id", "exit_code", "time", "reason")]
+    cpu_s, peak_mib = attempt["cpu_s"], attempt["peak_memory_mib"]
+    cells["cpu"] = None if cpu_s is None else f"{cpu_s:.2f}s" if cpu_s < 10 else show_seconds(cpu_s)
+    cells["peak"] = None if peak_mib is None else show_mib(max(1, round(peak_mib)))
+    columns = ("task", "state", "pool", "node", "native_id", "exit_code", "time", "cpu", "peak", "reason")
+    return [cells[each] for each in columns]
 
 
 def why_options(parser: ArgumentParser) -> None:

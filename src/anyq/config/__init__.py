@@ -76,7 +76,8 @@ def read(path: str) -> Config:
         users = read_users(file.users)
         queues = {name: convert(table, QueueConfig, f"queues.{name}") for name, table in file.queues.items()}
         tables: dict[str, Any] = {"pools": pools, "groups": read_groups(file.groups), "users": users, "queues": queues}
-        return Config(**asdict(file) | tables | {"routes": read_routes(file.routes)})
+        tables["routes"] = read_routes(file.routes)
+        return Config(**asdict(file) | tables)
     except FileNotFoundError:
         return Config({})
     except OSError as error:

@@ -1,5 +1,7 @@
 """Which group and queue a job is charged to, and the time limit that they give it."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from anyq.config import Config
@@ -20,15 +22,20 @@ def group_of_account(config: Config, account: str, pool: str | None = None) -> s
     return None
 
 
-def _is_member(config: Config, group: str, user: str) -> bool:
+def names_of(user: str, memberships: Iterable[str]) -> set[str]:
+    """All that a list of users may call somebody."""
+    return {user, *(f"@{each}" for each in memberships)}
+
+
+def _is_member(config: Config, group: str, demand: Demand) -> bool:
     users = config.groups[group].users
-    return users is None or user in users or "*" in users
+    return users is None or "*" in users or not names_of(demand.runs_as, demand.memberships).isdisjoint(users)
 
 
-def home_group(config: Config, user: str) -> str:
-    """The first that lists the user by name, or else the first that lists everyone."""
-    for name in (user, "*"):
-        if listing := [group for group, each in config.groups.items() if name in (each.users or ())]:
+def home_group(config: Config, user: str, memberships: Iterable[str] = ()) -> str:
+    """The first that lists the user by name, or else by a membership, or else the first that lists everyone."""
+    for names in ({user}, names_of(user, memberships), {"*"}):
+        if listing := [group for group, each in config.groups.items() if not names.isdisjoint(each.users or ())]:
             return listing[0]
     return ""
 
@@ -37,17 +44,29 @@ def choose_group(config: Config, demand: Demand) -> str:
     if not demand.group:
         account = demand.account or ""
         meant = (account, account.removeprefix("group_"), group_of_account(config, account))
-        known = (each for each in meant if each in config.groups and _is_member(config, each, demand.owner))
-        return next(known, None) or home_group(config, demand.owner)
+        known = (each for each in meant if each in config.groups and _is_member(config, each, demand))
+        return next(known, None) or home_group(config, demand.owner, demand.memberships)
     if demand.group not in config.groups:
-        raise InputError(f"there is no group {demand.group!r}; {_choices(config, demand.owner)}")
-    if not _is_member(config, demand.group, demand.owner):
-        raise InputError(f"{demand.owner} is not in group {demand.group}; {_choices(config, demand.owner)}")
+        raise InputError(f"there is no group {demand.group!r}; {_choices(config, demand)}")
+    if not _is_member(config, demand.group, demand):
+        raise InputError(f"{demand.owner} is not in group {demand.group}; {_choices(config, demand)}")
     return demand.group
 
 
-def _choices(config: Config, user: str) -> str:
-    names = sorted(each for each in config.groups if _is_member(config, each, user))
+def check_account(config: Config, demand: Demand) -> None:
+    """A native account that is a group's is only for its members."""
+    account = (demand.account or "").lower()
+    holders = [
+        name
+        for name, group in config.groups.items()
+        if account in map(str.lower, (name, f"group_{name}", *group.accounts.values()))
+    ]
+    if holders and not any(_is_member(config, each, demand) for each in holders):
+        raise InputError(f"the account {demand.account} is that of group {holders[0]}, which {demand.owner} is not in")
+
+
+def _choices(config: Config, demand: Demand) -> str:
+    names = sorted(each for each in config.groups if _is_member(config, each, demand))
     return f"you may use {', '.join(names)}" if names else "there is none that you may use"
 
 
@@ -76,7 +95,7 @@ def user_limits(config: Config, user: str) -> Limits:
 def for_check(config: Config, demand: Demand) -> Demand:
     """`anyq check` tries pools, so no limit applies to its job, and that is short enough to borrow anything."""
     (pool,) = demand.pools
-    own = [name for name in config.groups if _is_member(config, name, demand.owner)]
+    own = [name for name in config.groups if _is_member(config, name, demand)]
     accounts = [config.groups[name].accounts.get(pool) for name in (home_group(config, demand.owner), *own) if name]
     reclaims = [config.policy.reclaim, *(each.reclaim for each in config.groups.values())]
     time_s = min(CHECK_TIME_S, *(max(1, int(each or CHECK_TIME_S)) for each in reclaims))

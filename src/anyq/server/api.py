@@ -1,30 +1,33 @@
 """The HTTP routes. Each one only translates between HTTP and the desk or the views."""
 
 import base64
-import json
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
-from litestar import Litestar, Request, Response, delete, get, patch, post
+from litestar import Litestar, delete, get, patch, post
 from litestar.exceptions import HTTPException
 from litestar.params import FromPath, FromQuery, QueryParameter
 
 from anyq.core.model import TaskState
-from anyq.errors import AnyqError, InputError
+from anyq.errors import AnyqError, ForbiddenError, SignInError, TooManyRequestsError
 from anyq.limits import MAX_REQUEST_BYTES
+from anyq.matching.matcher import ExpressionTooCostly
 from anyq.policy import guarantees
-from anyq.server import accounting, maintenance
+from anyq.server import accounting, maintenance, rights
+from anyq.server.audit import DETAIL, Audited
 from anyq.server.desk import Desk, Verb
 from anyq.server.engine import Engine, forever, log
+from anyq.server.guard import BURST_S, Guard, require_scope
 from anyq.server.leases import Leases
 from anyq.server.residence import Residence
 from anyq.server.site import Site
 from anyq.server.views import Views
+from anyq.server.web import AnyRequest, Reply, body, reply
 from anyq.spec import JobSpec, Overrides
 
-Body = TypeVar("Body")
-AnyRequest = Request[Any, Any, Any]
-Reply = Response[bytes]
+READ, CREATE, MODIFY, CANCEL, ADMINISTER = (
+    {"scope": each} for each in ("read", "create", "modify", "cancel", "administer")
+)
 Seconds = Annotated[float, QueryParameter(ge=0, le=3600)]
 Moment = Annotated[float, QueryParameter(ge=0, le=2**40)]
 Limit = Annotated[int | None, QueryParameter(ge=0, le=2**40)]
@@ -35,175 +38,208 @@ class Move(msgspec.Struct):
     time_s: Annotated[int, msgspec.Meta(ge=10, le=2**31)]
 
 
-def reply(content: object, status: int = 200) -> Reply:
-    """The standard library's JSON, here and in `body`, carries file names and variables that are not UTF-8."""
-    return Response(json.dumps(content).encode(), status_code=status, media_type="application/json")
-
-
-async def body(request: AnyRequest, kind: type[Body]) -> Body:
-    try:
-        return msgspec.convert(json.loads(await request.body()), kind)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise InputError(f"the request is malformed: {error}") from error
-
-
-def create(engine: Engine, site: Site) -> Litestar:
-    desk = Desk(engine, site)
+def create(engine: Engine, site: Site) -> Any:
+    desk, guard = Desk(engine, site), Guard(site)
     views, leases, residence = Views(engine, site, desk), Leases(desk), Residence(desk)
     site.loops.append(forever("the server's own job", residence.keep))
 
-    @post("/jobs")
+    def overseen(request: AnyRequest, job: int, only_owner: bool = False) -> int:
+        if engine.is_shared:
+            rights.require(site.config, request.user, engine.job(job), only_owner)
+        return job
+
+    def note(request: AnyRequest, **detail: object) -> None:
+        request.scope[DETAIL] = request.scope.get(DETAIL, {}) | detail  # type: ignore[literal-required, operator]
+
+    @post("/jobs", opt=CREATE)
     async def submit(request: AnyRequest, wait_s: Seconds = 0) -> Reply:
         """With `wait_s`, the receipt has the job's `status` once it has ended or that time is up."""
-        receipt = await desk.submit(await body(request, JobSpec))
+        receipt = await desk.submit(await body(request, JobSpec), request.user)
+        note(request, job=receipt["id"])
         if wait_s and receipt["can_run"]:
             receipt["status"] = await views.wait(receipt["id"], None, wait_s, until_change=False)
         return reply(receipt)
 
-    @post("/checks")
+    @post("/checks", opt=ADMINISTER)
     async def check(request: AnyRequest) -> Reply:
         """A job that tries one pool. It is in no group, and gets one core for a minute at most."""
-        return reply(await desk.submit(await body(request, JobSpec), is_check=True))
+        return reply(await desk.submit(await body(request, JobSpec), request.user, is_check=True))
 
-    @post("/plans")
+    @post("/plans", opt=READ)
     async def plan(request: AnyRequest) -> Reply:
-        return reply(await views.plan(await body(request, JobSpec)))
+        return reply(await views.plan(await body(request, JobSpec), request.user))
 
-    @get("/jobs")
-    async def jobs(states: FromQuery[list[TaskState] | None] = None, finished_limit: Limit = None) -> Reply:
-        return reply(await views.jobs(states or [], finished_limit))
+    @get("/jobs", opt=READ)
+    async def jobs(
+        request: AnyRequest,
+        states: FromQuery[list[TaskState] | None] = None,
+        finished_limit: Limit = None,
+        of_others: FromQuery[bool] = False,
+    ) -> Reply:
+        return reply(await views.jobs(states or [], finished_limit, request.user, of_others))
 
-    @get("/jobs/{job:int}")
+    @get("/jobs/{job:int}", opt=READ)
     async def show(
+        request: AnyRequest,
         job: FromPath[int],
         task: FromQuery[int | None] = None,
         limit: Limit = None,
         result: FromQuery[TaskState | None] = None,
     ) -> Reply:
-        return reply(await views.show(job, task, limit, result))
+        return reply(await views.show(overseen(request, job), task, limit, result))
 
-    @patch("/jobs/{job:int}")
+    @patch("/jobs/{job:int}", opt=MODIFY)
     async def edit(job: FromPath[int], request: AnyRequest) -> Reply:
-        return reply(await desk.edit(job, await body(request, Overrides)))
+        changes = await body(request, Overrides)
+        note(request, changes=repr(changes))
+        return reply(await desk.edit(overseen(request, job), changes, request.user))
 
-    @get("/jobs/{job:int}/status")
+    @get("/jobs/{job:int}/status", opt=READ)
     async def status(
+        request: AnyRequest,
         job: FromPath[int],
         task: FromQuery[int | None] = None,
         wait_s: Seconds = 0,
         until_change: FromQuery[bool] = False,
     ) -> Reply:
-        return reply(await views.wait(job, task, wait_s, until_change))
+        return reply(await views.wait(overseen(request, job), task, wait_s, until_change))
 
-    @get("/jobs/{job:int}/why")
-    async def why(job: FromPath[int], task: FromQuery[int | None] = None) -> Reply:
-        return reply(await views.why(job, task))
+    @get("/jobs/{job:int}/why", opt=READ)
+    async def why(request: AnyRequest, job: FromPath[int], task: FromQuery[int | None] = None) -> Reply:
+        return reply(await views.why(overseen(request, job), task))
 
-    @post("/jobs/{job:int}/actions/{verb:str}")
+    @post("/jobs/{job:int}/actions/{verb:str}", opt={"scope": None})
     async def act(
-        job: FromPath[int], verb: FromPath[Verb], task: FromQuery[int | None] = None, force: FromQuery[bool] = False
+        request: AnyRequest,
+        job: FromPath[int],
+        verb: FromPath[Verb],
+        task: FromQuery[int | None] = None,
+        force: FromQuery[bool] = False,
     ) -> Reply:
-        return reply(await desk.act(verb, job, task, force))
+        require_scope(request.user, "cancel" if verb == "cancel" else "modify")
+        return reply(await desk.act(verb, overseen(request, job), task, force))
 
-    @get("/pools")
+    @get("/pools", opt=READ)
     async def pools() -> Reply:
         return reply(await views.pools())
 
-    @get("/nodes")
+    @get("/nodes", opt=READ)
     async def nodes() -> Reply:
         return reply(await views.nodes())
 
-    @get("/shares")
-    async def shares() -> Reply:
+    @get("/shares", opt=READ)
+    async def shares(request: AnyRequest) -> Reply:
         await site.refresh()
-        return reply(accounting.shares(engine.state, site.config, site.owner))
+        return reply(accounting.shares(engine.state, site.config, request.user.user))
 
-    @get("/usage")
+    @get("/usage", opt=READ)
     async def usage(by: FromQuery[list[accounting.Column]], since: Moment = 0, until: Moment = 2**40) -> Reply:
         return reply(await accounting.used(engine, by, since, until))
 
-    @get("/history")
-    async def history(after: Limit = 0, since: Moment = 0) -> Reply:
-        return reply(await accounting.history(engine, after or 0, since))
+    @get("/history", opt=READ)
+    async def history(request: AnyRequest, after: Limit = 0, since: Moment = 0) -> Reply:
+        page = await accounting.history(engine, after or 0, since)
+        if not request.user.is_administrator:
+            page["tasks"] = [each for each in page["tasks"] if each.get("user") == request.user.user]
+        return reply(page)
 
-    @get("/guarantees")
+    @get("/guarantees", opt=READ)
     async def broken_guarantees() -> Reply:
         await site.refresh()
         return reply(guarantees.shortfalls(engine.state))
 
-    @get("/drains")
+    @get("/drains", opt=READ)
     async def drains() -> Reply:
         return reply(maintenance.listing(engine.state))
 
-    @post("/drains")
+    @post("/drains", opt=ADMINISTER)
     async def drain(request: AnyRequest) -> Reply:
         wish = await body(request, maintenance.Wish)
+        note(request, wish=repr(wish))
         await site.settled()
         return reply(await maintenance.carry_out(engine, wish))
 
-    @get("/server")
+    @get("/server", opt=READ)
     async def server() -> Reply:
         return reply(views.server())
 
-    @post("/server/reload")
+    @post("/server/reload", opt=ADMINISTER)
     async def reload() -> Reply:
         await site.reload()
         return reply(await views.pools())
 
-    @post("/server/stop")
+    @post("/server/stop", opt=ADMINISTER)
     async def stop(hand_over: FromQuery[bool] = False) -> Reply:
         if not hand_over:
             await residence.move_out()
         engine.stopping.set()
         return reply(views.server())
 
-    @post("/server/residence")
+    @post("/server/residence", opt=ADMINISTER)
     async def move_in(request: AnyRequest) -> Reply:
         wish = await body(request, Move)
         return reply({"native_id": await residence.move_in(wish.pool, wish.time_s)})
 
-    @get("/jobs/{job:int}/output")
+    @get("/jobs/{job:int}/output", opt=READ)
     async def output(
-        job: FromPath[int], attempt: FromQuery[int], stream: FromQuery[Literal["stdout", "stderr"]], offset: Limit = 0
+        request: AnyRequest,
+        job: FromPath[int],
+        attempt: FromQuery[int],
+        stream: FromQuery[Literal["stdout", "stderr"]],
+        offset: Limit = 0,
     ) -> Reply:
-        return reply(base64.b64encode(await views.output(job, attempt, stream, offset or 0)).decode())
+        return reply(
+            base64.b64encode(
+                await views.output(overseen(request, job, only_owner=True), attempt, stream, offset or 0)
+            ).decode()
+        )
 
-    @get("/pools/{pool:str}/login")
+    @get("/pools/{pool:str}/login", opt=ADMINISTER)
     async def login(pool: FromPath[str]) -> Reply:
         return reply(site.login(pool))
 
-    @post("/invitations")
+    @post("/invitations", opt=ADMINISTER)
     async def invite(request: AnyRequest) -> Reply:
         return reply(await site.invitation((await body(request, dict[str, str | None])).get("pool")))
 
-    @post("/leases")
+    @post("/leases", opt=CREATE)
     async def create_lease(request: AnyRequest) -> Reply:
-        return reply(await leases.create(await body(request, Overrides)))
+        return reply(await leases.create(await body(request, Overrides), request.user))
 
-    @get("/leases")
-    async def list_leases() -> Reply:
-        return reply(leases.listing())
+    @get("/leases", opt=READ)
+    async def list_leases(request: AnyRequest) -> Reply:
+        return reply(leases.listing(request.user))
 
-    @delete("/leases/{lease:int}", status_code=200)
-    async def release(lease: FromPath[int]) -> Reply:
-        return reply(await leases.release(lease))
+    @delete("/leases/{lease:int}", status_code=200, opt=CANCEL)
+    async def release(request: AnyRequest, lease: FromPath[int]) -> Reply:
+        return reply(await leases.release(lease, request.user))
 
     def failure(request: AnyRequest, error: Exception) -> Reply:
+        if isinstance(error, ExpressionTooCostly) and engine.is_shared:
+            guard.penalise(request.user.user, 2 * BURST_S)
         if isinstance(error, AnyqError):
-            return reply({"error": str(error)}, error.http_status)
+            headers = {"Retry-After": "1"} if isinstance(error, TooManyRequestsError) else {}
+            if isinstance(error, SignInError):
+                headers["WWW-Authenticate"] = ", ".join(site.signin.challenges())
+            if isinstance(error, SignInError | ForbiddenError) or request.method != "GET":
+                note(request, error=str(error))
+            return reply({"error": str(error)}, error.http_status, headers)
         if isinstance(error, HTTPException):
             return reply({"error": error.detail}, error.status_code)
         log.error("%s failed", request.url.path, exc_info=error)
         return reply({"error": f"the server met an internal error ({error!r}); see {engine.paths.log}"}, 500)
 
-    return Litestar(
+    app = Litestar(
         [
             *(submit, check, plan, jobs, show, edit, status, why, act, output, create_lease, list_leases, release),
             *(pools, nodes, login, invite, server, reload, stop, move_in),
             *(shares, usage, history, broken_guarantees, drains, drain),
+            *site.signin.routes(),
         ],
+        guards=[guard.check],
         exception_handlers={Exception: failure},
         request_max_body_size=MAX_REQUEST_BYTES,
         openapi_config=None,
         logging_config=None,
     )
+    return Audited(app, guard, engine.paths.audit) if engine.is_shared else app

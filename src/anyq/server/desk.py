@@ -14,17 +14,18 @@ from anyq.agent.recipe import Json
 from anyq.core import control, fit, inventory
 from anyq.core.model import Demand, Job, digest_of
 from anyq.core.state import Shape
-from anyq.errors import AnyqError, InputError, NotFoundError
+from anyq.errors import AnyqError, ForbiddenError, InputError, NotFoundError
 from anyq.limits import MAX_SHAPES_PER_JOB
 from anyq.matching import ads
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
-from anyq.policy import charging
-from anyq.server import misfits, validation
+from anyq.policy import charging, routing
+from anyq.server import misfits, rights, validation
 from anyq.server.edits import apply_edit
 from anyq.server.engine import Engine
 from anyq.server.logout import ends_with_login
 from anyq.server.recipes import ALIASES, FIRST_ALIAS
+from anyq.server.signin.person import Person
 from anyq.server.site import Site
 from anyq.spec import Command, Condition, JobSpec, Overrides, Part
 
@@ -51,6 +52,11 @@ class Shaped(msgspec.Struct):
 
     parts: list[tuple[int, str]]
     shapes: dict[str, Shape]
+    edits: list[str] = []  # What habits and routes did to the first part.
+
+    @property
+    def is_nice(self) -> bool:
+        return any(shape.demand.nice for shape in self.shapes.values())
 
     @property
     def first(self) -> Shape:
@@ -63,33 +69,56 @@ class Desk:
         self._retrying = asyncio.Lock()
         self._ends_with_login = ends_with_login()
 
-    async def shaped(self, spec: JobSpec, is_check: bool = False) -> Shaped:
+    async def shaped(self, spec: JobSpec, person: Person, is_check: bool = False) -> Shaped:
         """Check a job, and give each of its shapes a verdict. Nothing is kept."""
         validation.check(spec)
         for name in spec.get("pools", ()):
             if name not in self.site.config.pools:
                 raise InputError(f"there is no pool {name!r}; the pools are {', '.join(self.site.config.pools)}")
-        if "lease" in spec and self.engine.lease(spec["lease"]) is None:
-            raise InputError(f"there is no lease {spec['lease']}")
+        if "lease" in spec:
+            if (lease := self.engine.lease(spec["lease"])) is None:
+                raise InputError(f"there is no lease {spec['lease']}")
+            rights.require(self.site.config, person, lease, only_owner=True)
         job_wide = {name: value for name, value in spec.items() if name in _JOB_WIDE}
         shaped, by_statement, stop = Shaped([], {}), dict[str, Shape](), 0
         for part in spec["parts"]:
             stated = {
                 name: value for name, value in part.items() if name in ("request", "requirements", "rank", "attributes")
             }
-            demand = Demand(owner=self.site.owner, **job_wide, **stated, **self._reliance(spec, part))  # type: ignore[arg-type]
+            demand = self.whose(Demand(**job_wide, **stated, **self._reliance(spec, part)), person)  # type: ignore[arg-type]
             demand = charging.for_check(self.site.config, demand) if is_check else demand
             statement = _encoded(demand)
             if statement not in by_statement:
                 if len(by_statement) == MAX_SHAPES_PER_JOB:
                     raise InputError(f"its tasks ask for more than {MAX_SHAPES_PER_JOB:,} different things; split it")
-                by_statement[statement] = await self.shape(demand, statement)
+                if (self.site.config.routes or self.site.config.habits) and not is_check:
+                    routed = await self._routed(demand)
+                    shaped.edits = shaped.edits if by_statement else routed.edits
+                    by_statement[statement] = await self._assessed(routed.demand, None)
+                else:
+                    by_statement[statement] = await self.shape(demand, statement)
             shape, stop = by_statement[statement], stop + part["count"]
             shaped.shapes[shape.key] = shape
             if shaped.parts and shaped.parts[-1][1] == shape.key:
                 shaped.parts.pop()
             shaped.parts.append((stop, shape.key))
         return shaped
+
+    def whose(self, demand: Demand, person: Person) -> Demand:
+        verified = {"organisation": person.organisation, "memberships": list(person.memberships)}
+        demand = msgspec.structs.replace(demand, owner=person.user, **verified)
+        rights.check_demand(self.site.config, demand)
+        return demand
+
+    async def _routed(self, demand: Demand) -> routing.Routed:
+        config, demand = self.site.config, await self._evaluated(demand)
+        group = charging.choose_group(config, demand)
+        queue = next((each for each in demand.queues if each in config.queues), None)
+        routed = await routing.routed(
+            config, self.site.matcher, msgspec.structs.replace(demand, group=group, queue=queue)
+        )
+        validation.check_request(routed.demand.request)
+        return routing.Routed(charging.charged(config, routed.demand, routed.demand.group), routed.edits)
 
     def _reliance(self, spec: JobSpec, part: Part) -> dict[str, object]:
         """The folder is left out while no pool could care, since each would make a shape of its own."""
@@ -113,6 +142,10 @@ class Desk:
         if has_policy or demand.group or statement is None:
             demand, statement = await self._evaluated(demand), None
             demand = charging.charged(config, demand, charging.choose_group(config, demand))
+        return await self._assessed(demand, statement)
+
+    async def _assessed(self, demand: Demand, statement: str | None) -> Shape:
+        """With its `statement`, the demand's expressions have not been looked at yet."""
         shape = self.engine.state.shapes.get(digest_of(statement or _encoded(demand)))
         if shape is None:
             demand = await self._evaluated(demand) if statement else demand
@@ -130,7 +163,7 @@ class Desk:
         if written := {name: text for name, text in stated.items() if text is not None} | demand.attributes:
             await self.site.matcher.inspect(written)
         for name in demand.attributes:
-            if name.lower() in ("requirements", "rank", "owner", "anyqgroup", "anyqqueue", "anyqpreemptible"):
+            if name.lower() in ("requirements", "rank", "owner") or name.lower().startswith("anyq"):
                 raise InputError(f"the attribute {name} cannot be set this way" + _INSTEAD.get(name.lower(), ""))
         asked = [name for name in demand.attributes if name.lower() in _REQUEST_ATTRIBUTES]
         if not asked:
@@ -160,24 +193,27 @@ class Desk:
                 )
             self.engine.batch.add_blob(_encoded(shape.demand))
 
-    async def submit(self, spec: JobSpec, is_check: bool = False) -> Json:
+    async def submit(self, spec: JobSpec, person: Person, is_check: bool = False) -> Json:
         engine = self.engine
         if is_check and len(spec.get("pools", ())) != 1:
             raise InputError("a check is of one pool")
-        shaped = await self.shaped(spec, is_check)
+        shaped = await self.shaped(spec, person, is_check)
         key = spec.get("key")
         if key is not None:
-            key = spec["key"] = _printable(key)
+            key = spec["key"] = f"{person.user}/" * engine.is_shared + _printable(key)
             if earlier := engine.keys.get(key) or engine.store.job_with_key(key):
                 await engine.durable()
                 job = engine.job(earlier)
                 return {"id": earlier, "is_new": False, **await self._prospects(job, list(job.queued))}
         name = _printable(spec["name"])
-        after = self._dependencies(spec, name)
+        after = self._dependencies(spec, name, person)
         parents = {number: engine.job(number) for number, _ in after}
+        for parent in parents.values():
+            rights.require(self.site.config, person, parent, only_owner=True)
         settings = {each: value for each, value in spec.items() if each in (*_SETTINGS, "begin_at")}
         job = Job(id=0, serial=0, name=name, parts=shaped.parts, submitted_at=time.time(), after=after, **settings)  # type: ignore[arg-type]
         job.owner, job.group = shaped.first.demand.runs_as, shaped.first.demand.group
+        job.nice, job.credentials = shaped.is_nice, sorted(set(spec.get("credentials", ())))
         job.on_hold = spec.get("hold", False)
         with engine.changing() as state:
             self._admit(shaped)
@@ -188,10 +224,11 @@ class Desk:
         await engine.durable()
         return {"id": job.id, "is_new": True, **await self._prospects(job, list(shaped.shapes))}
 
-    def _dependencies(self, spec: JobSpec, name: str) -> list[tuple[int, Condition]]:
+    def _dependencies(self, spec: JobSpec, name: str, person: Person) -> list[tuple[int, Condition]]:
         after = [(self._job_number(each["job"]), each["until"]) for each in spec.get("after", ())]
         if spec.get("singleton"):
-            after += [(job.id, "ended") for job in self.engine.state.jobs.values() if job.name == name]
+            namesakes = [job for job in self.engine.state.jobs.values() if job.name == name and job.id > 0]
+            after += [(job.id, "ended") for job in namesakes if rights.owns(self.site.config, person, job)]
         return after
 
     def _job_number(self, number: int) -> int:
@@ -236,10 +273,12 @@ class Desk:
 
     def _warnings(self, job: Job) -> list[str]:
         warnings, stated = [], self.site.config.server.logout_ends_processes
-        if self.site.config_has_changed():
-            warnings.append(f"{self.engine.paths.config} has changed; `anyq server reload` puts it in force")
         if job.cancelled and job.note:
             warnings.append(f"job {job.id} is cancelled: {job.note}")
+        if self.engine.is_shared:  # The rest is for whoever runs the server.
+            return warnings
+        if self.site.config_has_changed():
+            warnings.append(f"{self.engine.paths.config} has changed; `anyq server reload` puts it in force")
         if (self._ends_with_login if stated is None else stated) and not os.path.exists(self.engine.paths.residence):
             pool = next((name for name, each in self.site.drivers.items() if not each.config.is_away), None)
             remedy = f"`anyq server start --in-pool {pool}`" if pool else "`loginctl enable-linger`, with a new login,"
@@ -278,14 +317,20 @@ class Desk:
         await engine.durable()
         return {"id": number, "tasks": count, "state": job.state, "running": job.running, "note": job.note}
 
-    async def edit(self, number: int, changes: Overrides) -> dict[str, object]:
+    async def edit(self, number: int, changes: Overrides, person: Person) -> dict[str, object]:
         engine = self.engine
         before = engine.job(number)
         revision = before.revision
         if before.state == "done":
             raise AnyqError(f"job {number} is done, so there is nothing to edit")
-        spec = apply_edit(engine.cookbook(before).spec, changes)
-        shaped = await self.shaped(spec)
+        if not rights.owns(self.site.config, person, before) and (theirs := changes.keys() - rights.EDITABLE_BY_OTHERS):
+            raise ForbiddenError(f"only its owner may edit the {min(theirs)} of job {number}")
+        spec, first = apply_edit(engine.cookbook(before).spec, changes), engine.shape(before.parts[0][1]).demand
+        if engine.is_shared and (person.user != before.owner or "group" not in changes):
+            person = Person(
+                user=before.owner, how="", organisation=first.organisation, memberships=(*first.memberships,)
+            )
+        shaped = await self.shaped(spec, person)
         job = engine.job(number)
         if job.revision != revision:
             raise AnyqError(f"job {number} was edited meanwhile; try again")
@@ -295,6 +340,7 @@ class Desk:
             for name, value in spec.items():
                 if name in _SETTINGS:
                     setattr(job, name, value)
+            job.nice, job.group = shaped.is_nice, shaped.first.demand.group
             control.edit(state, job, shaped.parts, time.time())
             engine.keep_spec(job, spec)
         await engine.durable()

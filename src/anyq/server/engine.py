@@ -16,6 +16,7 @@ from anyq.core.state import Outbox, Shape, State
 from anyq.errors import NotFoundError, UnavailableError
 from anyq.paths import Paths
 from anyq.pools.adapter import PoolUnreachable
+from anyq.server import unix_accounts
 from anyq.server.recipes import Cookbook
 from anyq.spec import JobSpec
 from anyq.store.database import Batch, Deposed, Store
@@ -105,8 +106,13 @@ class Engine:
     def cookbook(self, job: Job) -> Cookbook:
         found = self._cookbooks.get(job.id)
         if found is None or found.revision != job.revision:
-            found = self._cookbooks[job.id] = Cookbook(job, self.store.spec(job.id), self.paths)
+            found = self._cookbooks[job.id] = Cookbook(job, self.store.spec(job.id), self.logs_of(job))
         return found
+
+    def logs_of(self, job: Job) -> str:
+        if self.is_shared:
+            return f"{unix_accounts.folder_of(job.owner, 'logs', self.store.instance)}/{job.id}"
+        return self.paths.logs_of(job.id)
 
     def forwarded_to(self, attempt: Attempt) -> str | None:
         """The kind of batch system in which the attempt is a native job."""
@@ -136,7 +142,7 @@ class Engine:
 
     def keep_spec(self, job: Job, spec: JobSpec) -> None:
         self.batch.add_spec(job.id, spec)
-        self._cookbooks[job.id] = Cookbook(job, spec, self.paths)
+        self._cookbooks[job.id] = Cookbook(job, spec, self.logs_of(job))
 
     def load(self) -> None:
         """Start from what the store has, forgetting all that it does not."""

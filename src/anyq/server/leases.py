@@ -7,10 +7,11 @@ from msgspec.structs import replace
 from anyq.agent.recipe import Json
 from anyq.core import control, fit, pilots, provision
 from anyq.core.model import Demand, Job, Pilot, TaskState
-from anyq.errors import InputError, NotFoundError
+from anyq.errors import ForbiddenError, InputError, NotFoundError
 from anyq.policy import charging
-from anyq.server import explain, misfits, validation
+from anyq.server import explain, misfits, rights, validation
 from anyq.server.desk import Desk
+from anyq.server.signin.person import Person
 from anyq.spec import Overrides
 
 
@@ -18,11 +19,13 @@ class Leases:
     def __init__(self, desk: Desk) -> None:
         self.desk, self.engine, self.site = desk, desk.engine, desk.site
 
-    async def create(self, wishes: Overrides) -> Json:
+    async def create(self, wishes: Overrides, person: Person) -> Json:
         request = wishes.get("request", {})
         validation.check_request(request)
         if "cpus" not in request or "time_s" not in request:
             raise InputError("say how much and how long, as in `anyq lease create --cpus 1000 --time 24h`")
+        if self.engine.is_shared and self.site.config.routes and not person.is_administrator:
+            raise ForbiddenError("a lease would pass by this site's routes, so only an administrator may take one")
         names = wishes.get("pools") or list(self.site.drivers)
         if len(names) != 1 or names[0] not in self.site.drivers:
             raise InputError(f"name one batch pool with --pool; there are: {', '.join(self.site.drivers) or 'none'}")
@@ -38,7 +41,7 @@ class Leases:
             requirements=wishes.get("requirements"),
         )
         shape = await self.desk.shape(
-            replace(where, owner=self.site.owner, pools=names, request=request, is_pilot=True)
+            replace(self.desk.whose(where, person), pools=names, request=request, is_pilot=True)
         )
         whole = replace(shape.demand, request={"cpus": cpus, "gpus": gpus})
         charging.charged(self.site.config, whole, whole.group)  # Refuses what its limits would never let start.
@@ -46,7 +49,8 @@ class Leases:
         pool, key = state.pools[names[0]], wishes.get("key")
         if not fit.fitting(state, shape).any():
             raise InputError(f"pool {pool.name} cannot give that: {misfits.misfit(state, shape, pool, clauses)}")
-        job = next((each for each in pool.pilots.values() if key and each.pilot and each.pilot.key == key), None)
+        own = [each for each in pool.pilots.values() if each.owner == person.user]
+        job = next((each for each in own if key and each.pilot and each.pilot.key == key), None)
         if job is None:
             demand, count = provision.for_lease(state, pool, shape, cpus, gpus)
             with self.engine.changing():
@@ -54,16 +58,17 @@ class Leases:
         await self.engine.durable()
         return self._view(job)
 
-    def listing(self) -> list[Json]:
+    def listing(self, person: Person) -> list[Json]:
         jobs = (self.engine.state.jobs.get(job.id, job) for job in self.engine.store.pilots())
-        return sorted(
-            (self._view(job) for job in jobs if job.pilot and not job.pilot.origin), key=lambda view: view["id"]
-        )
+        leases = [job for job in jobs if job.pilot and not job.pilot.origin]
+        visible = [job for job in leases if rights.oversees(self.site.config, person, job)]
+        return sorted(map(self._view, visible), key=lambda view: view["id"])
 
-    async def release(self, number: int) -> Json:
+    async def release(self, number: int, person: Person) -> Json:
         job = self.engine.lease(number)
         if job is None:
             raise NotFoundError(f"there is no lease {number}")
+        rights.require(self.site.config, person, job)
         with self.engine.changing() as state:
             control.cancel(state, job, (0, job.size), time.time())
         await self.engine.durable()
@@ -81,6 +86,7 @@ class Leases:
         }
         return {
             "id": -job.id,
+            "owner": job.owner,
             "kind": "allocated",
             "state": names.get(
                 job.state, "released" if job.pilot and job.pilot.fate in (None, "cancelled") else "ended"

@@ -6,26 +6,17 @@ import gc
 import logging
 import os
 import signal
-import socket
-from collections.abc import Iterator
 
-import uvicorn
 import uvloop
 from sqlalchemy.exc import DBAPIError
 
 from anyq.errors import AnyqError
 from anyq.paths import Paths, short_path
-from anyq.server import api
+from anyq.server import api, listeners
 from anyq.server.engine import Engine, log
 from anyq.server.ownership import Ownership
 from anyq.server.site import Site
 from anyq.store.database import Store
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
 
 
 def run(take_over: bool) -> None:
@@ -66,21 +57,9 @@ async def _serve(engine: Engine, owner: Ownership) -> None:
         agents = await site.agents.listen(short_path(folder, "agents.sock"))
         cycles = asyncio.create_task(engine.run())
         cycles.add_done_callback(lambda _: engine.stopping.set())
-        settings = uvicorn.Config(
-            api.create(engine, site),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            timeout_keep_alive=3600,
-            timeout_graceful_shutdown=1,
-        )
-        http = _HttpServer(settings)
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(short_path(folder, "server.sock"))
-        serving = asyncio.create_task(http.serve([listener]))
+        servers = listeners.servers(api.create(engine, site), short_path(folder, "server.sock"), site.config.server)
+        serving = asyncio.gather(*(each.serve(each.sockets) for each in servers))
+        loop.add_signal_handler(signal.SIGHUP, lambda: engine.in_background(_reload(site)))
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, engine.stopping.set)
         gc.freeze()
@@ -90,7 +69,8 @@ async def _serve(engine: Engine, owner: Ownership) -> None:
         )
         await engine.stopping.wait()
         engine.release_watchers()
-        http.should_exit = True
+        for each in servers:
+            each.should_exit = True
         await serving
         agents.close()
         if cycles.done():
@@ -102,3 +82,11 @@ async def _serve(engine: Engine, owner: Ownership) -> None:
     finally:
         await site.stop()
     log.info("stopped")
+
+
+async def _reload(site: Site) -> None:
+    try:
+        await site.reload()
+        log.info("reloaded the configuration")
+    except AnyqError as error:
+        log.error("the configuration stays as it was: %s", error)

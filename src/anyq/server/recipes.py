@@ -6,7 +6,6 @@ from itertools import accumulate
 from anyq.agent.recipe import Json, Task
 from anyq.core.model import Attempt, Job
 from anyq.errors import NotFoundError
-from anyq.paths import Paths
 from anyq.spec import JobSpec
 
 # Slurm gives ids this high only to the 29th and later clusters of a federation, and HTCondor after two billion
@@ -21,11 +20,11 @@ def alias(serial: int) -> int:
 class Cookbook:
     """One revision of one job."""
 
-    def __init__(self, job: Job, spec: JobSpec, paths: Paths) -> None:
+    def __init__(self, job: Job, spec: JobSpec, logs: str) -> None:
         self.spec = spec
         self.id, self.serial, self.revision, self.size = job.id, job.serial, job.revision, job.size
         self.is_array = "indices" in spec or job.size > 1
-        self.logs = paths.logs_of(job.id)
+        self.logs = logs
         self._runs = [range(first, last + 1, step) for first, last, step in spec.get("indices", [(0, job.size - 1, 1)])]
         self._run_starts = [0, *accumulate(map(len, self._runs))]
         self._part_starts = [0, *accumulate(part["count"] for part in spec["parts"])]

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -27,7 +28,7 @@ from anyq.policy.assessor import VOLATILE_VERDICT_S, Assessor
 from anyq.pools import registry
 from anyq.pools.adapter import JobRefused
 from anyq.pools.runner import LocalRunner
-from anyq.server import bundle
+from anyq.server import bundle, sharing
 from anyq.server.agents import Agents
 from anyq.server.courier import Courier
 from anyq.server.door import Caller, Door, join
@@ -35,6 +36,7 @@ from anyq.server.driver import Driver
 from anyq.server.engine import Engine, forever, log, wait_for
 from anyq.server.local_agents import LocalAgents
 from anyq.server.misfits import listed
+from anyq.server.signin.checks import SignIn
 
 SETTLE_S = 5.0
 AGENT_RESTART_S = 1.0
@@ -51,6 +53,7 @@ class Site:
         self.matcher = self.assessor.matcher
         self.agents = Agents(engine, self)
         self.door = Door(engine.paths, self._receive)
+        self.signin = SignIn(engine.paths)
         self.drivers: dict[str, Driver] = {}
         self.loops: list[asyncio.Task[None]] = []
         self._local_agents = LocalAgents(engine, self.bundle)
@@ -68,6 +71,7 @@ class Site:
         config = configuration.read(path)
         config.pools = config.pools or configuration.for_systems(await registry.detect(LocalRunner()))
         try:
+            sharing.prepare(config, self.engine.paths)
             if written := config.expressions():
                 await self.matcher.inspect(written)
             return config, terms.site_terms(config)
@@ -78,6 +82,10 @@ class Site:
         await self.matcher.start()
         self.config_stamp = self._stamp()
         self.assessor.config, self.terms = await self.read_config()
+        self.engine.is_shared = self.config.server.shared
+        if self.engine.is_shared:
+            Path(self.engine.paths.shared_mark).touch()
+        self.signin.configure(self.config.signin)
         self.engine.load()
         self.loops += [forever("local agents", self._keep_agents), forever("matching", self._keep_matched)]
 
@@ -92,10 +100,12 @@ class Site:
 
     async def reload(self) -> None:
         stamp, (config, site_terms) = self._stamp(), await self.read_config()
+        sharing.check_reload(self.config.server, config.server)
         old = self.config.pools
         replaced = {name for name in old if name not in config.pools or config.pools[name].kind != old[name].kind}
         if busy := sorted(replaced & {public_name(attempt.pool) for attempt in self.engine.state.attempts.values()}):
             raise AnyqError(f"pool {busy[0]} still has tasks, so it cannot be removed; wait for them or cancel them")
+        self.signin.configure(config.signin)
         changed = {
             name
             for name in old

@@ -13,11 +13,12 @@ from anyq.core import control, fit, ranges, tasks
 from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name, public_name
 from anyq.core.state import Shape
 from anyq.pools.adapter import PoolUnreachable
-from anyq.server import census, explain, misfits, standing
+from anyq.server import census, explain, misfits, rights, standing
 from anyq.server.desk import Desk
 from anyq.server.engine import Engine
 from anyq.server.recipes import Cookbook
 from anyq.server.shipments import Shipment
+from anyq.server.signin.person import Person
 from anyq.server.site import Site
 from anyq.spec import JobSpec, Request
 from anyq.units import counted, show_seconds
@@ -30,6 +31,7 @@ def summary(job: Job) -> Json:
     return {
         "id": job.id,
         "name": job.name,
+        "owner": job.owner,
         "state": job.state,
         "tasks": job.size,
         "counts": {state: count for state, count in job.counts().items() if count},
@@ -57,6 +59,7 @@ class Views:
             "pid": os.getpid(),
             "host": self.site.host,
             "version": __version__,
+            "shared": self.engine.is_shared,
             "started_at": self.started_at,
             "config": paths.config if self.site.config_stamp else None,
             "state": paths.state,
@@ -66,11 +69,17 @@ class Views:
             ],
         }
 
-    async def jobs(self, states: list[TaskState], finished_limit: int | None) -> list[Json]:
+    async def jobs(
+        self, states: list[TaskState], finished_limit: int | None, person: Person, of_others: bool
+    ) -> list[Json]:
+        """With `of_others`, also those that the person oversees."""
+        sees_all = not self.engine.is_shared or (of_others and person.is_administrator)
+        whose = (None if sees_all else person.user, rights.managed_groups(self.site.config, person) * of_others)
+
         def listing() -> list[Json]:
             store, wanted = self.engine.store, states or list(TaskState)
-            found = store.jobs([each for each in wanted if each not in FINAL_STATES])
-            found += store.jobs([each for each in wanted if each in FINAL_STATES], finished_limit)
+            found = store.jobs([each for each in wanted if each not in FINAL_STATES], None, *whose)
+            found += store.jobs([each for each in wanted if each in FINAL_STATES], finished_limit, *whose)
             return [summary(job) for _, job in sorted({job.id: job for job in found}.items())]
 
         return await asyncio.to_thread(listing)
@@ -125,6 +134,9 @@ class Views:
             "attributes": demand.attributes,
             "group": demand.group or None,
             "queue": demand.queue,
+            "route": demand.route,
+            "container": demand.container,
+            "credentials": job.credentials,
             "nice": job.nice,
             "preemptible": demand.preemptible,
             "retries": job.retries,
@@ -157,6 +169,8 @@ class Views:
             "native_id": attempt.native_id,
             "exit_code": attempt.exit_code,
             "signal": attempt.signal,
+            "cpu_s": attempt.cpu_s,
+            "peak_memory_mib": attempt.peak_mib,
             "reason": explain.ending(attempt) if attempt.outcome and attempt.result is not TaskState.DONE else None,
             "started_at": attempt.started_at,
             "ended_at": attempt.ended_at,
@@ -166,14 +180,14 @@ class Views:
             },
         }
 
-    async def plan(self, spec: JobSpec) -> Json:
+    async def plan(self, spec: JobSpec, person: Person) -> Json:
         await self.site.refresh()
-        shaped = await self.desk.shaped(spec)
+        shaped = await self.desk.shaped(spec, person)
         first, counters = shaped.shapes[shaped.parts[0][1]], self.engine.state.counters
         job = Job(
             id=counters.job + 1, serial=counters.serial, name=spec["name"], parts=shaped.parts, submitted_at=time.time()
         )
-        job.priority, job.nice = spec.get("priority", 0), spec.get("nice", False)
+        job.priority, job.nice, job.owner = spec.get("priority", 0), shaped.is_nice, person.user
         pools = await self._pool_prospects(job, first, spec["name"], job.size)
         return {
             "format": spec["format"],
@@ -185,7 +199,7 @@ class Views:
             "requirements": first.demand.requirements,
             "rank": first.demand.rank,
             "attributes": first.demand.attributes,
-            "first_task": _first_task(Cookbook(job, spec, self.engine.paths), 0),
+            "first_task": _first_task(Cookbook(job, spec, self.engine.logs_of(job)), 0),
             "pools": pools,
             "group": first.demand.group or None,
             "expected_run_s": standing.expected_run_s(self.engine.state, first),
@@ -194,6 +208,10 @@ class Views:
             "queues": first.demand.queues,
             "queue": first.demand.queue,
             "account": first.demand.account,
+            "container": first.demand.container,
+            "nice": job.nice,
+            "route": first.demand.route,
+            "edits": shaped.edits,
         }
 
     async def _pool_prospects(self, job: Job, shape: Shape, name: str | None, count: int) -> list[Json]:

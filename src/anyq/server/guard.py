@@ -1,0 +1,92 @@
+"""Stands before every route: who is calling, whether they may call that, and whether they call too often."""
+
+import os
+import time
+from typing import Any
+
+from litestar.connection import ASGIConnection
+from litestar.handlers import BaseRouteHandler
+from msgspec.structs import replace
+
+from anyq.errors import ForbiddenError, SignInError, TooManyRequestsError
+from anyq.policy import charging
+from anyq.server import unix_accounts
+from anyq.server.signin.person import Person
+from anyq.server.site import Site
+
+BURST_S = 10  # A caller may use this many seconds' worth of requests at once.
+MAX_CALLERS = 10_000
+MAX_AT_ONCE = 500  # Of one user's requests. Most of those wait for jobs.
+BY_SOCKET = "uid"  # In place of a client's address; its port is then the uid.
+
+
+def require_scope(person: Person, scope: str) -> None:
+    if scope not in person.scopes:
+        raise ForbiddenError(f"your token does not have the scope {scope!r}")
+
+
+class Guard:
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._owner = Person(user=site.owner, how="socket", is_administrator=True)
+        self._booked_until: dict[str, float] = {}
+        self.under_way: dict[str, int] = {}
+
+    async def check(self, connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
+        scope, (address, uid) = connection.scope, connection.scope["client"] or ("", -1)
+        if not self.site.engine.is_shared:
+            if (address, uid) != (BY_SOCKET, os.geteuid()):
+                raise ForbiddenError(f"this is {self.site.owner}'s personal server")
+            scope["user"] = self._owner
+            return
+        person = scope["user"] = await self._identify(address, uid, connection.headers.get("authorization"))
+        self.under_way[person.user] = self.under_way.get(person.user, 0) + 1
+        self.charge(person.user)
+        if self.under_way[person.user] > MAX_AT_ONCE:
+            raise TooManyRequestsError(f"you have over {MAX_AT_ONCE} requests under way")
+        needed = handler.opt.get("scope", "administer")  # None if the route itself sees to it.
+        if needed:
+            require_scope(person, needed)
+        if needed == "administer" and not person.is_administrator:
+            raise ForbiddenError("only an administrator may do that")
+
+    async def _identify(self, address: str, uid: int, authorization: str | None) -> Person:
+        settings = self.site.config.server
+        if authorization is None and address == BY_SOCKET:
+            account = await unix_accounts.fresh(uid)
+            if account is None:
+                raise SignInError(f"uid {uid} has no account on the server's host")
+            person = Person(user=account.name, how="socket")
+        else:
+            stranger = f"from {address}" if address != BY_SOCKET else f"from uid {uid}"
+            self.charge(stranger, 0)
+            try:
+                person = await self.site.signin.identify(authorization or "")
+            except SignInError:
+                self.charge(stranger, 10)
+                raise
+            account = await unix_accounts.fresh(person.user)
+            if account is None or not unix_accounts.may_own_jobs(account, settings.min_uid):
+                raise SignInError(f"{person.user} is not an ordinary account on the server's host")
+        person = replace(person, memberships=(*person.memberships, *account.groups))
+        names = charging.names_of(person.user, person.memberships)
+        has_role = account.uid in (0, os.geteuid()) or not names.isdisjoint(settings.administrators)
+        return replace(person, is_administrator=has_role and "administer" in person.scopes)
+
+    def charge(self, caller: str, requests: float = 1) -> None:
+        rate, now = self.site.config.server.requests_per_second, time.monotonic()
+        if not rate:
+            return
+        booked_until = max(now, self._booked_until.get(caller, now))
+        if booked_until > now + BURST_S:
+            raise TooManyRequestsError(f"too many requests; the limit is {rate:,} a second")
+        if len(self._booked_until) > MAX_CALLERS:
+            self._booked_until = {name: until for name, until in self._booked_until.items() if until > now}
+        self._booked_until[caller] = booked_until + requests / rate
+
+    def penalise(self, user: str, seconds: float) -> None:
+        """For a request that has kept others waiting."""
+        self._booked_until[user] = max(time.monotonic(), self._booked_until.get(user, 0)) + seconds
+
+    def leave(self, user: str) -> None:
+        self.under_way[user] -= 1

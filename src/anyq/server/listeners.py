@@ -1,0 +1,127 @@
+"""The sockets on which the HTTP routes are served."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import stat
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from anyq.config.server import Https, ServerConfig
+from anyq.errors import InputError
+from anyq.server.guard import BY_SOCKET
+
+DEFAULT_HTTPS_PORT = 7443
+MAX_CONNECTIONS_EACH = 1000  # Of one uid, or from one address.
+MAX_HEAD_BYTES = 2**17
+FIRST_REQUEST_S = 30
+
+
+class _Protocol(HttpToolsProtocol):
+    """Tells the application the uid at the other end of a Unix socket, and bounds what a stranger can hold."""
+
+    open: dict[object, int] = {}  # noqa: RUF012
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        ours = transport.get_extra_info("socket")
+        if ours.family == socket.AF_UNIX:
+            _, uid, _ = struct.unpack("iII", ours.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            self.client = (BY_SOCKET, uid)
+        self._peer = self.client if ours.family == socket.AF_UNIX else self.client and self.client[0]
+        self._head_bytes, self._is_in_head = 0, True
+        self._deadline = self.loop.call_later(FIRST_REQUEST_S, transport.close)
+        self.open[self._peer] = self.open.get(self._peer, 0) + 1
+        if self.client == (BY_SOCKET, os.geteuid()):
+            self._deadline.cancel()
+        elif self.open[self._peer] > MAX_CONNECTIONS_EACH:
+            transport.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        if left := self.open.pop(self._peer) - 1:
+            self.open[self._peer] = left
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._head_bytes += len(data) * self._is_in_head
+        if self._head_bytes > MAX_HEAD_BYTES + len(data):
+            self.send_400_response("the request's head is too long")
+
+    def on_message_begin(self) -> None:
+        self._head_bytes, self._is_in_head = 0, True
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._is_in_head = False
+        self._deadline.cancel()
+        super().on_headers_complete()
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: Any, sockets: list[socket.socket], https: Https | None = None) -> None:
+        settings = uvicorn.Config(
+            app,
+            http=_Protocol,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=300 if https else 3600,
+            timeout_graceful_shutdown=1,
+            ssl_certfile=https and https.certificate,
+            ssl_keyfile=https and https.key,
+            ssl_ciphers="DEFAULT",
+        )
+        try:
+            settings.load()
+        except OSError as error:
+            raise InputError(f"server.https: cannot use the certificate and key: {error.strerror}") from error
+        super().__init__(settings)
+        self.sockets = sockets
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+def servers(app: Any, own_path: str, settings: ServerConfig) -> list[HttpServer]:
+    own = socket.socket(socket.AF_UNIX)
+    own.bind(own_path)
+    found = [HttpServer(app, [own, _public(settings.socket)] if settings.shared else [own])]
+    if settings.https:
+        found.append(HttpServer(app, [_on_the_network(settings.https.listen)], settings.https))
+    return found
+
+
+def _public(path: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        folder = os.stat(os.path.dirname(path))
+        if folder.st_mode & 0o022 or folder.st_uid not in (0, os.geteuid()):
+            raise InputError(f"server.socket: others may write to the folder of {path}, and so pose as the server")
+        with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+            if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path):
+                os.unlink(path)
+        listener.bind(path)
+        os.chmod(path, 0o666)
+    except OSError as error:
+        raise InputError(f"server.socket: cannot listen on {path}: {error.strerror or error}") from error
+    return listener
+
+
+def _on_the_network(listen: str) -> socket.socket:
+    host, _, port = listen.rpartition(":") if ":" in listen else (listen, "", "")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        return socket.create_server((host.strip("[]"), int(port or DEFAULT_HTTPS_PORT)), family=family)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"server.https.listen: cannot listen on {listen}: {error}") from error
