@@ -9,21 +9,29 @@ from anyq.cli import listing, options, text
 from anyq.cli.submitting import say
 from anyq.client.api import Client, NotRunning
 from anyq.client.start import start_server
-from anyq.errors import AnyqError
+from anyq.errors import AnyqError, InputError
 
 STOP_TIMEOUT_S = 60
 
 
 def server_options(parser: ArgumentParser) -> None:
-    parser.add_argument("action", choices=("start", "stop", "status", "reload"))
+    parser.add_argument("action", choices=("start", "stop", "status", "reload", "backup", "restore"))
+    parser.add_argument("file", nargs="?", metavar="FILE", help="with backup and restore; restore also takes -")
     parser.add_argument("--foreground", action="store_true", help="with start: do not detach")
     parser.add_argument("--take-over", action="store_true", help="with start: the server on another host is dead")
     parser.add_argument("--in-pool", metavar="NAME", help="with start: move into a batch job that renews itself")
     parser.add_argument("--time", type=options.seconds, default=86400, help="of each such job (default 24h)")
+    parser.add_argument("--last-job", type=int, metavar="N", help="with restore: the highest job id ever handed out")
     options.add_json(parser)
 
 
 def server(arguments: Namespace) -> int:
+    if (arguments.file is not None) != (arguments.action in ("backup", "restore")):
+        raise InputError(f"`anyq server {arguments.action}` {'needs a' if arguments.file is None else 'takes no'} FILE")
+    if arguments.file is not None:
+        from anyq.cli import backups
+
+        return (backups.backup if arguments.action == "backup" else backups.restore)(arguments)
     client = Client(may_start=False)
     if arguments.action == "start" and arguments.foreground:
         from anyq.server.main import run

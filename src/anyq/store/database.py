@@ -1,24 +1,40 @@
 """Commits batches of changes, and answers questions about what has been committed."""
 
+import contextlib
 import json
 import os
 import secrets
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import URL, Connection, Executable, Table, bindparam, create_engine, event, func, or_, select
+from sqlalchemy import (
+    URL,
+    Connection,
+    Executable,
+    Table,
+    bindparam,
+    create_engine,
+    event,
+    func,
+    literal_column,
+    or_,
+    select,
+    text,
+)
 from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.sql.elements import ClauseElement
 
 from anyq.core import ranges
 from anyq.core.model import FINAL_STATES, Attempt, Counters, Demand, Job, Outcome, TaskState, digest_of
 from anyq.core.state import Outbox, Used
-from anyq.errors import AnyqError
+from anyq.errors import AnyqError, NotFoundError
 from anyq.spec import JobSpec
+from anyq.store import pruning
+from anyq.store.pruning import MARKED, Pruning
 from anyq.store.schema import attempts, blobs, jobs, server, specs, usage
 from anyq.store.upgrade import upgrade
 
@@ -27,12 +43,22 @@ RETRIED = TaskState.QUEUED
 
 # One process has the file to itself, and keeps the log's index in its own memory, since NFS cannot share a mapping.
 _OPENING = {"uri": "true", "vfs": "unix-excl"}
+_IS_KEPT = jobs.c.state != literal_column(f"'{MARKED}'")
+_PAGE_PRAGMAS = ("page_count", "freelist_count", "page_size")
 _decode_job = msgspec.json.Decoder(Job).decode
 
 
 class Deposed(AnyqError):
     def __init__(self) -> None:
         super().__init__("another server has taken over this store")
+
+
+class JobGone(NotFoundError):
+    def __init__(self, number: int) -> None:
+        super().__init__(
+            f"job {number} is no longer on record: it ended longer ago than upkeep.keep_history, "
+            "or came after a backup that was restored"
+        )
 
 
 def usage_rows(used: Used) -> list[Row]:
@@ -54,6 +80,7 @@ class Batch(Struct):
     usage: list[Row] = []
     counters: str = ""
     has_counters: bool = False
+    pruning: Pruning | None = None
 
     def add_blob(self, body: str) -> str:
         digest = digest_of(body)
@@ -77,20 +104,18 @@ class Batch(Struct):
         self.counters = msgspec.json.encode(counters).decode()
 
     def __bool__(self) -> bool:
-        return bool(
-            self.jobs or self.attempts or self.dropped or self.specs or self.blobs or self.usage or self.has_counters
-        )
+        rows = self.jobs or self.attempts or self.dropped or self.specs or self.blobs or self.usage
+        return bool(rows or self.has_counters or self.pruning)
 
 
 class Store:
     def __init__(self, path: str) -> None:
         """Open the store and start a new epoch: from now on, no earlier server can commit."""
-        self._engine = create_engine(
-            URL.create("sqlite", database=f"file:{quote(os.fsencode(path))}", query=_OPENING), pool_size=0
-        )
+        self._engine = create_engine(URL.create("sqlite", database=_uri(path), query=_OPENING), pool_size=0)
         event.listen(self._engine, "connect", _set_up_connection)
         self._writer = self._engine.connect()
         self._readers = threading.local()
+        self._blobs_written: set[str] | None = None
         with self._writer.begin():
             self._writer.exec_driver_sql("BEGIN IMMEDIATE")
             upgrade(self._writer)
@@ -113,7 +138,7 @@ class Store:
             "usage": self._upsert(usage, fixed=4, adds=True),
             "dropped": self._sql(attempts.delete().where(attempts.c.id == bindparam("id"))),
         }
-        self._job = self._sql(select(jobs.c.record).where(jobs.c.id == bindparam("id")))
+        self._job = self._sql(select(jobs.c.record).where(jobs.c.id == bindparam("id"), _IS_KEPT))
         self._job_with_key = self._sql(select(specs.c.job).where(specs.c.key == bindparam("key")))
 
     def _sql(self, statement: ClauseElement) -> str:
@@ -127,6 +152,8 @@ class Store:
         return self._sql(statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changing))
 
     def close(self) -> None:
+        if hasattr(self._readers, "connection"):
+            self._readers.connection.close()
         self._writer.close()
         self._engine.dispose()
 
@@ -140,10 +167,49 @@ class Store:
             for name, sql in self._writes.items():
                 if rows := list(batch.blobs.items()) if name == "blobs" else getattr(batch, name):
                     cursor.executemany(sql, rows)
+            if (written := self._blobs_written) is not None:
+                written.update(batch.blobs)
+            for statement in batch.pruning.statements(written or ()) if batch.pruning else ():
+                cursor.execute(str(statement.compile(self._engine, compile_kwargs={"literal_binds": True})))
             self._writer.connection.commit()
         except BaseException:
             self._writer.connection.rollback()
             raise
+
+    def skip_to_epoch(self, epoch: int) -> None:
+        with self._writer.begin():
+            self._writer.execute(server.update().values(epoch=epoch))
+        self.epoch = epoch
+
+    def check(self) -> None:
+        if (verdict := self._rows(text("PRAGMA quick_check(1)"))[0][0]) != "ok":
+            raise AnyqError(f"the store is damaged: {' '.join(verdict.split())}")
+
+    def used_bytes(self) -> int:
+        pages, free, size = (self._rows(text(f"PRAGMA {name}"))[0][0] for name in _PAGE_PRAGMAS)
+        return int((pages - free) * size)
+
+    def copy_to(self, path: str) -> None:
+        """As of one commit, while others go on."""
+        self._reader().exec_driver_sql("VACUUM INTO ?", (_uri(path),))
+
+    def expired_jobs(self, ended_before: float, after: int, limit: int) -> list[int]:
+        return [row.id for row in self._rows(pruning.expired_jobs(ended_before, after, limit))]
+
+    def marked_jobs(self, limit: int) -> list[int]:
+        return [row.id for row in self._rows(pruning.marked_jobs(limit))]
+
+    def unused_blobs(self) -> list[str]:
+        return [row[0] for row in self._rows(pruning.unused_blobs())]
+
+    @contextlib.contextmanager
+    def watching_blobs(self) -> Iterator[None]:
+        """Meanwhile, a blob that a commit uses afresh is safe from pruning, although it was found unused before."""
+        self._blobs_written = set()
+        try:
+            yield
+        finally:
+            self._blobs_written = None
 
     def _value(self, sql: str, parameter: object) -> Any:
         cursor = self._reader().connection.cursor()
@@ -181,21 +247,23 @@ class Store:
         return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.state.in_(states)))]
 
     def pilots(self) -> list[Job]:
-        return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.id < 0))]
+        return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.id < 0, _IS_KEPT))]
 
     def job_with_key(self, key: str) -> int | None:
         number: int | None = self._value(self._job_with_key, key)
         return number
 
     def job_with_serial(self, serial: int) -> int | None:
-        query = select(jobs.c.id).where(jobs.c.serial <= serial).order_by(jobs.c.serial.desc()).limit(1)
-        return next((row.id for row in self._rows(query)), None)
+        query = select(jobs.c.record).where(jobs.c.serial <= serial).order_by(jobs.c.serial.desc()).limit(1)
+        found = (_decode_job(row[0]) for row in self._rows(query))
+        return next((job.id for job in found if job.id > 0 and serial < job.serial + job.size), None)
 
     def spec(self, job: int) -> JobSpec:
         joined = specs.join(blobs, specs.c.environment == blobs.c.digest)
-        body, environment = self._rows(
-            select(specs.c.body, blobs.c.body).select_from(joined).where(specs.c.job == job)
-        )[0]
+        rows = self._rows(select(specs.c.body, blobs.c.body).select_from(joined).where(specs.c.job == job))
+        if not rows:
+            raise JobGone(job)
+        body, environment = rows[0]
         spec: JobSpec = json.loads(body)
         spec["environment"] = json.loads(environment)
         return spec
@@ -222,6 +290,7 @@ class Store:
         """Users' attempts that ran their course, by id."""
         ran = attempts.c.outcome.in_([Outcome.EXITED, Outcome.TIMED_OUT, Outcome.OUT_OF_MEMORY])
         query = select(attempts).where(ran, attempts.c.id > after, attempts.c.job > 0, attempts.c.ended_at >= since)
+        query = query.where(attempts.c.job.not_in(select(jobs.c.id).where(jobs.c.state == MARKED)))
         return self._attempts(query.order_by(attempts.c.id).limit(limit))
 
     def usage(self, first_hour: int, stop_hour: int, by_hour: bool) -> Sequence[Row]:
@@ -234,6 +303,10 @@ class Store:
     def _attempts(self, query: Executable) -> list[Attempt]:
         names = Attempt.__struct_fields__
         return msgspec.convert([dict(zip(names, row, strict=True)) for row in self._rows(query)], list[Attempt])
+
+
+def _uri(path: str) -> str:
+    return f"file:{quote(os.fsencode(path))}"
 
 
 def _set_up_connection(connection: Any, _: object) -> None:

@@ -1,0 +1,89 @@
+"""`anyq server backup` and `anyq server restore`."""
+
+import base64
+import contextlib
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+
+from anyq.cli import text
+from anyq.cli.submitting import say
+from anyq.client.api import Client
+from anyq.errors import AnyqError, InputError
+from anyq.paths import Paths
+from anyq.units import counted
+
+_IDS_SHOWN = 10
+
+
+def backup(arguments: Namespace) -> int:
+    """The file appears whole or not at all."""
+    path = os.path.abspath(arguments.file)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise InputError(f"{arguments.file} is not a regular file; name the file to write")
+    try:
+        descriptor, partial = tempfile.mkstemp(prefix=".anyq-backup-", dir=os.path.dirname(path))
+    except OSError as error:
+        raise InputError(f"cannot write {arguments.file}: {error.strerror}") from error
+    try:
+        with open(descriptor, "wb") as file:
+            for piece in _pieces(Client()):
+                file.write(piece)
+            file.flush()
+            os.fsync(file)
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)
+    if arguments.json:
+        text.print_json({"file": path, "size_bytes": os.path.getsize(path)})
+    else:
+        print(f"wrote {arguments.file} ({counted(os.path.getsize(path), 'byte')})")
+        say("keep it private: it has the server's keys, and every job's script and environment")
+    return 0
+
+
+def _pieces(client: Client) -> Iterator[bytes]:
+    route, offset = f"/server/backups/{int.from_bytes(os.urandom(6))}", 0
+    client.call("POST", route)
+    try:
+        while (encoded := client.call("GET", route, offset=offset)) != "":
+            piece = base64.b64decode(encoded or "")  # There is none until the copy is ready.
+            offset += len(piece)
+            yield piece
+    finally:
+        client.close()  # An interrupt may have left half an answer.
+        with contextlib.suppress(AnyqError):
+            client.call("DELETE", route)
+
+
+def restore(arguments: Namespace) -> int:
+    from msgspec import to_builtins
+
+    from anyq.server import restore as restoring
+
+    if Client(may_start=False).is_named:
+        raise InputError("a shared server is restored on its host, as its account, with its ANYQ_HOME or XDG variables")
+    try:
+        source = sys.stdin.buffer if arguments.file == "-" else open(arguments.file, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"cannot read {arguments.file}: {error.strerror}") from error
+    with source:
+        done = restoring.restore(Paths(), source, arguments.last_job)
+    if arguments.json:
+        text.print_json(to_builtins(done))
+        return 0
+    print(f"restored the backup of {text.moment(done.made_at)}; the next job is number {done.next_job}")
+    if done.held:
+        ids = " ".join(map(str, done.held[:_IDS_SHOWN])) + " ..." * (len(done.held) > _IDS_SHOWN)
+        print(f"held {counted(len(done.held), 'job')} whose tasks may have run since: {ids}")
+        print("look at what they wrote, then `anyq release` or `anyq cancel` each")
+    if done.kept:
+        print(f"what it replaced is in {done.kept}")
+    if done.keys_restored:
+        print("the keys are the backup's, so revoke again any token that was revoked since")
+    if done.unused_config:
+        print(f"the configuration was left as it is; the backup's differs, and is in {done.unused_config}")
+    return 0
