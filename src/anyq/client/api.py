@@ -58,6 +58,12 @@ def connect(paths: Paths) -> Connection:
     return Connection(dial.at_home(os.path.join(paths.state, "server.sock")))
 
 
+def _pause(retry_after: bytes) -> None:
+    """The spread keeps commands that were refused together from coming back together."""
+    seconds = min(int(retry_after), LONGEST_PAUSE_S) if retry_after.isdigit() else 1
+    time.sleep(seconds * (1 + os.urandom(1)[0] / 512))
+
+
 class Client:
     def __init__(self, may_start: bool = True) -> None:
         self.paths = Paths()
@@ -117,18 +123,16 @@ class Client:
             raise InputError(f"the job's description is larger than {MAX_REQUEST_BYTES // 2**20} MiB; split it")
         for tries_left in reversed(range(MAX_TRIES)):
             status, headers, reply = self._exchange(method, target, content)
-            if status != TooManyRequestsError.http_status or not tries_left:
+            try:
+                if status < 300:
+                    return json.loads(reply)
+                message = json.loads(reply)["error"]
+            except (ValueError, LookupError, TypeError):
+                message = f"the answer, with HTTP status {status}, is not an anyq server's"
+            if status == TooManyRequestsError.http_status and tries_left:
+                _pause(headers.get(b"retry-after", b""))
+            elif not (status == SignInError.http_status and self._named and self._named.has_another_way(message)):
                 break
-            pause = headers.get(b"retry-after", b"")
-            # The spread keeps many commands that were refused together from coming back together.
-            time.sleep(min(int(pause) if pause.isdigit() else 1, LONGEST_PAUSE_S) * (1 + os.urandom(1)[0] / 512))
-        try:
-            answer = json.loads(reply)
-            if status < 300:
-                return answer
-            message = answer["error"]
-        except (ValueError, LookupError, TypeError):
-            message = f"the answer, with HTTP status {status}, is not an anyq server's"
         raise _ERRORS.get(status, AnyqError)(message)
 
     def _exchange(self, method: str, target: str, content: bytes) -> tuple[int, dict[bytes, bytes], bytes]:

@@ -6,7 +6,6 @@ import base64
 import json
 import os
 import re
-import stat
 
 from anyq.errors import InputError
 
@@ -46,9 +45,7 @@ def discover() -> tuple[str, str] | None:
 def _is_ours(path: str) -> bool:
     """Whoever planted a token in /tmp would have our jobs, with their environments, submitted as theirs."""
     try:
-        return all(each.st_uid == os.geteuid() for each in (os.lstat(path), os.stat(path))) and stat.S_ISREG(
-            os.stat(path).st_mode
-        )
+        return os.lstat(path).st_uid == os.geteuid()
     except OSError:
         return False
 

@@ -29,6 +29,10 @@ class NamedServer:
 
         return header(os.environ["ANYQ_TOKEN"], "ANYQ_TOKEN")
 
+    def has_another_way(self, refusal: str) -> bool:
+        """After the server has refused the last `authorization`."""
+        return False
+
 
 def named_server(paths: Paths) -> NamedServer | None:
     """None means the personal server."""

@@ -33,6 +33,8 @@ class RemoteServer(NamedServer):
         self._audiences = [self.address, f"https://{found[1]}:{self._port}", f"{found[1]}:{self._port}", ANY_AUDIENCE]
         # A file for each server, so that a mistyped ANYQ_SERVER is given nothing.
         self._token_file = os.path.join(os.path.dirname(paths.config), "tokens", self._authority)
+        self._discovered: str | None = None  # If that is what was sent last.
+        self._refusals: dict[str, str] = {}
 
     def connect(self) -> Connection:
         authorities = os.environ.get("ANYQ_CA_FILE") or None
@@ -52,12 +54,14 @@ class RemoteServer(NamedServer):
 
     def authorization(self) -> str:
         """Looked up anew each time: tokens are renewed in their files, and a Kerberos proof is good only once."""
+        self._discovered = None
         if given := super().authorization() or self._from_file():
             return given
         passed_over = ""
         if discovered := bearer.discover():
             token, source = discovered
-            if not (objection := self._objection(token)):
+            if not (objection := self._refusals.get(token) or self._objection(token)):
+                self._discovered = token
                 return bearer.header(token, source)
             passed_over = f"; the token in {source} {objection}"
         try:
@@ -67,6 +71,12 @@ class RemoteServer(NamedServer):
                 f"nothing to sign in to {self.address} with: no token is in ANYQ_TOKEN or {self._token_file}"
                 f"{passed_over}; {error}"
             ) from error
+
+    def has_another_way(self, refusal: str) -> bool:
+        """A token that happens to lie about must not shut out a user who has a Kerberos ticket."""
+        if self._discovered:
+            self._refusals[self._discovered] = f"was refused ({refusal})"
+        return bool(self._discovered)
 
     def _from_file(self) -> str | None:
         if not (token := bearer.read(self._token_file)):
@@ -88,6 +98,7 @@ class RemoteServer(NamedServer):
         """TLS has shown who the server is, so one leg is enough. The ticket is not delegated."""
         try:
             import gssapi
+            from gssapi.raw.misc import GSSError
         except ImportError as error:
             raise SignInError("Kerberos needs `pip install 'anyq[kerberos]'`") from error
         try:
@@ -98,5 +109,5 @@ class RemoteServer(NamedServer):
                 usage="initiate",
             )
             return "Negotiate " + base64.b64encode(context.step() or b"").decode()
-        except gssapi.exceptions.GSSError as error:
+        except GSSError as error:
             raise SignInError(f"Kerberos says: {'; '.join(error.get_all_statuses(error.min_code, False))}") from error
