@@ -13,10 +13,11 @@ if TYPE_CHECKING:
 MAX_CHARS = 1000
 # Access to Docker's daemon is as good as root's, so only a configuration that names it gets it.
 _BY_DEFAULT = ("podman", "apptainer")
+RUNTIMES = (*_BY_DEFAULT, "docker")
 _ONLY_APPTAINER = ("/", "oras://", "library://")
-_REFERENCE = r"(?:docker://|oras://|library://)?[A-Za-z0-9][\w.:/@+-]*"
+_REFERENCE = r"[A-Za-z0-9][\w.:/@+-]*"
 # Podman would take these for a way to read an image from a file or a daemon.
-_TRANSPORTS = r"(?:containers-storage|dir|docker-archive|docker-daemon|oci|oci-archive|ostree|sif|tarball):(?!//)"
+_TRANSPORTS = r"(?:containers-storage|dir|docker-archive|docker-daemon|oci|oci-archive|ostree|sif|tarball):"
 
 
 def is_path(text: str) -> bool:
@@ -29,8 +30,8 @@ def check(image: str) -> None:
         raise InputError(f"an image's name must be printable, and at most {MAX_CHARS:,} characters long")
     if image.startswith("/"):
         return
-    has_other_scheme = "://" in re.sub("^(docker|oras|library)://", "", image)
-    if has_other_scheme or re.match(_TRANSPORTS, image) or not re.fullmatch(_REFERENCE, image, re.ASCII):
+    reference = re.sub("^(docker|oras|library)://", "", image)
+    if "://" in reference or re.match(_TRANSPORTS, reference) or not re.fullmatch(_REFERENCE, reference, re.ASCII):
         raise InputError(
             f"{image!r} is not an image; write it like debian:12, docker://ghcr.io/lab/tool:2, oras://host/tool:2, "
             "./tool.sif or ./folder"
@@ -44,4 +45,4 @@ def offered(installed: Collection[str], configured: Sequence[str] | None) -> lis
 
 def runtimes_for(image: str, configured: Sequence[str] | None) -> list[str]:
     """Those that a pool's nodes may run the image with, best first."""
-    return offered(("apptainer",) if image.startswith(_ONLY_APPTAINER) else (*_BY_DEFAULT, "docker"), configured)
+    return offered(("apptainer",) if image.startswith(_ONLY_APPTAINER) else RUNTIMES, configured)

@@ -64,6 +64,8 @@ class Command(TypedDict, total=False):
     env: dict[str, Template]
     imitated: dict[str, Template]  # The format's variables that the real system sets itself, when the task is there.
     staging: Staging
+    own_program: bool  # In a container: argv[0] is the user's file, not the image's.
+    via_entrypoint: bool  # In a container: argv goes to the image's entry point, as it does after an empty argv[0].
 
 
 class Part(TypedDict, total=False):
@@ -105,7 +107,7 @@ class JobSpec(TypedDict, total=False):
     nice: bool
     preemptible: bool
     group: str
-    container: str
+    container: str  # An image: a reference, a URL or an absolute path.
     credentials: list[Credential]
     retries: int
     growth: float  # A retry gets this many times the memory or time that it ran out of.
@@ -144,7 +146,7 @@ class Overrides(TypedDict, total=False):
     nice: bool
     preemptible: bool
     group: str
-    container: str
+    container: str  # Empty: none.
     credentials: list[Credential]
     retries: int
     growth: float

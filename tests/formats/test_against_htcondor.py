@@ -173,3 +173,29 @@ def test_condor_submit_refuses_the_same_files(htcondor, folder, text):
         folder.submit(text if text.startswith("queue") else f"{text}\nqueue")
     done = dry_run(htcondor, folder)
     assert done.returncode or "ERROR" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "universe = docker\ndocker_image = debian",
+        "universe = container\ndocker_image = debian\nexecutable = /bin/cat",
+        "container_image = docker://debian\nexecutable = cat\ntransfer_executable = false",
+        "container_image = docker://debian\nexecutable =",
+        "container_image = d",
+        "universe = docker",
+        "universe = container",
+        "universe = docker\ncontainer_image = docker://debian",
+        "docker_image = debian\ncontainer_image = docker://debian",
+        "docker_image = debian\nexecutable = /only/in/the/image",
+    ],
+)
+def test_condor_submit_reads_container_jobs_alike(htcondor, folder, text):
+    try:
+        job = folder.submit(f"{text}\nqueue")
+    except InputError:
+        assert dry_run(htcondor, folder).returncode
+        return
+    (ours,), (ad,) = tasks(job), job_ads(dry_run(htcondor, folder).stdout)
+    assert job["container"].removeprefix(f"{folder.path}/") == ad.get("DockerImage", ad.get("ContainerImage"))
+    assert (ours["argv"][0], "own_program" in ours) == (ad["Cmd"], ad.get("TransferExecutable", True))

@@ -10,13 +10,15 @@ import shutil
 import signal
 
 from anyq.agent import hostfile
-from anyq.agent.environment import abroad
+from anyq.agent.container import Container
+from anyq.agent.environment import abroad, in_container
 from anyq.agent.recipe import Json, Site, Task, command_of, fields, marker, stream_path
 from anyq.agent.staging import Scratch, scratch_for
 
 # Naming them all saves the C library from asking the kernel about each.
 _SIGNALS = tuple(map(int, signal.valid_signals()))
-_NEVER_INHERITED = ("CUDA_VISIBLE_DEVICES", "ANYQ_GPUS", *hostfile.VARIABLES)
+_OF_GPUS = ("CUDA_VISIBLE_DEVICES", "ANYQ_GPUS")
+_NEVER_INHERITED = (*_OF_GPUS, *hostfile.VARIABLES)
 
 
 class CannotStart(Exception):
@@ -32,10 +34,15 @@ class Launcher:
         """`native` has the variables of the batch job that we run in, if the task is that job."""
         self.recipe, self.site = recipe, site
         self.imitates = not recipe.get("is_native")
-        inherited = abroad(recipe["environment"], os.environ) if recipe.get("own_software") else recipe["environment"]
+        inherited, native = recipe["environment"], native or {}
+        if recipe.get("container"):
+            inherited = in_container(inherited)
+            native = in_container(native) | {name: native[name] for name in _OF_GPUS if name in native}
+        elif recipe.get("own_software"):
+            inherited = abroad(inherited, os.environ)
         variables = {
             **{name: value for name, value in inherited.items() if name not in _NEVER_INHERITED},
-            **(native or {}),
+            **native,
             "ANYQ_JOB_ID": str(recipe["job"]),
             "ANYQ_POOL": site.pool,
         }
@@ -44,6 +51,7 @@ class Launcher:
         self.programs: dict[tuple[str, bytes], str] = {}
         self.script = ""
         self.scratch: Scratch | None = None
+        self.container: Container | None = None
         self.stderr = os.devnull
         self.default_logs: list[str] = []
 
@@ -65,12 +73,17 @@ class Launcher:
             for descriptor in opened:
                 os.close(descriptor)
 
-    def drop_empty_logs(self) -> None:
-        """Quiet tasks would otherwise use up a home's quota of files."""
-        for path in self.default_logs:
+    def tidy(self) -> None:
+        """Call after each `start`, once the task's processes are gone."""
+        if self.container:
+            self.container.remove()
+            self.container = None
+        for path in self.default_logs:  # Quiet tasks would otherwise use up a home's quota of files.
             with contextlib.suppress(OSError):
                 if not os.path.getsize(path):
                     os.unlink(path)
+
+    drop_empty_logs = tidy
 
     def _start(self, task: Task, gpus: str | None, opened: list[int]) -> int:
         recipe, site = self.recipe, self.site
@@ -82,7 +95,7 @@ class Launcher:
         if "refusal" in command:
             raise CannotStart(command["refusal"])
         argv = [argument.format_map(values) for argument in command["argv"]]
-        if argv[0] in recipe.get("executables", ()):
+        if is_captured := argv[0] in recipe.get("executables", ()):
             argv[0] = self._as_submitted(argv[0])
         if "staging" in command:
             self.scratch = scratch_for(command["staging"], values, workdir)
@@ -107,7 +120,23 @@ class Launcher:
             environment[b"CUDA_VISIBLE_DEVICES"] = environment[b"ANYQ_GPUS"] = gpus.encode()
         for name, value in recipe.get("variables", {}).items():
             environment[os.fsencode(name)] = os.fsencode(value)
+        if recipe.get("container"):
+            argv, environment = self._contain(
+                {**command, "own_program": True} if is_captured else command, argv, workdir, environment
+            )
         return self._spawn(argv, environment, actions)
+
+    def _contain(
+        self, command: Json, argv: list[str], workdir: str, environment: dict[bytes, bytes]
+    ) -> tuple[list[str], dict[bytes, bytes]]:
+        self.container = container = Container(self.recipe, environment[b"ANYQ_ATTEMPT"])
+        image = self.recipe["container"]
+        image = (self.scratch and self.scratch.copy_of(image)) or image
+        variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+        files = [self.script, variables["ANYQ_HOSTFILE"] if "hosts" in self.recipe else ""]
+        argv, outer = container.wrap(image, command, argv, workdir, variables, [each for each in files if each])
+        os.chdir(container.folder)  # Podman leaves a file there when memory runs out.
+        return argv, {os.fsencode(name): os.fsencode(value) for name, value in outer.items()}
 
     def _streams(self, command: Json, values: Json, opened: list[int]) -> list[tuple[int, ...]]:
         """Ours are all /dev/null, so only the others need an action."""

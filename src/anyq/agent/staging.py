@@ -50,6 +50,18 @@ class Scratch:
         self.before = self._files() if self.routes.outputs is None else {}
         return executable
 
+    def copy_of(self, path: str) -> str | None:
+        """Where the file at this absolute path has landed, if it is among the inputs."""
+        for name in self.routes.inputs:
+            copy = os.path.join(self.folder, self.routes.landing(name))
+            if (
+                path.startswith("/")
+                and path.endswith(os.path.join("/", os.path.normpath(name)))
+                and os.path.isfile(copy)
+            ):
+                return copy
+        return None
+
     def bring_back(self) -> list[str]:
         """Send the outputs home, and return those that were promised but are not there."""
         names = self.routes.outputs

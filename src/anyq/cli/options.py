@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 
 from anyq.errors import InputError
@@ -18,7 +19,21 @@ if TYPE_CHECKING:
 Target = tuple[int, int | None]
 
 _REQUESTS = ("cpus", "memory_mib", "disk_mib", "gpus", "nodes", "time_s", "cpu_time_s", "whole_node")
-_PLAIN = ("array", "name", "output", "error", "rank", "inputs", "fetch", "priority", "nice", "retries", "hold", "key")
+_PLAIN: tuple[str, ...] = (
+    "array",
+    "name",
+    "output",
+    "error",
+    "rank",
+    "inputs",
+    "fetch",
+    "priority",
+    "nice",
+    "retries",
+    "hold",
+    "key",
+)
+_PLAIN += ("container",)
 _CONDITIONS = ("done", "ended", "failed", "started")
 
 
@@ -94,6 +109,7 @@ def add_needs(parser: argparse.ArgumentParser, is_for_lease: bool = False) -> No
     add("--cpu-time", dest="cpu_time_s", type=time, metavar="TIME", help="limit on its processes' CPU time")
     add("--nodes", type=at_least(1), metavar="N")
     add("--whole-node", action="store_true", default=None, help="share its nodes with nothing")
+    add("--container", type=_image, metavar="IMAGE", help="run in this image, as in debian:12 or ./tool.sif")
     add = parser.add_argument_group("where and when").add_argument
     add("--pool", action="append", metavar="NAME", help="only this pool; repeat it, or use commas, for several")
     add("--queue", action="append", metavar="NAME", help="a queue of the configuration, or a Slurm partition")
@@ -187,6 +203,15 @@ def _checked(parse: Callable[[str], int]) -> Callable[[str], int]:
     return quantity
 
 
+def _image(text: str) -> str:
+    from anyq.formats.image import located
+
+    try:
+        return text and located(text, os.getcwd())
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
 def _gpus(text: str) -> dict[str, object]:
     kind, _, count = text.rpartition(":")
     return {"gpus": at_least(0)(count), **({"gpu_type": kind.lower()} if kind else {})}
@@ -201,7 +226,10 @@ def _attribute(text: str) -> tuple[str, str]:
 
 def _resource(text: str) -> tuple[str, int]:
     name, count = _attribute(text)
-    return name.lower(), at_least(0)(count)
+    if ":" in count:  # Sites take Grid Engine's h_rt and h_vmem this way.
+        return name.lower(), duration(count)
+    is_size = count[0].isdigit() and count[-1].isalpha()
+    return name.lower(), _checked(parse_mib)(count) if is_size else at_least(0)(count)
 
 
 def _dependencies(text: str) -> list[Dependency]:

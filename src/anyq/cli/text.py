@@ -66,6 +66,9 @@ def job_fields(view: Json) -> Json:
         "requires": view["requirements"],
         "rank": view["rank"],
         "attributes": "; ".join(f"{name} = {text}" for name, text in view["attributes"].items()),
-        "command": shlex.join(task["argv"]),
+        "container": view.get("container"),
+        "command": shlex.join(task["argv"])
+        if task["argv"][0]
+        else f"(the image's own) {shlex.join(task['argv'][1:])}".strip(),
         "folder": task["cwd"],
     }

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from anyq import images
 from anyq.core.accounts import RESOURCES, load_of
 from anyq.core.capacity import UNSTATED, Mask, Node, Numbers, bits_of
 from anyq.core.model import Demand, PoolTerms
@@ -15,7 +16,7 @@ from anyq.nodes import Amounts, NodeClass
 
 
 class Obstacle(Struct, frozen=True):
-    """`what` is "pool", "lease", "pilot", "system", "software", "nodes", "queue", "refused", "time_s" or a resource."""
+    """`what` is a resource, or pool, lease, pilot, system, software, container, nodes, queue, refused or time_s."""
 
     what: str
     needs: int = 0
@@ -73,7 +74,10 @@ def pool_obstacle(shape: Shape, pool: Pool) -> Obstacle | None:
         return Obstacle("refused", text="it has a budget, so it takes only jobs with a time limit")
     if demand.system not in (None, terms.kind):
         return Obstacle("system")
-    for command in demand.software:
+    is_stated = terms.forwards or pool.is_crew or terms.containers is not None  # Otherwise each agent says.
+    if demand.container and is_stated and not images.runtimes_for(demand.container, terms.containers or ()):
+        return Obstacle("container", text=",".join(terms.containers or ()))
+    for command in () if demand.container else demand.software:
         if command not in terms.software and not (terms.shares_software and command in demand.software_here):
             return Obstacle("software", text=command)
     if demand.request.get("nodes", 1) > 1 and not terms.spans_nodes:
@@ -99,6 +103,10 @@ def class_obstacle(demand: Demand, pool: Pool, kind: NodeClass) -> Obstacle | No
         return Obstacle("queue")
     if (kind.charge and kind.charge != charge_of(demand, terms)) or demand.lease not in (None, kind.lease):
         return Obstacle("pilot")
+    if demand.container and not (terms.forwards or pool.is_crew):
+        advertised = kind.ad.get("ContainerRuntimes", "").strip('"')
+        if not images.runtimes_for(demand.container, advertised.split(",")):
+            return Obstacle("container", text=advertised)
     capacity = {"disk_mib": UNSTATED, **kind.capacity}
     least = layout(demand, pool).piece
     if demand.request.get("memory_per") == "node" and "nodes" not in demand.request:

@@ -50,6 +50,8 @@ def _look_into(job: JobSpec, name: str, shell: str | None, submission: Submissio
 def plain_file(name: str, text: str, args: list[str], submission: Submission) -> JobSpec:
     path = submission.absolute(name)
     job = _job(os.path.basename(path), [literal(word) for word in (path, *args)], submission)
+    if submission.overrides.get("container"):
+        job["parts"][0]["command"]["own_program"] = True
     if is_capturable(text):
         job["executables"] = {path: text}
     elif not text.strip():

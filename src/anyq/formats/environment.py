@@ -10,6 +10,7 @@ _JOB_PREFIXES = ("SLURM_", "SLURMD_", "PBS_", "LSB_", "SGE_O_", "SGE_TASK_", "SG
 _JOB_VARIABLES = frozenset(
     (
         *("ANYQ_JOB_ID", "ANYQ_TASK_ID", "ANYQ_POOL", "ANYQ_ATTEMPT"),
+        "ANYQ_TOKEN",  # The submitter's way in, which would be stored and handed to the job.
         *("_CONDOR_SCRATCH_DIR", "_CONDOR_SLOT", "_CONDOR_SLOT_NAME", "_CONDOR_JOB_AD", "_CONDOR_MACHINE_AD"),
         *("_CONDOR_JOB_IWD", "_CONDOR_JOB_PIDS", "_CONDOR_WRAPPER_ERROR_FILE", "_CONDOR_CHIRP_CONFIG", "_CONDOR_BIN"),
         *("_CONDOR_CREDS", "_CONDOR_PROCNO", "_CONDOR_NPROCS", "_CONDOR_REMOTE_SPOOL_DIR", "_CONDOR_AssignedGPUs"),

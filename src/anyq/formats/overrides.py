@@ -43,6 +43,10 @@ def apply_overrides(job: JobSpec, submission: Submission) -> None:
     for key in _JOB_KEYS:
         if key in overrides:
             job[key] = overrides[key]  # type: ignore[literal-required]
+    if overrides.get("container"):
+        job["container"] = overrides["container"]
+    elif "container" in overrides:
+        job.pop("container", None)
     for part in job["parts"]:
         override_needs(part, overrides)
         _override_streams(job, part, submission)

@@ -41,11 +41,14 @@ def job_ad(demand: Demand) -> Ad:
     defaults = {"MaxRuntime": str(request["time_s"])} if "time_s" in request else {}
     if demand.account or demand.group:
         defaults["AcctGroup"] = quote(demand.account or demand.group)
+    if demand.container:
+        standard["ContainerImage"] = quote(demand.container)
     gpu_type = request.get("gpu_type")
     standard["Requirements"] = both(
         demand.requirements, gpu_type and f"stringListIMember({quote(gpu_type)}, TARGET.GPUTypes)"
     )
-    return overlay(defaults, demand.attributes, standard, {"Rank": demand.rank} if demand.rank else {})
+    stated = {name: text for name, text in demand.attributes.items() if name.lower() != "containerimage"}
+    return overlay(defaults, stated, standard, {"Rank": demand.rank} if demand.rank else {})
 
 
 def class_ad(kind: NodeClass, pool: str, pool_kind: str, site: Ad, requirements: str | None) -> Ad:
@@ -85,6 +88,11 @@ def is_native(demand: Demand, site: Ad) -> bool:
         "anyqgroup",
         "anyqqueue",
         "anyqpreemptible",
+        "anyqroute",
+        "anyqorganisation",
+        "anyqmemberships",
+        "containerimage",
+        "containerruntimes",
         *(name.lower() for name in site),
     }
     found = [reads(text) for text in (demand.requirements or "", demand.rank or "", *demand.attributes.values())]

@@ -9,7 +9,7 @@ from anyq.formats.templates import literal
 from anyq.spec import JobSpec, Overrides
 
 _JOB_WIDE = {"name", "priority", "nice", "retries", "throttle", "pools", "queues", "account", "growth", "lease"}
-_JOB_WIDE |= {"group", "preemptible"}
+_JOB_WIDE |= {"group", "preemptible", "container"}
 _PER_PART = {"request", "requirements", "rank", "attributes"}
 
 
@@ -22,6 +22,8 @@ def apply_edit(spec: JobSpec, changes: Overrides) -> JobSpec:
         del edited["throttle"]
     if edited.get("lease") == 0:
         del edited["lease"]
+    if edited.get("container") == "":
+        del edited["container"]
     for part in edited["parts"]:
         if "requirements" in changes:  # At submission it is added to the file's, but an edit must be able to undo.
             part.pop("requirements", None)

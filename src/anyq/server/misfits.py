@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from anyq import images
 from anyq.core import fit
 from anyq.core.fit import Obstacle
 from anyq.core.model import CREW, host_name
@@ -47,6 +48,9 @@ def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str
     for kind, rows, obstacle in zip(pool.classes, pool.class_rows, obstacles, strict=True):
         if obstacle is None:
             reasons.setdefault(_ruled_out(state, shape, pool, rows, clauses), []).append(host_name(kind.name))
+        elif obstacle.what == "container":
+            lack = _lack_of_runtime(shape, obstacle, "the node advertises")
+            reasons.setdefault(lack, []).append(host_name(kind.name))
         elif obstacle.what != "queue":
             reasons.setdefault(_shortfall(largest[obstacle.what]), []).append(host_name(kind.name))
     if len(reasons) == 1:
@@ -66,9 +70,19 @@ def _pool_obstacle(shape: Shape, pool: Pool, obstacle: Obstacle) -> str:
     if obstacle.what == "software":
         hint = f'if its nodes have it, set software = ["{obstacle.text}"] for this pool'
         return f"the job uses `{obstacle.text}`, which it would not find there ({hint})"
+    if obstacle.what == "container":
+        return _lack_of_runtime(shape, obstacle, "this pool's `containers` setting names")
     if obstacle.what == "nodes":
         return f"needs {obstacle.needs} nodes; a task in this pool has one"
     return obstacle.text
+
+
+def _lack_of_runtime(shape: Shape, obstacle: Obstacle, source: str) -> str:
+    image = shape.demand.container or ""
+    *others, last = images.runtimes_for(image, images.RUNTIMES)
+    needed = f"{', '.join(others)} or {last}" if others else last
+    has = f"only {obstacle.text.replace(',', ' and ')}" if obstacle.text else "no container runtime"
+    return f"the image {image} needs {needed}; {source} {has}"
 
 
 def _shortfall(obstacle: Obstacle) -> str:

@@ -1,16 +1,19 @@
 """From a stored job to what the agent's code needs to start its tasks, and between task indices and positions."""
 
 from bisect import bisect_right
+from copy import deepcopy
 from itertools import accumulate
 
 from anyq.agent.recipe import Json, Task
 from anyq.core.model import Attempt, Job
 from anyq.errors import NotFoundError
-from anyq.spec import JobSpec
+from anyq.formats.sizes import resize_variables
+from anyq.spec import JobSpec, Request
 
 # Slurm gives ids this high only to the 29th and later clusters of a federation, and HTCondor after two billion
 # submissions. They stay below 2**31, since a larger number could wrap round to a real id.
 FIRST_ALIAS, ALIASES = 2_000_000_001, 147_000_000
+_SIZES = {"cpus": 1, "memory_mib": 0, "gpus": 0}
 
 
 def alias(serial: int) -> int:
@@ -51,9 +54,16 @@ class Cookbook:
         command = dict(stated["variants"][variant]) if "variants" in stated else None
         return Task(attempt, self.index_at(position), alias(self.serial + position), step, command)
 
-    def for_attempt(self, attempt: Attempt, forwarded_to: str | None) -> tuple[Json, Task]:
+    def for_attempt(
+        self, attempt: Attempt, forwarded_to: str | None, request: Request | None = None
+    ) -> tuple[Json, Task]:
+        """`request` is the attempt's own, which a route or a retry may have changed."""
         part = self.part_at(attempt.position)
         recipe, task = self.recipe(part, forwarded_to), self.task(part, attempt.position, attempt.id)
+        stated = self.spec["parts"][part].get("request", {})
+        if request and any(request.get(name, usual) != stated.get(name, usual) for name, usual in _SIZES.items()):
+            recipe["command"] = deepcopy(recipe["command"])
+            resize_variables(recipe["command"], request)
         if recipe["is_native"] and attempt.native_id and attempt.native_id.isdigit():
             task = task._replace(alias=int(attempt.native_id))
         return recipe, task

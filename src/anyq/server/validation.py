@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
+from anyq import images
 from anyq.errors import InputError
 from anyq.limits import MAX_AMOUNT, MAX_PARTS, MAX_SCRIPT_BYTES, MAX_TASKS
 from anyq.spec import Command, JobSpec, Part, Request
@@ -30,13 +31,15 @@ def check(spec: JobSpec) -> None:
     if "notice" in spec:
         _within("the notice's signal", spec["notice"]["signal"], 1, 64)
         _within("the notice's lead", spec["notice"]["before_s"], 0, MAX_AMOUNT)
+    if "container" in spec:
+        images.check(spec["container"])
     if "indices" in spec:
         _check_indices(spec["indices"], size)
     for name, value in spec.get("environment", {}).items():
         if not name or "=" in name or "\0" in name + value:
             raise InputError(f"the environment variable {name!r} cannot be passed to a process")
     for part in parts:
-        _check_part(part)
+        _check_part(part, "container" in spec)
 
 
 def _check_indices(indices: list[tuple[int, int, int]], size: int) -> None:
@@ -46,7 +49,7 @@ def _check_indices(indices: list[tuple[int, int, int]], size: int) -> None:
         raise InputError("the indices must ascend, and be as many as the tasks")
 
 
-def _check_part(part: Part) -> None:
+def _check_part(part: Part, has_image: bool) -> None:
     _within("a part's count", part["count"], 1, MAX_TASKS)
     _within("a part's repeat", part.get("repeat", 1), 1, MAX_TASKS)
     if "variants" in part and len(part["variants"]) * part.get("repeat", 1) < part["count"]:
@@ -56,7 +59,8 @@ def _check_part(part: Part) -> None:
         if not _NAME.fullmatch(name):
             raise InputError(f"{name!r} is not an attribute name: use letters, digits and '_'")
     for variant in part.get("variants") or [Command()]:
-        if not variant.get("argv", part["command"].get("argv")):
+        argv = variant.get("argv", part["command"].get("argv"))
+        if not argv or not (argv[0] or has_image):
             raise InputError("there is no command to run")
         if not variant.get("cwd", part["command"].get("cwd", "")).startswith("/"):
             raise InputError("a task's folder must be an absolute path")

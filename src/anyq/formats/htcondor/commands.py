@@ -28,7 +28,7 @@ _NEEDING_HTCONDOR = """
 # What these ask for is either what anyq does anyway, or nothing that a task could notice.
 _WITHOUT_EFFECT = """
     copy_to_spool getenv log_xml max_idle materialize_max_idle run_as_owner skip_filechecks transfer_error
-    transfer_input transfer_output
+    transfer_input transfer_output transfer_container docker_override_entrypoint
 """
 _NOT_HONOURED = {
     "log userlog dagman_log ulog_execute_attrs": "anyq writes no event log; `anyq show` has the job's history",
@@ -45,10 +45,13 @@ _NOT_HONOURED = {
     max_transfer_input_mb max_transfer_output_mb skip_if_dataflow manifest manifest_dir public_input_files
     """: "anyq copies files itself",
     "deferral_window deferral_prep_time": "a task starts at any time after deferral_time",
+    "container_target_dir": "the task's folder has the same path inside its container as outside",
+    "container_service_names": "a container uses its node's network, so its ports are the node's",
+    "docker_pull_policy docker_send_credentials": "the node's runtime fetches images by its own settings",
+    "mount_under_scratch": "a container has its own /tmp",
     "batch_queue batch_project batch_runtime batch_extra_submit_args": "it belongs to the grid universe",
 }
 _REFUSED = {
-    "docker_image container_image": "anyq cannot run a job in a container yet",
     "grid_resource": "anyq chooses a pool itself",
     "cron_minute cron_hour cron_day_of_month cron_month cron_day_of_week": "anyq runs no jobs on a timetable",
     "output_destination output_directory": "use transfer_output_remaps to say where output goes",

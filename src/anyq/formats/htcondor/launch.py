@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from anyq.spec import Command, JobSpec, Staging
 
 _FOLDER = ("initialdir", "iwd", "initial_dir", "job_iwd")
+_SYSTEM_FOLDERS = ("/bin/", "/sbin/", "/usr/")
 _MAX_CHECKS = 2000  # Of the files that names with $(Process) or $(Step) stand for, beyond each item's first task.
 
 
@@ -42,14 +43,26 @@ class Launch:
         ]
 
     def _argv(self) -> Command:
-        macros = self._macros
+        macros, has_image = self._macros, "container" in self._job
         if line := macros.get(values.filled, "shell"):
             return {"argv": ["/bin/sh", "-c", template(line)]}
-        program = macros.get(self._program, "executable")
-        if not program:
+        is_in_image = has_image and not self._transfers_program()
+        program = macros.get(macros.concrete if is_in_image else self._program, "executable") or ""
+        if not program and not has_image:
             where = macros.table["executable"][1] if "executable" in macros.table else macros.row["#where"]
             raise InputError(f"{where}: no executable is given")
-        return {"argv": [literal(program), *map(template, macros.get(self._arguments, "arguments", "args") or ())]}
+        if has_image and not is_in_image and program.startswith(_SYSTEM_FOLDERS):
+            macros.note(
+                f"this host's {program} runs in the container; for the image's, set transfer_executable = false"
+            )
+        arguments = macros.get(self._arguments, "arguments", "args") or ()
+        command: Command = {"argv": [literal(program), *map(template, arguments)]}
+        if has_image and not is_in_image:
+            command["own_program"] = True
+        is_of_docker = has_image and macros.get(str, "docker_image") is not None
+        if is_of_docker and not self._flag("docker_override_entrypoint"):
+            command["via_entrypoint"] = True
+        return command
 
     def _arguments(self, text: str) -> list[str]:
         if " #" in text and not text.startswith('"'):
@@ -80,7 +93,13 @@ class Launch:
         return path
 
     def _transfers_program(self) -> bool:
-        return self._flag("transfer_executable", "transferexecutable") is not False
+        is_wanted = self._flag("transfer_executable", "transferexecutable") is not False
+        return is_wanted and self._macros.get(str, "executable") is not None
+
+    def _travelling_image(self) -> list[str]:
+        image = self._job.get("container", "")
+        is_own_file = image.startswith("/") and not image.startswith("/cvmfs/") and os.path.isfile(image)
+        return [literal(image)] if is_own_file and self._flag("transfer_container") is not False else []
 
     def _flag(self, *keys: str) -> bool | None:
         return self._macros.get(lambda text: values.boolean(self._macros.concrete(text)), *keys)
@@ -135,7 +154,7 @@ class Launch:
         if mode == "no" or not (is_declared or mode == "yes"):
             return None
         staging: Staging = {"executable": transfers_program}
-        if inputs:
+        if inputs := [*(inputs or ()), *self._travelling_image()]:
             staging["inputs"] = inputs
         if outputs is not None:
             staging["outputs"] = [template(path) for path in outputs]

@@ -24,7 +24,7 @@ _AMOUNTS = {
 }
 _TIME_ATTRIBUTES = ("my.maxruntime", "my.requestruntime")
 _TIME_COMMANDS = ("allowed_execute_duration", "allowed_job_duration")
-_FLAVOURS = {  # CERN's names for run times.
+FLAVOURS = {  # CERN's names for run times.
     "espresso": 20 * 60,
     "microcentury": 3600,
     "longlunch": 2 * 3600,
@@ -105,9 +105,10 @@ def _time_limit(macros: Macros) -> int | None:
 
     def flavour(text: str) -> int | None:
         name = values.unquoted(text).lower()
-        if name not in _FLAVOURS:
-            macros.note(f"this JobFlavour sets no time limit, since it is none of {', '.join(_FLAVOURS)}")
-        return _FLAVOURS.get(name)
+        if name not in FLAVOURS:
+            known = ", ".join(FLAVOURS)
+            macros.note(f"this JobFlavour sets no time limit unless the site defines it; CERN's are {known}")
+        return FLAVOURS.get(name)
 
     limits = [macros.get(site_seconds, *_TIME_ATTRIBUTES) or macros.get(flavour, "my.jobflavour", "my.jobflavor")]
     limits += [macros.get(lambda text: values.natural(macros.concrete(text)), key) for key in _TIME_COMMANDS]

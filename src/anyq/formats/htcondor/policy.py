@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 import time
 
+from anyq.errors import InputError
 from anyq.formats.body import restrict
 from anyq.formats.environment import captured
 from anyq.formats.htcondor import values
 from anyq.formats.htcondor.arithmetic import number
 from anyq.formats.htcondor.commands import sort_commands
+from anyq.formats.htcondor.image import UNIVERSES, read_image
 from anyq.formats.submission import shown
 
 TYPE_CHECKING = False
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from anyq.formats.htcondor.macros import Macros
     from anyq.spec import JobSpec
 
-_REFUSED_UNIVERSES = ("docker", "container", "java", "parallel", "mpi", "vm", "grid", "globus", "standard")
+_REFUSED_UNIVERSES = ("java", "parallel", "mpi", "vm", "grid", "globus", "standard")
 _CONTAINER_ATTRIBUTES = ("my.singularityimage", "my.apptainerimage", "my.wantdocker")
 
 
@@ -38,6 +40,7 @@ class Policy:
         for key in _CONTAINER_ATTRIBUTES:
             if macros.get(str, key):
                 restrict(job, "htcondor", "it asks for a container image")
+        self._container()
         self._once("name", self._name, "batch_name", "jobbatchname", "my.jobbatchname")
         self._once("environment", self._environment, "getenv", "get_env")
         self._once("account", values.filled, "accounting_group", "acctgroup")
@@ -59,13 +62,25 @@ class Policy:
             where = macros.where if text else macros.row["#where"]
             macros.submission.note(where, f"{keys[0]} is one for the whole job, so its first value stands")
 
+    def _container(self) -> None:
+        macros = self._macros
+        given = macros.submission.overrides.get("container")
+        image = read_image(macros) if given is None else given or None
+        if self._first.setdefault("container", image) != image:
+            raise InputError(f"{macros.where}: a job has one image, or none; submit these tasks as a job of their own")
+        if image:
+            self._job["container"] = image
+        macros.used.update(("docker_image", "container_image"))
+        if (macros.get(str, "docker_network_type") or "host").lower() != "host":
+            macros.note("docker_network_type is not honoured: a container uses its node's network")
+
     def _universe(self, text: str) -> None:
         name = text.lower()
         if name in ("local", "scheduler"):
             restrict(self._job, "local", f"its universe is {name}")
         elif name in _REFUSED_UNIVERSES:
             raise ValueError(f"anyq cannot run jobs of the {name} universe")
-        elif name not in ("vanilla", "5"):
+        elif name not in ("vanilla", "5", *UNIVERSES):
             raise ValueError(f"there is no universe {shown(text)}")
 
     def _name(self, text: str) -> str:

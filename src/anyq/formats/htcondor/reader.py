@@ -117,7 +117,7 @@ class _Builder:
         elif self._tasks > 1:
             job["indices"] = [(0, self._tasks - 1, 1)]
         program = job["parts"][0]["command"]["argv"][0].format()
-        job["name"] = job["name"] or os.path.basename(program)
+        job["name"] = job["name"] or os.path.basename(program or job.get("container", ""))
         analyse_scripts(job, self._macros.submission.cwd)
         return job
 

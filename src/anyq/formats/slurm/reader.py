@@ -10,6 +10,7 @@ from anyq.adtext import quote
 from anyq.errors import InputError
 from anyq.formats.arrays import Array, array_option
 from anyq.formats.body import add_software, interpreter, restrict, slurm_program
+from anyq.formats.image import located
 from anyq.formats.overrides import all_of
 from anyq.formats.slurm import values
 from anyq.formats.slurm.directives import Directives
@@ -105,8 +106,23 @@ class _Reader:
                 raise directives.error(option, f"anyq does not take this option: {REFUSED[option]}")
             if option in NOT_HONOURED:
                 directives.note(option, f"is not honoured: {NOT_HONOURED[option]}")
+            elif option == "container" and self._takes_image():
+                continue
             elif option in PASSED_ON or option in NEEDING_SLURM:
                 self._pass_on(option, is_needed=option in NEEDING_SLURM)
+
+    def _takes_image(self) -> bool:
+        """Slurm's own value is the folder of an OCI bundle, which only Slurm can run."""
+        text = self._directives.values["container"]
+        if "container" in self._submission.overrides:
+            return True
+        if "://" not in text and not text.endswith(".sif"):
+            return False
+        try:
+            self._job["container"] = located(text, self._submission.cwd)
+        except InputError as error:
+            raise self._directives.error("container", str(error)) from None
+        return True
 
     def _pass_on(self, option: str, is_needed: bool, value: str | None = None) -> None:
         value = self._directives.values[option] if value is None else value

@@ -1,0 +1,125 @@
+"""One task's container: what it sees of the node, which processes are in it, and its removal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+
+from anyq.agent import processes, runtimes
+from anyq.agent.environment import for_runtime
+from anyq.agent.processes import Process
+from anyq.agent.recipe import Json
+from anyq.agent.runtimes import Mount, Wish
+
+REMOVAL_TIMEOUT_S = 30
+_PROGRAMS = "/.anyq"  # At its own path, a program of the host's could hide one of the image's.
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+class Container:
+    """A mistake raises ValueError."""
+
+    def __init__(self, recipe: Json, marker: bytes) -> None:
+        allowed, found = recipe.get("runtimes", ()), runtimes.installed()
+        runtime = next((name for name in allowed if name in found), None)
+        if runtime is None:
+            raise ValueError(f"its container needs {' or '.join(allowed) or 'a runtime'}, which this node lacks")
+        self.recipe, self.runtime, self.program, self.marker = recipe, runtime, found[runtime], marker
+        self.is_apart = runtime == "docker"  # Its processes are neither our descendants nor in our cgroup.
+        self.folder = tempfile.mkdtemp(prefix="anyq-container-")
+        self._environment = for_runtime(os.environ)
+        self._removal: list[str] = []
+
+    def wrap(
+        self, image: str, command: Json, argv: list[str], workdir: str, variables: dict[str, str], files: list[str]
+    ) -> tuple[list[str], dict[str, str]]:
+        """The command and environment that run `argv` inside. It is to see `files`, which anyq has written."""
+        recipe = self.recipe
+        if image.startswith("/"):
+            os.stat(image)
+        workdir = os.path.normpath(workdir)
+        if os.path.realpath(workdir) == "/":
+            raise ValueError("a container cannot have / as its folder; submit the job from another")
+        mounts = [Mount(workdir, workdir), *(Mount(path, path, True) for path in files)]
+        mounts += [Mount(folder, folder) for folder in _folders_named(recipe.get("variables", {}))]
+        if command.get("own_program") and not os.path.abspath(argv[0]).startswith(f"{workdir}/"):
+            mounts.append(Mount(f"{_PROGRAMS}/{os.path.basename(argv[0])}", os.path.abspath(argv[0]), True))
+            argv = [mounts[-1].target, *argv[1:]]
+        wish = Wish(
+            name=f"anyq-{self.marker.decode()}",
+            image=image,
+            argv=argv if argv[0] else argv[1:],
+            via_entrypoint=not argv[0] or command.get("via_entrypoint", False),
+            workdir=workdir,
+            mounts=list({each.target: each for each in mounts}.values()),
+            variables={name: value for name, value in variables.items() if _VARIABLE.fullmatch(name)},
+            gpus=[each for each in variables.get("ANYQ_GPUS", "").split(",") if each not in ("", "-1", "NoDevFiles")],
+            umask=recipe.get("umask", 0o077),
+            memory_mib=recipe.get("memory_mib"),
+            limits=recipe.get("limits", recipe),
+            folder=self.folder,
+        )
+        call = runtimes.call(self.runtime, wish)
+        for name in call.variables.keys() & self._environment.keys():
+            if self.runtime != "apptainer" and call.variables[name] != self._environment[name]:
+                raise ValueError(f"{name} must be one line of plain text to be passed to {self.runtime}")
+        self._removal = call.removal
+        return [self.program, *call.arguments], self._environment | call.variables | {
+            "ANYQ_ATTEMPT": variables["ANYQ_ATTEMPT"]
+        }
+
+    def members(self, descendants: list[Process]) -> list[Process]:
+        """All of the task's processes, parents first."""
+        if not self.is_apart:
+            return descendants
+        alive = [each for each in processes.everyone() if not each.is_zombie]
+        known = {each.pid for each in descendants}
+        marked = [each for each in alive if processes.has_variable(each.pid, b"ANYQ_ATTEMPT=" + self.marker)]
+        found = {*marked, *processes.descendants(alive, [each.pid for each in marked])}
+        apart = [each for each in found if each.pid not in known]
+        return descendants + sorted(apart, key=lambda each: (each.born_s, each.pid))
+
+    def inside(self, members: list[Process]) -> list[Process]:
+        """Who is to hear a signal. The runtime's own processes would repeat it, or die of it."""
+        depth = len(_ids_of(os.getpid()))
+        return [each for each in members if _ids_of(each.pid)[depth:] not in ([], ["1"])] or members
+
+    def remove(self) -> None:
+        """A runtime does this itself, unless it was killed first."""
+        if self._removal:
+            with contextlib.suppress(OSError, subprocess.SubprocessError):
+                subprocess.run(
+                    [self.program, *self._removal],
+                    env=self._environment,
+                    cwd="/",
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    timeout=REMOVAL_TIMEOUT_S,
+                )
+            _end_descendants()  # Rootless Podman leaves one to hold its user namespace.
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _end_descendants() -> None:
+    for process in processes.descendants(processes.everyone(), [os.getpid()]):
+        with contextlib.suppress(OSError):
+            os.kill(process.pid, signal.SIGKILL)
+            os.waitpid(process.pid, 0)
+
+
+def _folders_named(variables: dict[str, str]) -> list[str]:
+    """A credential is renewed by a rename, which a mount of the file alone would not follow."""
+    paths = [value.removeprefix("FILE:") for value in variables.values()]
+    return [os.path.dirname(path) for path in paths if path.startswith("/") and os.path.isfile(path)]
+
+
+def _ids_of(pid: int) -> list[str]:
+    """Its id in each of the nested namespaces that it is in."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as file:
+        return next((line.split()[1:] for line in file if line.startswith("NSpid:")), [])
+    return []
