@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
 from anyq.pools.adapter import JobRefused, NativeState, PoolUnreachable
-from anyq.pools.registry import detect, make_adapter
+from anyq.pools.registry import Spelling, detect, make_adapter
 from anyq.pools.runner import LocalRunner
 from tests import testbed
 
@@ -145,3 +146,31 @@ def test_a_master_that_is_down_is_set_up_but_unreachable(gridengine_pool):
 def test_client_commands_alone_are_not_a_system(gridengine_pool):
     env = {"PATH": gridengine_pool.bed.env["PATH"], "SGE_ROOT": str(gridengine_pool.folder)}
     assert asyncio.run(detect(LocalRunner(env, testbed.USER))) == []
+
+
+def spelling(pool, **names):
+    pool.adapter = make_adapter("gridengine", pool.runner, pool.prefix, spelling=Spelling(names))
+    return pool.describe().classes
+
+
+def test_the_sites_own_resource_names_are_used(gridengine_pool):
+    pool = gridengine_pool
+    _, gpu = spelling(pool, memory="h_vmem", gpus="widget", time="s_rt", licences="gpu")
+    assert (gpu.capacity["gpus"], gpu.capacity["licences"], gpu.reserves_memory) == (3, 2, False)
+    request = {"cpus": 2, "memory_mib": 1000, "gpus": 3, "time_s": 61, "resources": {"licences": 2}}
+    asked = re.search(r"hard resource_list: +(\S+)", pool.shown(pool.submit(pool.held_job(request=request))))
+    assert set(asked[1].split(",")) == {"h_vmem=500M", "widget=3", "s_rt=61", "gpu=1"}
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        ({"gpus": "nvidia"}, "resource_names.gpus: Grid Engine has no complex nvidia"),
+        ({"time": "gpu"}, "of type TIME"),
+        ({"gpus": "fast"}, "a consumable number"),
+        ({"gpus": "gpu", "widget": "gpu"}, "stands for one thing"),
+    ],
+)
+def test_a_resource_name_that_cannot_work_is_reported(gridengine_pool, names, words):
+    with pytest.raises(PoolUnreachable, match=words):
+        spelling(gridengine_pool, **names)

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from anyq.pools.adapter import JobRefused, NativeState, PoolUnreachable
-from anyq.pools.registry import detect, make_adapter
+from anyq.pools.registry import Spelling, detect, make_adapter
 from anyq.pools.runner import Completed
 from tests.pools.harness import CannedRunner, canned_job, missing
 
@@ -146,3 +146,16 @@ def test_a_garbled_listing_is_not_an_empty_one(answer):
 )
 def test_a_cluster_that_is_down_counts_but_a_bare_client_or_an_imitation_does_not(answer, kinds):
     assert asyncio.run(detect(CannedRunner({"lsid": answer, "": missing}))) == kinds
+
+
+@pytest.mark.parametrize(
+    ("unit", "reserved", "limit"),
+    [(None, "1536MB", "1536MB"), ("KB", "1572864", "1572864"), ("MB", "1536", "1536"), ("GB", "1.5", "2")],
+)
+def test_sizes_are_in_the_sites_unit(stand_in_pool, unit, reserved, limit):
+    pool = stand_in_pool("lsf")
+    adapter = make_adapter("lsf", pool.runner, pool.prefix, spelling=Spelling(memory_unit=unit))
+    asyncio.run(adapter.describe())
+    script = adapter.script(pool.job(request={"memory_mib": 1536}))
+    assert f"rusage[mem={reserved}/host]" in script
+    assert f"#BSUB -M {limit}\n" in script

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from anyq.pools.adapter import Adapter, PoolUnreachable
 from anyq.pools.clients import ClientAdapter
+from anyq.pools.clients import Spelling as Spelling
 from anyq.pools.gridengine import adapter as gridengine
 from anyq.pools.htcondor import adapter as htcondor
 from anyq.pools.lsf import adapter as lsf
@@ -17,7 +18,7 @@ _DETECTION_TIMEOUT_S = 10
 
 
 class _Kind(NamedTuple):
-    make: Callable[[Runner, str, bool], Adapter]
+    make: Callable[[Runner, str, bool, Spelling], Adapter]
     is_set_up: Callable[[Runner, float], Awaitable[bool]]
 
 
@@ -35,9 +36,11 @@ CHANGING_COMMANDS = frozenset(
 )
 
 
-def make_adapter(kind: str, runner: Runner, tag_prefix: str, everyone: bool = False) -> Adapter:
+def make_adapter(
+    kind: str, runner: Runner, tag_prefix: str, everyone: bool = False, spelling: Spelling | None = None
+) -> Adapter:
     """With `everyone` it lists all users' jobs, and describes what any of them may use."""
-    return _KINDS[kind].make(runner, tag_prefix, everyone)
+    return _KINDS[kind].make(runner, tag_prefix, everyone, spelling or Spelling())
 
 
 def acting(adapter: Adapter, runner: Runner) -> Adapter:

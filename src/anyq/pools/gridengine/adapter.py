@@ -17,8 +17,9 @@ from anyq.pools.adapter import (
     PoolFull,
     PoolUnreachable,
 )
+from anyq.pools.clients import Spelling
 from anyq.pools.commands import Verdicts, output, output_despite, reading
-from anyq.pools.gridengine.complexes import Settings, complex_values, parse_complexes, parse_settings
+from anyq.pools.gridengine.complexes import Settings, complex_values, parse_complexes, parse_settings, with_stated_needs
 from anyq.pools.gridengine.direct import charged_jobs, detailed_tasks, listed_tasks
 from anyq.pools.gridengine.instances import Complexes, Instance, parse_instances
 from anyq.pools.gridengine.jobs import parse_accounts, parse_errors, parse_listing
@@ -57,8 +58,8 @@ class GridEngineAdapter(QueuedAdapter):
     _cancel_command = "qdel"
     _cancel_remarks = r"has deleted job|for deletion|does not exist|already in deletion"
 
-    def __init__(self, runner: Runner, tag_prefix: str, everyone: bool = False) -> None:
-        super().__init__(runner, tag_prefix, everyone)
+    def __init__(self, runner: Runner, tag_prefix: str, everyone: bool, spelling: Spelling) -> None:
+        super().__init__(runner, tag_prefix, everyone, spelling)
         self._site = Site()
         self._host_values: dict[str, Settings] = {}  # The longest unread come first.
         self._errors: dict[str, str] = {}
@@ -118,6 +119,7 @@ class GridEngineAdapter(QueuedAdapter):
     async def _discover(self) -> Cluster:
         with reading("qconf"):
             complexes = parse_complexes(await output(self._runner, ["qconf", "-sc"]))
+        complexes = with_stated_needs(complexes, self._spelling.resource_names)
         instances = await self._instances()
         await self._read_hosts(instances, complexes)
         everywhere = complex_values(await self._settings("-se", "global"))
@@ -132,7 +134,7 @@ class GridEngineAdapter(QueuedAdapter):
             }
             members, levels = [each for each in instances if each.queue == name], [everywhere, complex_values(settings)]
             hosts = [each.as_host(complexes, [*levels, self._host_values.get(each.host, {})]) for each in members]
-            max_time_s = min(filter(None, (each.max_time_s for each in members)), default=None)
+            max_time_s = min(filter(None, (each.max_time_s(complexes) for each in members)), default=None)
             spans = any(rule.isdigit() for rule in environments[name].values())
             queues.append(Queue(name=name, hosts=hosts, max_time_s=max_time_s, max_nodes=None if spans else 1))
         limit = (await self._settings("-sconf")).get("max_u_jobs", "")

@@ -1,9 +1,12 @@
 """The resources that a site has defined, and qconf's way of printing settings."""
 
 import re
+from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from anyq.pools.adapter import PoolUnreachable
 from anyq.pools.queued.hosts import DISK_NAMES
 
 Settings = dict[str, str]
@@ -15,6 +18,7 @@ _AMOUNT_NAMES = {
     **dict.fromkeys(("mem", "memory", "ram", "ram_free", "mfree"), "memory_mib"),
     **dict.fromkeys(DISK_NAMES, "disk_mib"),
 }
+_NEEDS = {"memory": "memory_mib", "disk": "disk_mib", "time": "time_s", "cpu_time": "cpu_time_s"}
 _BYTES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
@@ -25,14 +29,15 @@ class Complex(Struct, frozen=True):
     relation: str
     requestable: str
     consumable: str
+    stated_need: str | None = None  # What the configuration says it stands for. Empty if another stands for its own.
 
     @property
     def amount_name(self) -> str | None:
         """What anyq calls it, if jobs use it up."""
         if self.consumable == "NO" or self.requestable == "NO" or self.type in ("BOOL", "TIME"):
             return None
-        name = _AMOUNT_NAMES.get(self.name.lower(), self.name.lower())
-        return name if name.endswith("_mib") == (self.type == "MEMORY") else None
+        name = _AMOUNT_NAMES.get(self.name.lower(), self.name.lower()) if self.stated_need is None else self.stated_need
+        return name if name and name.endswith("_mib") == (self.type == "MEMORY") else None
 
     def amount(self, text: str, times: int = 1) -> int | None:
         return _number(text, 2**20 if self.type == "MEMORY" else 1, times)
@@ -45,6 +50,30 @@ def parse_complexes(listing: str) -> dict[str, Complex]:
     if "slots" not in complexes:
         raise ValueError("no list of complexes")
     return complexes
+
+
+def with_stated_needs(complexes: dict[str, Complex], resource_names: Mapping[str, str]) -> dict[str, Complex]:
+    """A complex that the configuration names for a need is the only one for it."""
+    by_spelling = {each.shortcut: each for each in complexes.values()} | complexes
+    stated: dict[str, Complex] = {}
+    for key, name in resource_names.items():
+        need, found = _NEEDS.get(key, key.lower()), by_spelling.get(name)
+        if found is None:
+            raise PoolUnreachable(f"resource_names.{key}: Grid Engine has no complex {name}; see qconf -sc")
+        if need == "cpus" or found.name in (*stated, "slots"):
+            raise PoolUnreachable(f"resource_names.{key}: cores are always slots, and a complex stands for one thing")
+        found = stated[found.name] = replace(found, stated_need=need)
+        limit_type = {"time_s": "TIME", "cpu_time_s": "TIME", "memory_mib": "MEMORY"}.get(need)
+        if found.requestable == "NO" or not (found.type == limit_type if limit_type else found.amount_name):
+            kind = f"of type {limit_type}" if limit_type else f"a consumable {'size' if key == 'disk' else 'number'}"
+            raise PoolUnreachable(f"resource_names.{key}: the complex {name} must be requestable, and {kind}")
+    needs = {each.stated_need for each in stated.values()}
+    others = {name: replace(each, stated_need="") for name, each in complexes.items() if each.amount_name in needs}
+    return complexes | others | stated
+
+
+def complex_for(need: str, complexes: Mapping[str, Complex], usual: str) -> str:
+    return next((name for name, each in complexes.items() if each.stated_need == need), usual)
 
 
 def parse_settings(listing: str) -> Settings:

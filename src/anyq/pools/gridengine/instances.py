@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from msgspec import Struct
 
 from anyq.nodes import Amounts
-from anyq.pools.gridengine.complexes import Complex, Settings, mib
+from anyq.pools.gridengine.complexes import Complex, Settings, complex_for, mib
 from anyq.pools.queued.hosts import GPU_TYPE_NAMES, Host, gpu_types, seconds
 
 Complexes = Mapping[str, Complex]
@@ -19,9 +19,9 @@ class Instance(Struct, frozen=True, kw_only=True):
     is_open: bool
     values: Settings  # Of a consumable, what is left.
 
-    @property
-    def max_time_s(self) -> int | None:
-        return min(filter(None, (seconds(self.values.get(name, "")) for name in ("h_rt", "s_rt"))), default=None)
+    def max_time_s(self, complexes: Complexes) -> int | None:
+        limits = (complex_for("time_s", complexes, "h_rt"), "h_rt", "s_rt")
+        return min(filter(None, (seconds(self.values.get(name, "")) for name in limits)), default=None)
 
     def has_consumables(self, complexes: Complexes) -> bool:
         return any(name != "slots" for name in self._consumables(complexes)) or self.slots > self._left("slots")

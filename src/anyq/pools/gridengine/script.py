@@ -6,10 +6,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from anyq.pools.adapter import JobRefused, NativeRequest
-from anyq.pools.gridengine.complexes import Complex
+from anyq.pools.gridengine.complexes import Complex, complex_for
 from anyq.pools.queued.directives import Dialect, Option, account_option, assigned, plain_name
 from anyq.pools.queued.hosts import clock
 from anyq.pools.queued.plan import Plan
+from anyq.pools.shares import share
 from anyq.pools.text import is_plain_path, launcher
 
 _DIALECT = Dialect(
@@ -107,16 +108,19 @@ def _resources(job: NativeRequest, plan: Plan, site: Site) -> dict[str, str]:
         if consumables := [each for each in offered if each.amount_name == need]:
             resources |= {each.name: _value(each, amount, plan) for each in consumables}
         elif need == "memory_mib":
-            resources["mem_free"] = f"{amount}M"  # Nothing is set aside, but the host has that much at the start.
+            # Nothing is set aside. A limit is per slot, and a load value is what the host has free at the start.
+            name = complex_for(need, site.complexes, "mem_free")
+            resources[name] = f"{share(amount, plan.chunk['cpus']) if name.startswith(('h_', 's_')) else amount}M"
         else:
             raise JobRefused(f"the queue {plan.queue.name} has no consumable for {need.removesuffix('_mib')}")
     if plan.is_exclusive:
         resources |= {each.name: "true" for each in offered if each.relation == "EXCL"}
     if "time_s" in request:
-        resources["h_rt"] = clock(request["time_s"])
+        resources[complex_for("time_s", site.complexes, "h_rt")] = clock(request["time_s"])
     if "cpu_time_s" in request:
         # It kills without a trace of why, so the wrapper's own limit must come first.
-        resources["h_cpu"] = clock(request["cpu_time_s"] + CPU_TIME_MARGIN_S)
+        name = complex_for("cpu_time_s", site.complexes, "h_cpu")
+        resources[name] = clock(request["cpu_time_s"] + CPU_TIME_MARGIN_S)
     return resources
 
 

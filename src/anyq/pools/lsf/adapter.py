@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 
 from anyq.nodes import Amounts
 from anyq.pools.adapter import GPU_VARIABLES, DirectJob, JobRefused, NativeJob, NativeRequest, PoolFull, PoolUnreachable
+from anyq.pools.clients import Spelling
 from anyq.pools.commands import Verdicts, batches, failure, output, output_despite, reading
 from anyq.pools.direct import direct_job
 from anyq.pools.lsf.hosts import BHOSTS_FIELDS, LSHOSTS_FIELDS, build_hosts, free_amounts
@@ -49,8 +50,8 @@ class LsfAdapter(QueuedAdapter):
     _cancel_command = "bkill"
     _cancel_remarks = f"{_NO_JOBS}|already finished|is being terminated|Operation is in progress"
 
-    def __init__(self, runner: Runner, tag_prefix: str, everyone: bool = False) -> None:
-        super().__init__(runner, tag_prefix, everyone)
+    def __init__(self, runner: Runner, tag_prefix: str, everyone: bool, spelling: Spelling) -> None:
+        super().__init__(runner, tag_prefix, everyone, spelling)
         self._hosts: dict[str, Host] = {}
         self._exclusive_queues: set[str] = set()
 
@@ -86,7 +87,7 @@ class LsfAdapter(QueuedAdapter):
         return list(jobs.values())
 
     def _write(self, job: NativeRequest, plan: Plan) -> str:
-        return write_script(job, plan, plan.queue.name in self._exclusive_queues)
+        return write_script(job, plan, plan.queue.name in self._exclusive_queues, self._spelling.memory_unit)
 
     def _spread(self, argv: list[str]) -> list[str]:
         return ["/bin/sh", "-c", _ON_EACH_HOST, "sh", *argv]

@@ -33,9 +33,10 @@ _DIALECT = Dialect(
     ),
     repeatable=frozenset(["-R"]),
 )
+_KIB = {"KB": 1, "MB": 2**10, "GB": 2**20, "TB": 2**30}
 
 
-def write_script(job: NativeRequest, plan: Plan, may_be_exclusive: bool) -> str:
+def write_script(job: NativeRequest, plan: Plan, may_be_exclusive: bool, unit: str | None) -> str:
     for option in _DIALECT.extra(job):
         if option[0] == "-R" and re.search(r"\bspan *\[", " ".join(option)):
             raise _DIALECT.conflict(" ".join(option))
@@ -49,7 +50,7 @@ def write_script(job: NativeRequest, plan: Plan, may_be_exclusive: bool) -> str:
         ("-q", plan.queue.name),
         ("-n", str(cpus * plan.nodes)),
         ("-R", "span[hosts=1]" if plan.nodes == 1 else f"span[ptile={cpus}]"),
-        *_reservations(plan),
+        *_reservations(plan, unit),
         *_placement(plan),
         *account_option("-P", job.account),
     ]
@@ -61,15 +62,21 @@ def write_script(job: NativeRequest, plan: Plan, may_be_exclusive: bool) -> str:
     return _DIALECT.script(job, options, launcher(job))
 
 
-def _reservations(plan: Plan) -> list[Option]:
-    """Each amount says its unit and what it is per, since the defaults for both are the site's."""
-    chunk = plan.chunk
+def _reservations(plan: Plan, unit: str | None) -> list[Option]:
+    """Each amount says what it is per, and its unit unless the site's own is known: the defaults are the site's."""
+    chunk, kib_each, suffix = plan.chunk, _KIB[unit or "MB"], "" if unit else "MB"
+
+    def size(mib: int) -> str:
+        return f"{share(mib * 1024 * 10**4, kib_each) / 10**4:.4f}".rstrip("0").removesuffix(".") + suffix
+
     spellings = {name.lower(): name for name in plan.hosts[0].resources}
-    terms = [f"{name}={chunk[need]}MB" for need, name in (("memory_mib", "mem"), ("disk_mib", "tmp")) if need in chunk]
+    terms = [
+        f"{name}={size(chunk[need])}" for need, name in (("memory_mib", "mem"), ("disk_mib", "tmp")) if need in chunk
+    ]
     terms += [f"{spellings[name]}={count}" for name, count in plan.named.items()]
     options: list[Option] = [("-R", f"rusage[{':'.join(f'{term}/host' for term in terms)}]")] if terms else []
     if "memory_mib" in chunk:  # A site may apply this limit to the whole job.
-        options.append(("-M", f"{chunk['memory_mib'] * plan.nodes}MB"))
+        options.append(("-M", f"{share(chunk['memory_mib'] * plan.nodes * 1024, kib_each)}{suffix}"))
     if "gpus" in chunk:
         options.append(("-gpu", f"num={chunk['gpus']}/host:j_exclusive=yes"))
     return options

@@ -17,6 +17,7 @@ from anyq.pools.adapter import (
     PoolFull,
     PoolUnreachable,
 )
+from anyq.pools.clients import Spelling
 from anyq.pools.commands import Verdicts, batches, output, output_despite, reading
 from anyq.pools.pbs.direct import parse_direct_jobs
 from anyq.pools.pbs.jobs import parse_jobs
@@ -65,8 +66,8 @@ class PbsAdapter(QueuedAdapter):
     _cancel_command = "qdel"
     _cancel_remarks = f"{_GONE}|invalid for state of job|Delete already in progress"
 
-    def __init__(self, runner: Runner, tag_prefix: str, everyone: bool = False) -> None:
-        super().__init__(runner, tag_prefix, everyone)
+    def __init__(self, runner: Runner, tag_prefix: str, everyone: bool, spelling: Spelling) -> None:
+        super().__init__(runner, tag_prefix, everyone, spelling)
         self._is_torque: bool | None = None
         self._nodes: dict[str, Node] = {}
 
