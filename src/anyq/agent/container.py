@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 
 from anyq.agent import processes, runtimes
-from anyq.agent.environment import for_runtime
+from anyq.agent.environment import for_runtime, in_container
 from anyq.agent.processes import Process
 from anyq.agent.recipe import Json
 from anyq.agent.runtimes import Mount, Wish
@@ -65,9 +65,10 @@ class Container:
             folder=self.folder,
         )
         call = runtimes.call(self.runtime, wish)
-        for name in call.variables.keys() & self._environment.keys():
-            if self.runtime != "apptainer" and call.variables[name] != self._environment[name]:
-                raise ValueError(f"{name} must be one line of plain text to be passed to {self.runtime}")
+        if self.runtime != "apptainer":  # The client has these under their own names, and must not obey them.
+            harmless = in_container(call.variables).keys() - self._environment.keys()
+            if steering := sorted(call.variables.keys() - harmless):
+                raise ValueError(f"{steering[0]} must be one line of plain text to be passed to {self.runtime}")
         self._removal = call.removal
         return [self.program, *call.arguments], self._environment | call.variables | {
             "ANYQ_ATTEMPT": variables["ANYQ_ATTEMPT"]
