@@ -6,6 +6,7 @@ import os
 import signal
 
 from anyq.agent import processes
+from anyq.agent.container import Container
 
 EXITS = (int(signal.SIGCHLD),)
 FOREVER_S = 86400.0
@@ -14,18 +15,21 @@ FOREVER_S = 86400.0
 class Child:
     poll_s = FOREVER_S
 
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
+    def __init__(self, pid: int, container: Container | None = None) -> None:
+        self.pid, self.container = pid, container
         self.has_exited = False
         self.wait_status: int | None = None
         self.is_gone = False
+        self.cpu_s = self.peak_mib = 0.0
 
     def any_left(self) -> bool:
         try:
             while not self.is_gone:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
                 if pid == 0:
                     return True
+                self.cpu_s += usage.ru_utime + usage.ru_stime
+                self.peak_mib = max(self.peak_mib, usage.ru_maxrss / 1024)
                 if pid == self.pid:
                     self.has_exited, self.wait_status = True, status
         except ChildProcessError:
@@ -41,4 +45,15 @@ class Child:
 
     def members(self) -> list[processes.Process]:
         """Parents come before their children."""
-        return processes.descendants(processes.everyone(), [os.getpid()])
+        own = processes.descendants(processes.everyone(), [os.getpid()])
+        return self.container.members(own) if self.container else own
+
+    def pids(self) -> list[int]:
+        """For sampling, where one that is missed does no harm."""
+        if self.container and self.container.is_apart:
+            return [each.pid for each in self.members()]
+        return processes.beneath(os.getpid())
+
+    def addressees(self, members: list[processes.Process]) -> list[processes.Process]:
+        """Who is to get a signal that can be caught: not a container's runtime, which would die of it."""
+        return self.container.inside(members) if self.container else members

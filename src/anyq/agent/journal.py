@@ -1,11 +1,12 @@
 """What one spawner has begun and finished, so that the next agent knows it. A line is a Python literal:
 
+    ("confined", fields, folders) its Confinement and its cgroup, first of all
     ("begun", attempts, ...)      the fields of a Begun: these may run, in this order, and no earlier ones
     ("spawned", pid, uptime_s)    the first of them that has not ended
     ("standing", ticket, ...)     the fields of its Standing, whenever that changes
     ("ended", ...)                the fields of an End
 
-Every task's times are in microseconds: formatting floats, or going through JSON, costs a short one several percent.
+Times and sizes are in millionths: formatting floats, or going through JSON, costs a short task several percent.
 """
 
 from __future__ import annotations
@@ -42,6 +43,7 @@ class History(NamedTuple):
     begun: Begun | None  # With the attempts that have not ended, if there are any.
     spawned: tuple[int, float] | None
     standing: Standing
+    confined: tuple[Any, ...] = ((), None)
 
 
 def name_for(pid: int) -> str:
@@ -52,6 +54,10 @@ def writer_of(name: str) -> tuple[int, float] | None:
     """The spawner's process id and the latest that it can have been born, unless the machine has restarted."""
     boot, pid, born_by_s = name.split("_")
     return (int(pid), float(born_by_s) + 0.02) if boot == processes.boot_id() else None
+
+
+def note_confined(descriptor: int, fields: tuple[Any, ...], folders: Any) -> None:
+    os.write(descriptor, b"\n('confined',%a,%a)" % (fields, folders))
 
 
 def note_begun(descriptor: int, begun: Begun) -> None:
@@ -69,8 +75,8 @@ def note_standing(descriptor: int, standing: Standing) -> None:
 
 
 def note_ended(descriptor: int, end: list[Any]) -> None:
-    line = b"\n('ended',%d,%a,%d,%d,%a,%a,%a)" % (end[0], end[1], end[2] * 1e6, end[3] * 1e6, end[4], end[5], end[6])
-    _try_to_write(descriptor, line)
+    values = (end[0], end[1], end[2] * 1e6, end[3] * 1e6, *end[4:7], (end[7] or 0) * 1e6, (end[8] or 0) * 1e6)
+    _try_to_write(descriptor, b"\n('ended',%d,%a,%d,%d,%a,%a,%a,%d,%d)" % values)
 
 
 def _try_to_write(descriptor: int, line: bytes) -> None:
@@ -82,6 +88,7 @@ def _try_to_write(descriptor: int, line: bytes) -> None:
 
 def read(path: str) -> History:
     ended, begun, spawned, standing = [], None, None, Standing()
+    confined: tuple[Any, ...] = ((), None)
     with open(path, errors="replace") as file:
         for line in file:
             try:
@@ -94,10 +101,13 @@ def read(path: str) -> History:
                 spawned = (values[0], values[1] / 1e6)
             elif kind == "standing":
                 standing = Standing(*values)
+            elif kind == "confined":
+                confined = tuple(values)
             else:
-                ended.append([*values[:2], values[2] / 1e6, values[3] / 1e6, *values[4:]])
+                used = [each / 1e6 or None for each in values[7:]]
+                ended.append([*values[:2], values[2] / 1e6, values[3] / 1e6, *values[4:7], *used])
                 begun, spawned = begun and begun._replace(attempts=begun.attempts[1:]), None
-    return History(ended, begun if begun and begun.attempts else None, spawned, standing)
+    return History(ended, begun if begun and begun.attempts else None, spawned, standing, confined)
 
 
 def latest_standing(path: str) -> Standing | None:

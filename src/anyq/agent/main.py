@@ -40,21 +40,26 @@ def add_options(parser: Any) -> None:
     parser.add_argument("--cpus", type=int, metavar="N", help="default: all")
     parser.add_argument("--memory-mib", type=int, metavar="N", help="default: all")
     parser.add_argument("--hours", type=float, help="take only tasks that end within this time, and then leave")
+    parser.add_argument("--scavenge", action="store_true", help="use only what the machine's own work leaves over")
     parser.add_argument("--name", default=os.uname().nodename, help="default: the host's")
     parser.add_argument("--folder", help="for its journals and staged files (default: ~/.local/state/anyq-agent)")
 
 
 def by_hand(invitation: Json, options: Json) -> int:
-    from anyq.agent import posts, service
+    from anyq.agent import accounts, posts, service
 
     sizes = {name: options[name] for name in ("cpus", "memory_mib") if options[name] is not None}
     if min([*sizes.values(), options["hours"] or 1]) <= 0 or not re.fullmatch(r"\w[\w.-]{0,99}", options["name"]):
         print("anyq agent: sizes must be positive, and a name has letters, digits, '_', '.' and '-'", file=sys.stderr)
         return 2
+    facts = {"stated": sizes, "scavenges": options.get("scavenge", False)}
     try:
         post = posts.ByHand(
-            invitation, options["name"], options["folder"], sizes, options["hours"] and options["hours"] * 3600
+            invitation, options["name"], options["folder"], facts, options["hours"] and options["hours"] * 3600
         )
+    except accounts.Refusal as refusal:
+        print(f"anyq agent: {refusal}, whose server this is", file=sys.stderr)
+        return 2
     except OSError as error:
         print(f"anyq agent: cannot use {error.filename}: {error.strerror}; choose another --folder", file=sys.stderr)
         return 2

@@ -8,6 +8,7 @@ import os
 import struct
 
 from anyq.agent import processes
+from anyq.agent.cgroups import Cgroup
 from anyq.agent.child import Child
 
 # From linux/pidfd.h. Since Linux 6.15 a process's exit status can be had by others than its parent.
@@ -17,9 +18,9 @@ _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _INFO_BYTES = 0xC040FF0B, 8, 64
 class Orphan(Child):
     poll_s = 0.1
 
-    def __init__(self, pid: int, born_by_s: float, marker: bytes) -> None:
+    def __init__(self, pid: int, born_by_s: float, marker: bytes, cell: Cgroup | None) -> None:
         super().__init__(pid)
-        self.born_by_s = born_by_s
+        self.born_by_s, self.cell = born_by_s, cell
         self.variable = b"ANYQ_ATTEMPT=" + marker
         self.descriptor: int | None = None
         with contextlib.suppress(OSError, AttributeError):
@@ -32,13 +33,21 @@ class Orphan(Child):
         return not self.has_exited or bool(self.members())
 
     def is_root(self, process: processes.Process) -> bool:
+        if self.cell:
+            return process.pid in self.cell.members()
         return (process.group == self.pid and not self.was_missed) or processes.has_variable(process.pid, self.variable)
 
     def members(self) -> list[processes.Process]:
-        alive = [each for each in processes.everyone() if not each.is_zombie]
-        ours = [each for each in alive if self.is_root(each)]
-        found = {*ours, *processes.descendants(alive, [each.pid for each in ours])}
+        if self.cell:
+            found = {each for each in map(processes.look_up, self.cell.members()) if each and not each.is_zombie}
+        else:
+            alive = [each for each in processes.everyone() if not each.is_zombie]
+            ours = [each for each in alive if self.is_root(each)]
+            found = {*ours, *processes.descendants(alive, [each.pid for each in ours])}
         return sorted(found, key=lambda each: (each.born_s, each.pid))
+
+    def pids(self) -> list[int]:
+        return [each.pid for each in self.members()]
 
     def _status(self) -> int | None:
         zombie = processes.look_up(self.pid)

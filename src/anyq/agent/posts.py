@@ -11,13 +11,14 @@ import socket
 import sys
 import time
 
-from anyq.agent import dial, processes
+from anyq.agent import accounts, dial, processes
 from anyq.agent.recipe import Json, Site
 from anyq.agent.spool import Spool
 
 
 class Post:
     is_remote = True
+    is_shared = False  # Then no recipe can say otherwise.
     first_patience_s = patience_s = math.inf  # How long it idles without a server, before and after the first contact.
     warnings: tuple[int, ...] = ()  # Signals that make it take nothing more...
     terminations: tuple[
@@ -105,7 +106,12 @@ class ByHand(Post):
         self.invitation, self.life_s = invitation, life_s or math.inf
         boot, servers_file = invitation["home"]
         is_at_home = boot == processes.boot_id() and os.path.exists(servers_file)
-        self.facts = {"stated": facts, "depot": None if is_at_home else os.path.join(own, "depot")}
+        self.is_shared, self.owner = invitation.get("is_shared", False), None
+        depot = None if is_at_home or self.is_shared else os.path.join(own, "depot")
+        if depot and (owner := accounts.switch_for(invitation.get("owner"), False, name)):
+            self.owner, depot = owner, f"/var/tmp/anyq-depot-{invitation['instance']}-{os.readlink(identity)}"
+            accounts.provide_folder(depot, owner)  # His tasks cannot reach our own folder.
+        self.facts = {**facts, "depot": depot}
 
     def dial(self) -> socket.socket:
         return dial.from_afar(self.invitation)
@@ -116,12 +122,15 @@ class ByHand(Post):
     def open_depot(self, ticket: str) -> None:
         from anyq.agent.depot import Depot
 
-        if os.fork() == 0:
+        if self.facts["depot"] and os.fork() == 0:
             try:
                 os.setsid()
                 os.closerange(3, 2**16)
                 with dial.from_afar(self.invitation, ticket=ticket) as connection:
                     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                    if self.owner:
+                        accounts.provide_folder(self.facts["depot"], self.owner)
+                        accounts.become(self.owner)
                     Depot(self.facts["depot"], connection.makefile("rb"), connection.makefile("wb")).serve()
             finally:
                 os._exit(0)

@@ -106,7 +106,7 @@ class Preemption:
         wakes_first = notice in _DISCARDED_BY_SIGCONT
         if was_suspended and wakes_first:
             _wake(members)
-        processes.send(members, notice)
+        processes.send(child.addressees(members), notice)
         if was_suspended and not wakes_first:
             _wake(members)
 

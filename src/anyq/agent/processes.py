@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import glob
 import os
+import re
+import resource
 import signal
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PAGE_MIB = os.sysconf("SC_PAGE_SIZE") / 2**20
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
+_SYS_IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "riscv64": 30, "ppc64le": 273, "s390x": 282}
+_IOPRIO_WHO_PROCESS, _IOPRIO_IDLE = 1, 3 << 13
 
 
 class Process(NamedTuple):
@@ -40,6 +46,29 @@ def adopt_orphans() -> None:
 
 def end_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def forbid_inspection() -> None:
+    """No debugger, no core dump, and nothing private in /proc. It lasts until an exec, so tasks are as usual."""
+    _prctl(_PR_SET_DUMPABLE, 0)
+
+
+def give_way() -> None:
+    """Take the CPU and the disks only when nobody else wants them. Call it in a session's leader."""
+    os.nice(19)
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    for limit in (resource.RLIMIT_NICE, resource.RLIMIT_RTPRIO):
+        resource.setrlimit(limit, (0, 0))
+    if number := _SYS_IOPRIO_SET.get(os.uname().machine):
+        ctypes.CDLL(None).syscall(number, _IOPRIO_WHO_PROCESS, 0, _IOPRIO_IDLE)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        file.write(b"1000")
+    for _ in range(50):  # The kernel may share the CPU out by session, and takes one such change in 0.1 s.
+        with contextlib.suppress(OSError), open("/proc/self/autogroup", "wb", buffering=0) as file:
+            if file.write(b"19") is None:
+                time.sleep(0.1)
+                continue
+        return
 
 
 def _prctl(option: int, value: int) -> None:
@@ -92,6 +121,32 @@ def descendants(processes: list[Process], roots: Iterable[int]) -> list[Process]
     for process in found:
         found.extend(children.pop(process.pid, ()))
     return found
+
+
+def beneath(root: int) -> list[int]:
+    """Cheaper than `descendants` on a large machine, but it may miss some while others exit."""
+    if not os.path.exists("/proc/thread-self/children"):
+        return [each.pid for each in descendants(everyone(), [root])]
+    found = [root]
+    for pid in found:
+        for path in glob.glob(f"/proc/{pid}/task/*/children"):
+            with contextlib.suppress(OSError), open(path) as file:
+                found += map(int, file.read().split())
+    return list(dict.fromkeys(found[1:]))
+
+
+def resident_mib(pid: int) -> float:
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/statm", "rb") as file:
+        return int(file.read().split()[1]) * _PAGE_MIB
+    return 0
+
+
+def proportional_mib(pid: int) -> float:
+    """With only its part of the pages that it shares."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
+        if found := re.search(rb"\nPss:\s*(\d+)", file.read()):
+            return int(found[1]) / 1024
+    return resident_mib(pid)
 
 
 def has_variable(pid: int, entry: bytes) -> bool:

@@ -11,10 +11,13 @@ import sys
 import time
 from collections import deque
 
-from anyq.agent import facts, processes
+from anyq.agent import cgroups, facts, processes
+from anyq.agent.confinement import Confiner
+from anyq.agent.launcher import explain
 from anyq.agent.link import Link
 from anyq.agent.posts import Post
 from anyq.agent.recipe import Json
+from anyq.agent.scavenger import Scavenger
 from anyq.agent.slots import Slots
 from anyq.agent.supervisor import End
 
@@ -24,6 +27,7 @@ HEARTBEAT_S = 10.0
 SILENCE_S = 45.0  # After which either side takes the connection for dead.
 FIRST_RETRY_S, LAST_RETRY_S = 0.2, 3.0
 TIDY_AFTER_S = 60.0
+PATROL_EVERY_S = 0.5
 
 
 class Service:
@@ -31,13 +35,15 @@ class Service:
         self.post, self.poller = post, select.epoll()
         journals = os.path.join(post.folder, "journals")
         os.makedirs(journals, exist_ok=True)
-        self.slots = Slots(post.site, journals, self.poller)
-        self.facts = facts.describe() | post.facts
+        tree = cgroups.Tree(post.folder, {} if post.site.is_pilot else cgroups.own_folders())
+        self.slots = Slots(post.site, journals, self.poller, Confiner(tree, post.site.node, post.is_shared))
+        self.facts = facts.describe() | {"cgroups": sorted(tree.folders)} | post.facts
+        self.scavenger: Scavenger | None = None
         self.link: Link | None = None
         self.epoch = self.sequence = 0
         self.unconfirmed: deque[tuple[int, list[End], list[str]]] = deque()
         self.heard_at = self.busy_at = self.linked_at = time.monotonic()
-        self.reported_at = self.retry_at = 0.0
+        self.reported_at = self.retry_at = self.patrol_at = 0.0
         self.probe: tuple[int, float] | None = None  # A report whose answer we are timing.
         self.lag_s: float | None = None
         self.grace_s: float | None = None
@@ -46,12 +52,22 @@ class Service:
 
     def run(self) -> int:
         """Return an exit status when there is nothing to stay for. The journals keep what is unconfirmed."""
+        try:
+            return self._serve()
+        finally:
+            self.slots.leave()
+
+    def _serve(self) -> int:
         slots, signals = self.slots, self._watch_signals()
         slots.recover()
         gc.freeze()
         while True:
             now = time.monotonic()
+            if now >= self.patrol_at:
+                self._patrol(now)
             wait_s = self._talk(now)
+            if wait_s > PATROL_EVERY_S and (self.scavenger or slots.needs_patrol()):
+                wait_s = PATROL_EVERY_S
             if not slots.busy and (status := self._reason_to_leave(now)) is not None:
                 return status
             ready = [descriptor for descriptor, _ in self.poller.poll(min(wait_s, 0.2) if slots.adopted else wait_s)]
@@ -70,6 +86,29 @@ class Service:
                 self.busy_at = now
             elif now - self.busy_at > TIDY_AFTER_S:
                 slots.tidy()
+
+    def _patrol(self, now: float) -> None:
+        self.patrol_at, cause = now + PATROL_EVERY_S / 2, self.slots.host_busy
+        self.slots.patrol()
+        if self.scavenger:
+            self.scavenger.look(now)
+        else:
+            self.slots.give_way(None)
+        if self.slots.host_busy != cause:
+            self.must_say_so = True
+            self.post.tell("the host is calm again" if cause else f"giving way to the host: {self.slots.host_busy}")
+
+    def _accept(self, terms: Json) -> None:
+        try:
+            self.slots.confiner.accept(terms)
+        except OSError as error:
+            raise SystemExit(f"anyq agent: cannot set the ceiling for its tasks: {explain(error)}") from error
+        if not (policy := terms.get("scavenge")):
+            self.scavenger = None
+        elif self.scavenger:
+            self.scavenger.mood.policy = policy
+        else:
+            self.scavenger = Scavenger(self.slots, policy)
 
     def _talk(self, now: float) -> float:
         """Do what is due, and say how long nothing more is."""
@@ -141,6 +180,7 @@ class Service:
             "ended": [end for _, ended, _ in self.unconfirmed for end in ended],
             "booted_at": time.time() - processes.uptime_s(),
             "is_draining": self.is_draining,
+            "host_busy": self.slots.host_busy,
             **({"life_s": left_s, "age_s": time.time() - self.post.born_at} if left_s < float("inf") else {}),
         }
         hello = {"protocol": PROTOCOL, "instance": site.instance, "pool": site.pool, "node": self.post.name}
@@ -160,7 +200,12 @@ class Service:
         slots = self.slots
         report = {"started": list(slots.started.items()), "returned": slots.returned, "closed": slots.closed}
         report["suspended"], slots.suspended = sorted(slots.suspended), set()
-        report |= {"is_draining": self.is_draining, "lag_s": self.lag_s, "ended": self._seal()}
+        report |= {
+            "is_draining": self.is_draining,
+            "host_busy": slots.host_busy,
+            "lag_s": self.lag_s,
+            "ended": self._seal(),
+        }
         slots.started, slots.returned, slots.closed, self.reported_at, self.must_say_so = {}, [], {}, now, False
         self.probe = self.probe or (self.sequence, now)
         link.send({"report": report, "sequence": self.sequence})
@@ -186,6 +231,8 @@ class Service:
         if "gpus" in message:
             self.slots.gpus, self.grace_s = message["gpus"], message["grace_s"]
             self.post.tell(f"connected to pool {self.slots.site.pool}")
+        if "terms" in message:
+            self._accept(message["terms"])
         if "dial" in message:
             self.post.open_depot(message["dial"])
         if self.probe and message["received"] >= self.probe[0]:

@@ -11,22 +11,31 @@ from collections import deque
 from collections.abc import Iterable
 
 from anyq.agent import journal
+from anyq.agent.accounts import Refusal
+from anyq.agent.cgroups import Cgroup
+from anyq.agent.confinement import Confinement, Confiner
 from anyq.agent.journal import Begun, Standing
 from anyq.agent.launcher import explain
 from anyq.agent.recipe import Json, Site, Task
-from anyq.agent.spawner import Spawner, Targets
+from anyq.agent.spawner import Spawner, Targets, own_code
+from anyq.agent.stints import LAST_OUTCOMES
 from anyq.agent.supervisor import End
 from anyq.agent.waiting import Opening, WaitingSlots
 
 MAX_STINT = 16
+MAX_IDLE = 16  # Beyond these, a new spawner takes the place of one that is confined otherwise.
+STINT_PATIENCE_S = 2.0
 _VERBS = ("recall", "kill", "evict", "suspend", "resume")  # In the order that they take effect within one message.
 
 
 class Slots:
-    def __init__(self, site: Site, journals: str, poller: select.epoll) -> None:
-        self.site, self.journals, self.poller = site, journals, poller
+    def __init__(self, site: Site, journals: str, poller: select.epoll, confiner: Confiner) -> None:
+        self.site, self.journals, self.poller, self.confiner = site, journals, poller, confiner
+        own_code()
         self.gpus: list[str] = []
         self.is_draining = False
+        self.host_busy: str | None = None  # Why a scavenger is giving way...
+        self.yielded: set[int] = set()  # ...and the attempts that it has suspended for that.
         self.recipes: dict[str, Json] = {}
         self.queues: dict[str, deque[tuple[Json, Task]]] = {}
         self.busy: dict[Spawner, Begun] = {}  # The slots that have a task.
@@ -44,14 +53,20 @@ class Slots:
 
     def recover(self) -> None:
         """Take up what earlier agents left."""
-        gone = []
+        gone, give_up_at = [], time.monotonic() + STINT_PATIENCE_S
         for name in os.listdir(self.journals):
             if name.startswith("."):
                 continue
-            spawner = Spawner(os.path.join(self.journals, name))
-            while (history := journal.read(spawner.path)).begun and history.begun.attempts[1:] and spawner.is_alive():
+            path = os.path.join(self.journals, name)
+            spawner = Spawner.recovered(path, history := journal.read(path))
+            while history.begun and history.begun.attempts[1:] and spawner.is_alive():
+                if spawner.is_exposed and time.monotonic() > give_up_at:
+                    if spawner.is_deposed and time.monotonic() > give_up_at + STINT_PATIENCE_S:
+                        break
+                    spawner.depose()
                 time.sleep(0.01)  # Its stint is about to be cut short.
-            if history.begun and spawner.is_alive():
+                history = journal.read(path)
+            if history.begun and spawner.is_alive() and not spawner.is_deposed:
                 self.ended += history.ended
                 self.busy[spawner] = history.begun
                 self.adopted.append(spawner)
@@ -68,12 +83,14 @@ class Slots:
         for shape, key, tasks in orders.get("assign", ()):
             recipe = self.recipes[key]
             self.queues.setdefault(shape, deque()).extend([(recipe, Task._make(task)) for task in tasks])
-        if self.is_draining:
+        if self.is_draining or self.host_busy:
             self.return_queues()
+        if self.yielded:  # What the server suspends is the server's to resume.
+            self.yielded.difference_update(orders.get("suspend", ()))
         for verb in _VERBS:
             if entries := orders.get(verb):
                 targets = {each[0]: tuple(each[1:]) for each in entries} if verb == "evict" else _plain(entries)
-                self._intervene(verb, targets)
+                self.intervene(verb, targets)
         for shape, (count, gpus_each, is_exclusive) in orders.get("open", {}).items():
             self.waiting.extend([Opening(shape, gpus_each, bool(is_exclusive))] * count)
         if self.waiting:
@@ -93,7 +110,7 @@ class Slots:
 
     def return_queues(self) -> None:
         if self.queues:
-            self._intervene("recall", _plain(task.attempt for queue in self.queues.values() for _, task in queue))
+            self.intervene("recall", _plain(task.attempt for queue in self.queues.values() for _, task in queue))
 
     def abandon(self) -> None:
         """End the running tasks as lost, and start none of those that wait."""
@@ -103,7 +120,38 @@ class Slots:
                 spawner.deferred.append(("recall", _plain(begun.attempts)))
             spawner.control.kill(signal.SIGTERM)
 
-    def _intervene(self, verb: str, targets: Targets) -> None:
+    def give_way(self, cause: str | None) -> None:
+        """Call again and again: the server may have resumed a task before it heard of the cause."""
+        self.host_busy = cause
+        if cause:
+            self.return_queues()
+            awake = [
+                each for owner, begun in self.busy.items() if not owner.control.closes_slot for each in begun.attempts
+            ]
+            self.yielded.update(awake)
+            self.intervene("suspend", _plain(awake))
+        elif self.yielded:
+            self.intervene("resume", _plain(self.yielded))
+            self.yielded.clear()
+
+    def patrol(self) -> None:
+        """Relieve the spawners that their users have got at."""
+        for spawner, begun in list(self.busy.items()):
+            if spawner.is_deposed and not spawner.is_alive():  # A child that has not got to its exec holds the pipe.
+                self._bury(spawner)
+            elif spawner.is_exposed and spawner.is_failing(begun):
+                spawner.depose()
+        self.confiner.clear_up()
+
+    def needs_patrol(self) -> bool:
+        return bool(self.confiner.leaving) or any(each.is_exposed for each in self.busy)
+
+    def leave(self) -> None:
+        for spawner in self.idle.copy():
+            self._retire(spawner)
+        self.confiner.leave()
+
+    def intervene(self, verb: str, targets: Targets) -> None:
         if verb != "resume":
             self._return(targets)
         if verb in ("resume", "evict"):
@@ -127,19 +175,25 @@ class Slots:
             self._close(opening.shape)
 
     def collect(self, spawner: Spawner) -> None:
-        """Its pipe is readable."""
-        news = spawner.news()
-        if news is None or spawner not in self.busy:
+        """One of its pipes is ready."""
+        messages = spawner.pipes.exchange() if spawner.pipes else []
+        if messages is None:
             self._bury(spawner)
-            return
-        if isinstance(news, Standing):
-            self._hear(spawner, news)
-            return
-        ends, is_running = news
+        for message in messages or ():
+            if spawner not in self.busy or spawner.is_deposed:
+                return
+            if not isinstance(message, list):
+                self._take_ends(spawner, *message)
+            elif spawner.is_exposed and not spawner.control.has_signalled:  # It has obeyed an order that was not ours.
+                spawner.depose()
+            else:
+                self._hear(spawner, Standing(*message))
+
+    def _take_ends(self, spawner: Spawner, ends: list[End], is_running: bool) -> None:
         begun = self._settle(spawner, ends, is_running)
         if is_running:
             return
-        if spawner.tasks_left > 0 and not spawner.control.has_signalled and ends[-1][1] != "lost":
+        if spawner.is_fit() and ends[-1][1] not in LAST_OUTCOMES and not spawner.confinement.is_spoilt(spawner.cell):
             self.idle.append(spawner)
         else:
             self._retire(spawner)
@@ -163,6 +217,8 @@ class Slots:
     def _settle(self, spawner: Spawner, ends: list[End], is_running: bool) -> Begun:
         """Account for a stint: `ends` are over, the next may be running, and the rest go back in the queue."""
         begun = self.busy.pop(spawner)
+        if spawner.is_deposed and ends and ends[-1][1] == "evicted" and not spawner.control.has_signalled:
+            ends[-1][1], ends[-1][6] = "broken", "its supervisor was sent an eviction that did not come from the agent"
         self.ended += ends
         self.started.pop(begun.attempts[0], None)
         if is_running:
@@ -173,15 +229,14 @@ class Slots:
             self.queues.setdefault(begun.shape, deque()).extendleft((spawner.recipe, task) for task in reversed(rest))
         deferred, spawner.deferred, spawner.tasks = spawner.deferred, [], []
         for verb, targets in deferred:
-            self._intervene(verb, targets)
-        if self.is_draining:
+            self.intervene(verb, targets)
+        if self.is_draining or self.host_busy:
             self.return_queues()
         return begun
 
     def check_adopted(self) -> None:
         for spawner in self.adopted.copy():
             if not spawner.is_alive():
-                self.adopted.remove(spawner)
                 self._bury(spawner)
             elif standing := journal.latest_standing(spawner.path):
                 self._hear(spawner, standing)
@@ -199,6 +254,8 @@ class Slots:
 
     def tidy(self) -> None:
         shutil.rmtree(self.site.folder, ignore_errors=True)
+        for spawner in [each for each in self.idle if each.is_exposed]:
+            self._retire(spawner)
 
     def _continue(self, shape: str, gpus: list[str], is_exclusive: bool, at_most: int) -> None:
         """Give a slot its next stint, or close it."""
@@ -215,17 +272,35 @@ class Slots:
             try:
                 self._start(begun, recipe, tasks)
                 return
+            except Refusal as refusal:
+                outcome, detail = "broken", str(refusal)
             except OSError as error:
-                detail = f"the agent cannot start it: {explain(error)}"
-                self.ended += [[each, "lost", begun.started_at, None, None, None, detail] for each in begun.attempts]
+                outcome, detail = "lost", f"the agent cannot start it: {explain(error)}"
+            self.ended += [[each, outcome, begun.started_at, None, None, None, detail] for each in begun.attempts]
         self._close(shape)
 
     def _start(self, begun: Begun, recipe: Json, tasks: list[Task]) -> None:
-        if not self.idle:
-            self.idle.append(self._fork())
+        running = (each.confinement for each in self.busy if not each.control.is_stopped)
+        self._ready_one(self.confiner.choose(recipe, running))
         self.idle[-1].run(begun, recipe, tasks, ",".join(begun.gpus) if self.gpus else None)
         self.busy[self.idle.pop()] = begun
         self.started[begun.attempts[0]] = begun.started_at
+
+    def _ready_one(self, confinement: Confinement) -> None:
+        """Leave a spawner that is so confined at the end of the idle ones."""
+        for spawner in reversed(self.idle):
+            if spawner.confinement == confinement and spawner.is_fit():
+                self.idle.remove(spawner)
+                self.idle.append(spawner)
+                return
+        if len(self.idle) >= MAX_IDLE:
+            self._retire(self.idle[0])
+        cell = self.confiner.cell_for(confinement)
+        try:
+            self.idle.append(self._fork(confinement, cell, guards=False))
+        except OSError:
+            self.confiner.dismiss(cell, None)
+            raise
 
     def _close(self, shape: str) -> None:
         self.closed[shape] = self.closed.get(shape, 0) + 1
@@ -234,44 +309,48 @@ class Slots:
         taken = {gpu for begun in self.busy.values() for gpu in begun.gpus}
         return [gpu for gpu in self.gpus if gpu not in taken]
 
-    def _fork(self) -> Spawner:
-        spawner = Spawner.fork(self.journals, self.site)
-        self.by_pipe[spawner.results] = spawner
-        self.poller.register(spawner.results, select.EPOLLIN)
+    def _fork(self, confinement: Confinement, cell: Cgroup | None, guards: bool) -> Spawner:
+        spawner = Spawner.fork(self.journals, self.site, self.poller, confinement, cell, guards)
+        if spawner.pipes:
+            self.by_pipe[spawner.pipes.results] = self.by_pipe[spawner.pipes.orders] = spawner
         return spawner
 
-    def _retire(self, spawner: Spawner) -> None:
-        if self.by_pipe.pop(spawner.results, None):
-            self.poller.unregister(spawner.results)
-        if spawner in self.idle:
-            self.idle.remove(spawner)
+    def _retire(self, spawner: Spawner, keeps_cell: bool = False) -> None:
+        if spawner.pipes:
+            del self.by_pipe[spawner.pipes.results], self.by_pipe[spawner.pipes.orders]
+        for group in (self.idle, self.adopted):
+            if spawner in group:
+                group.remove(spawner)
         spawner.close()
         self.spent_journals.append(spawner.path)
+        self.confiner.dismiss(None if keeps_cell else spawner.cell, spawner.writer if spawner.is_exposed else None)
 
     def _bury(self, spawner: Spawner) -> None:
         """Settle what a spawner that is gone has left, by its journal."""
         history = journal.read(spawner.path)
-        self._retire(spawner)
         begun = self.busy.get(spawner) or history.begun
         ends = {end[0]: end for end in history.ended}
         own = [ends.pop(attempt) for attempt in (begun.attempts if begun else ()) if attempt in ends]
         self.ended += ends.values()  # The server ignores those that it has already.
-        if begun is None or any(
+        is_guarded = begun is not None and any(
             other is not spawner and each.attempts[0] == begun.attempts[0] for other, each in self.busy.items()
-        ):
+        )
+        unfinished = begun is not None and history.begun is not None and len(own) < len(begun.attempts)
+        self._retire(spawner, keeps_cell=is_guarded or unfinished)
+        if begun is None or is_guarded:
             return
         self.busy[spawner] = begun
-        self._hear(spawner, history.standing)
-        unfinished = history.begun is not None and len(own) < len(begun.attempts)
+        if not spawner.is_deposed:
+            self._hear(spawner, history.standing)
+        spawner.control.thaw()
         if unfinished and spawner.writer is None:
             detail = f"{self.site.node} was restarted"
             own.append([begun.attempts[len(own)], "lost", begun.started_at, None, None, None, detail])
         elif unfinished:
-            guardian = self._fork()
+            guardian = self._fork(spawner.confinement, spawner.cell, guards=True)
             begun = self.busy[guardian] = self._settle(spawner, own, is_running=True)
             del self.busy[spawner]
-            guardian.guard(begun, history)
-            guardian.control.inherit(spawner.control)
+            guardian.guard(begun, history, spawner)
             return
         self._settle(spawner, own, is_running=False)
         self._go_on(spawner, begun, 1)

@@ -1,200 +1,155 @@
-"""A long-lived process that is the parent of one task after another, and finishes the present one if the agent dies.
-
-It is given a stint: one task or several, which saves the agent a turn for each. A stint is cut short after STINT_S,
-so that neither a result nor a task that has not started is ever stuck behind a long one.
-"""
+"""The agent's handle on a spawner, which trusts one no further than its user can meddle with it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import marshal
 import os
+import select
 import signal
 import sys
 import time
 import traceback
 from typing import Any, NoReturn
 
-from anyq.agent import hostfile, journal, processes, supervisor
-from anyq.agent.child import Child
-from anyq.agent.control import Control
+from anyq.agent import accounts, journal, pipes, processes, stints, supervisor
+from anyq.agent.cgroups import Cgroup
+from anyq.agent.confinement import Confinement
+from anyq.agent.control import PATIENCE_S, Control
 from anyq.agent.journal import Begun, History, Standing
-from anyq.agent.launcher import Launcher
-from anyq.agent.orphan import Orphan
-from anyq.agent.preemption import Preemption
-from anyq.agent.recipe import Json, Site, Task, marker
-from anyq.agent.supervisor import End
+from anyq.agent.recipe import Json, Site, Task
 
 Targets = dict[int, tuple[Any, ...]]  # The attempts that an order is about, each with its arguments.
 
-STINT_S = 0.05
 TASKS_PER_SPAWNER = 5000  # Bounds its journal.
+SWITCHED_LIFE_S = 3600  # Bounds how long it keeps groups that its user has lost.
 
 
 class Spawner:
-    """The agent's handle. One that an earlier agent made has no pipes, and is known by its journal alone."""
+    """One that an earlier agent made has no pipes, and is known by its journal alone."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, confinement: Confinement, cell: Cgroup | None) -> None:
+        self.path, self.confinement, self.cell = path, confinement, cell
         self.writer = journal.writer_of(os.path.basename(path))
-        self.orders = self.results = self.journal = -1
+        self.pipes: pipes.Pipes | None = None
+        self.journal = -1
         self.recipe: Json = {}
         self.tasks: list[Task] = []
-        self.control = Control(self.writer)
+        self.control = Control(self.writer, cell)
         self.deferred: list[tuple[str, Targets]] = []  # Orders that wait until it is known how far the stint has got.
         self.tasks_left = 0
+        self.is_exposed = bool(confinement.user)  # To a user's signals.
+        self.is_deposed = False
+        self._born_at = time.monotonic()
 
     @classmethod
-    def fork(cls, folder: str, site: Site) -> Spawner:
-        their_orders, orders = os.pipe()
-        results, their_results = os.pipe()
-        unnamed = os.path.join(folder, ".new")
+    def recovered(cls, path: str, history: History) -> Spawner:
+        fields, folders = history.confined
+        spawner = cls(path, Confinement(*fields), Cgroup(folders) if folders else None)
+        if spawner.writer is None:
+            spawner.cell = spawner.control.cell = None
+        return spawner
+
+    @classmethod
+    def fork(
+        cls, folder: str, site: Site, poller: select.epoll, confinement: Confinement, cell: Cgroup | None, guards: bool
+    ) -> Spawner:
+        unnamed, is_switched = os.path.join(folder, ".new"), bool(confinement.user) and not guards
         with contextlib.suppress(FileNotFoundError):
             os.unlink(unnamed)
-        log = os.open(unnamed, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, supervisor.WATCHED)
-        pid = os.fork()
-        if pid == 0:
-            _serve(site, their_orders, their_results, log)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        os.close(their_orders)
-        os.close(their_results)
-        spawner = cls(os.path.join(folder, journal.name_for(pid)))
-        os.rename(unnamed, spawner.path)
-        spawner.orders, spawner.results, spawner.journal, spawner.tasks_left = orders, results, log, TASKS_PER_SPAWNER
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+            ours.callback(os.close, log := os.open(unnamed, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+            journal.note_confined(log, tuple(confinement), cell and cell.folders)
+            their_orders, orders = os.pipe()
+            theirs.callback(os.close, their_orders)
+            ours.callback(os.close, orders)
+            results, their_results = os.pipe()
+            theirs.callback(os.close, their_results)
+            ours.callback(os.close, results)
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, supervisor.WATCHED)
+            theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            if (pid := os.fork()) == 0:
+                start: Any = _serve_afresh if is_switched else stints.serve
+                start(
+                    (their_orders, their_results, log), tuple(site), tuple(confinement), cell and cell.folders, guards
+                )
+            spawner = cls(os.path.join(folder, journal.name_for(pid)), confinement, cell)
+            os.rename(unnamed, spawner.path)
+            ours.pop_all()
+        spawner.pipes, spawner.journal = pipes.Pipes(orders, results, poller), log
+        spawner.tasks_left, spawner.is_exposed = TASKS_PER_SPAWNER, is_switched
         return spawner
 
     def run(self, begun: Begun, recipe: Json, tasks: list[Task], gpus: str | None) -> None:
         self._order(begun, ("run", tuple(begun), None if recipe is self.recipe else recipe, [*map(tuple, tasks)], gpus))
         self.recipe, self.tasks = recipe, tasks
 
-    def guard(self, begun: Begun, history: History) -> None:
+    def guard(self, begun: Begun, history: History, earlier: Spawner) -> None:
         """Take over a task from a spawner that was killed."""
-        self._order(begun, ("guard", tuple(begun), history.spawned, tuple(history.standing)))
+        standing = Standing(paused_s=earlier.control.paused_s()) if earlier.is_deposed else history.standing
+        self.recipe = {"time_s": begun.time_s, "cpu_time_s": earlier.recipe.get("cpu_time_s")}
+        self._order(begun, ("guard", tuple(begun), history.spawned, tuple(standing), self.recipe))
         self.tasks_left = 0
+        self.control.inherit(earlier.control)
+        if earlier.is_deposed and earlier.control.wants_stop:
+            self.control.suspend()
+        elif earlier.is_deposed:
+            processes.send(filter(None, map(processes.look_up, self.task_pids())), signal.SIGCONT)
 
     def _order(self, begun: Begun, order: tuple[Any, ...]) -> None:
         journal.note_begun(self.journal, begun)
         self.tasks_left -= len(begun.attempts)
-        try:
-            _write(self.orders, order)
-        except BrokenPipeError:  # Its death shows on the other pipe.
-            return
-
-    def news(self) -> tuple[list[End], bool] | Standing | None:
-        """What has ended, and whether the next task is running; no later one will. None if the spawner has died."""
-        news = _read(self.results)
-        return Standing(*news) if isinstance(news, list) else news
+        if self.pipes:
+            self.pipes.send(order)
 
     def is_alive(self) -> bool:
         return self.writer is not None and processes.is_alive(*self.writer)
 
+    def is_fit(self) -> bool:
+        """For another stint."""
+        is_stale = self.is_exposed and time.monotonic() - self._born_at > SWITCHED_LIFE_S
+        return self.tasks_left > 0 and not (self.control.has_signalled or self.is_deposed or is_stale)
+
+    def task_pids(self) -> list[int]:
+        if self.writer is None:
+            return []
+        return list(self.cell.members() - {self.writer[0]}) if self.cell else processes.beneath(self.writer[0])
+
+    def is_failing(self, begun: Begun) -> bool:
+        """Whether it no longer holds its task to what we want."""
+        if not self.writer or not self.is_alive() or processes.thread_states(self.writer[0]) & {"T", "t"}:
+            return True
+        overrun_s = time.time() - begun.started_at - self.control.paused_s() - begun.time_s if begun.time_s else 0
+        return self.control.is_disobeyed() or (overrun_s > supervisor.GRACE_S + PATIENCE_S and bool(self.task_pids()))
+
+    def depose(self) -> None:
+        """Its task then passes to a guardian, which is out of the user's reach."""
+        self.is_deposed = True
+        if self.writer and self.is_alive():
+            processes.send_one(self.writer[0], signal.SIGKILL)
+
     def close(self) -> None:
-        for descriptor in (self.orders, self.results, self.journal):
-            if descriptor >= 0:
-                os.close(descriptor)
-        self.orders = self.results = self.journal = -1
+        if self.pipes:
+            self.pipes.close()
+            os.close(self.journal)
+        self.pipes, self.journal = None, -1
 
 
-def _write(descriptor: int, message: Any) -> None:
-    body = marshal.dumps(message)
-    data = len(body).to_bytes(4, "big") + body
-    while data:
-        data = data[os.write(descriptor, data) :]
+@functools.cache
+def own_code() -> int:
+    """The zipapp or folder that we run from. It is held open, since an upgrade may take its name."""
+    return os.open(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), os.O_RDONLY)
 
 
-def _read(descriptor: int) -> Any:
-    """None at the end of the pipe."""
-    size, body = int.from_bytes(os.read(descriptor, 4), "big"), b""
-    while len(body) < size and (more := os.read(descriptor, size - len(body))):
-        body += more
-    return marshal.loads(body) if 0 < size == len(body) else None
-
-
-def _serve(site: Site, orders: int, results: int, log: int) -> NoReturn:
+def _serve_afresh(descriptors: tuple[int, int, int], *arguments: Any) -> NoReturn:
+    """In a new interpreter, whose memory has neither the invitation nor other users' recipes."""
     try:
-        os.setsid()
-        for name in os.listdir("/proc/self/fd"):
-            if int(name) not in (0, 1, 2, orders, results, log):
-                with contextlib.suppress(OSError):
-                    os.close(int(name))
-        sys.stderr = open(os.dup(2), "w", buffering=1)  # noqa: SIM115
-        supervisor.prepare()
-        if site.is_pilot:  # No other agent will come to adopt the task.
-            processes.end_with_parent()
-        announce = functools.partial(_announce, results, log)
-        preemption = Preemption(announce)
-        while order := _read(orders):
-            begun = Begun(*order[1])
-            if order[0] == "guard":
-                end = _guard(site, begun, order[2], Preemption(announce, Standing(*order[3])), log)
-                _write(results, ([end], False))
-                continue
-            if order[2] is not None:
-                launcher = Launcher(order[2], site)
-            _Stint(begun, results, log).work(launcher, order[3], order[4], preemption)
-    except BrokenPipeError:
-        pass
+        for descriptor in (*descriptors, own_code()):
+            os.set_inheritable(descriptor, True)
+        code = f"import sys; sys.path.insert(0, '/proc/self/fd/{own_code()}'); from anyq.agent.stints import serve; "
+        argv = [sys.executable, "-I", "-S", "-B", "-c", f"{code}serve(*{(descriptors, *arguments)!a})"]
+        os.execve(sys.executable, argv, accounts.harmless_environment())
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(0)
-
-
-def _announce(results: int, log: int, standing: Standing) -> None:
-    journal.note_standing(log, standing)
-    with contextlib.suppress(BrokenPipeError):
-        _write(results, list(standing))
-
-
-class _Stint:
-    def __init__(self, begun: Begun, results: int, log: int) -> None:
-        self.begun, self.results, self.log = begun, results, log
-        self.ends: list[End] = []
-        self.is_open = len(begun.attempts) > 1
-        self.until_s = processes.uptime_s() + STINT_S
-
-    def work(self, launcher: Launcher, tasks: list[tuple[Any, ...]], gpus: str | None, preemption: Preemption) -> None:
-        for task in tasks:
-            end = supervisor.run(launcher, Task._make(task), gpus, self._spawned, preemption)
-            journal.note_ended(self.log, end)
-            self.ends.append(end)
-            if not self.is_open or end[1] == "lost" or processes.uptime_s() > self.until_s:
-                break
-        if self.is_open and len(self.ends) < len(tasks):
-            self._narrow([])
-        _write(self.results, (self.ends, False))
-
-    def _spawned(self, child: Child) -> None:
-        now_s, started_at = processes.uptime_s(), time.time()
-        journal.note_spawned(self.log, child.pid, now_s)
-        if self.is_open and not child.is_gone_within(max(0, self.until_s - now_s)):
-            self.begun, self.is_open = self.begun._replace(started_at=started_at), False
-            self._narrow([self.begun.attempts[len(self.ends)]])
-            journal.note_spawned(self.log, child.pid, now_s)
-            with contextlib.suppress(BrokenPipeError):
-                _write(self.results, (self.ends, True))
-                self.ends = []
-
-    def _narrow(self, attempts: list[int]) -> None:
-        with contextlib.suppress(OSError):
-            journal.note_begun(self.log, self.begun._replace(attempts=attempts))
-
-
-def _guard(site: Site, begun: Begun, spawned: tuple[int, float] | None, preemption: Preemption, log: int) -> End:
-    (attempt,) = begun.attempts
-    orphan = Orphan(*(spawned or (0, 0.0)), marker(site.instance, attempt))
-    if spawned is None and (found := orphan.members()):
-        orphan = Orphan(found[0].pid, found[0].born_s, marker(site.instance, attempt))
-    journal.note_spawned(log, orphan.pid, orphan.born_by_s)
-    journal.note_standing(log, preemption.standing)
-    was_stopped = preemption.is_stopped
-    end = supervisor.watch(orphan, attempt, begun.started_at, {"time_s": begun.time_s}, 0, preemption)
-    # The kernel hangs up on a stopped process group that loses its parent.
-    was_hung_up = was_stopped and end[1] in ("exited", "broken") and end[4] in (None, 128 + signal.SIGHUP)
-    if (orphan.was_missed and end[1] != "evicted") or was_hung_up:
-        end[1], end[6] = "lost", "it was killed together with its agent"
-    hostfile.remove(site, attempt)
-    journal.note_ended(log, end)
-    return end
+        os._exit(1)

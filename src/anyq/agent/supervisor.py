@@ -8,13 +8,13 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import resource
 import signal
 import time
 from typing import Any, Callable
 
 from anyq.agent import hostfile, processes
-from anyq.agent.child import EXITS, FOREVER_S, Child
+from anyq.agent.child import EXITS, Child
+from anyq.agent.gauge import FIRST_SAMPLE_S, Gauge
 from anyq.agent.launcher import CannotStart, Launcher, explain
 from anyq.agent.preemption import ORDERS, Preemption
 from anyq.agent.recipe import Json, Task
@@ -28,6 +28,8 @@ _PASSED_ON = {signal.SIGUSR1, signal.SIGUSR2}
 _ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 WATCHED = {signal.SIGCHLD, CANCEL, *ORDERS, *_ENDINGS, *_PASSED_ON}
 _EVICTED = ("evicted", "it was preempted")
+OUT_OF_MEMORY = "out of memory"
+_UNLIMITED = Gauge()
 
 
 def prepare() -> None:
@@ -47,17 +49,17 @@ def run(
     gpus: str | None,
     spawned: Callable[[Child], None],
     preemption: Preemption | None = None,
+    gauge: Gauge = _UNLIMITED,
 ) -> End:
     started_at, recipe = time.time(), launcher.recipe
-    cpu_before_s = _reaped_cpu_s() if "cpu_time_s" in recipe else 0
     try:
         pid = launcher.start(task, gpus)
     except CannotStart as error:
-        end: End = [task.attempt, "broken", started_at, time.time(), error.exit_code, None, str(error)]
+        end: End = [task.attempt, "broken", started_at, time.time(), error.exit_code, None, str(error), None, None]
     else:
-        child = Child(pid)
+        child = Child(pid, launcher.container)
         spawned(child)
-        end = watch(child, task.attempt, started_at, recipe, cpu_before_s, preemption)
+        end = watch(child, task.attempt, started_at, recipe, preemption or Preemption(), gauge)
         if launcher.scratch:
             _bring_back(launcher, end)
     if "hosts" in recipe:
@@ -66,43 +68,41 @@ def run(
         end[6] = end[6].encode(errors="backslashreplace").decode()
         with contextlib.suppress(OSError), open(launcher.stderr, "a", encoding="utf-8") as file:
             file.write(f"anyq: {end[6]}\n")
-    launcher.drop_empty_logs()
+    launcher.tidy()
     return end
 
 
-def watch(
-    child: Child,
-    attempt: int,
-    started_at: float,
-    limits: Json,
-    cpu_before_s: float = 0,
-    preemption: Preemption | None = None,
-) -> End:
-    preemption = preemption or Preemption()
+def watch(child: Child, attempt: int, started_at: float, limits: Json, preemption: Preemption, gauge: Gauge) -> End:
     outcome, detail = (
-        ("exited", None) if child.wait_status == 0 else _until_exit(child, started_at, limits, cpu_before_s, preemption)
+        ("exited", None) if child.wait_status == 0 else _until_exit(child, started_at, limits, preemption, gauge)
     )
-    if child.any_left():
+    if outcome == OUT_OF_MEMORY:
+        _end_tree(child, 0, 0)
+    elif child.any_left():
         linger_s = LINGER_S if child.has_exited and not preemption.is_evicted else 0
         _end_tree(child, linger_s, min(GRACE_S, preemption.grace_left_s()))
     ended_at, status = time.time(), child.wait_status
+    if outcome == OUT_OF_MEMORY or (outcome == "exited" and gauge.has_lost(child)):
+        outcome, detail = OUT_OF_MEMORY, gauge.verdict(child)
+    used = round(child.cpu_s, 6) or None, round(child.peak_mib, 1) or None
     if status is None:
         if outcome == "exited":
             outcome, detail = "broken", "it ran to its end, but its exit status was lost with the agent"
-        return [attempt, outcome, started_at, ended_at, None, None, detail]
+        return [attempt, outcome, started_at, ended_at, None, None, detail, *used]
     if os.WIFSIGNALED(status):
-        return [attempt, outcome, started_at, ended_at, 128 + os.WTERMSIG(status), os.WTERMSIG(status), detail]
-    return [attempt, outcome, started_at, ended_at, os.WEXITSTATUS(status), None, detail]
+        return [attempt, outcome, started_at, ended_at, 128 + os.WTERMSIG(status), os.WTERMSIG(status), detail, *used]
+    return [attempt, outcome, started_at, ended_at, os.WEXITSTATUS(status), None, detail, *used]
 
 
 def _until_exit(
-    child: Child, started_at: float, limits: Json, cpu_before_s: float, preemption: Preemption
+    child: Child, started_at: float, limits: Json, preemption: Preemption, gauge: Gauge
 ) -> tuple[str, str | None]:
     time_s, cpu_time_s, notice = limits.get("time_s"), limits.get("cpu_time_s"), limits.get("notice")
     deadline = time.monotonic() - (time.time() - started_at) + time_s if time_s else math.inf
     cpus = (os.cpu_count() or 1) if cpu_time_s else 1
-    cpu_check_s = cpu_time_s / cpus if cpu_time_s else FOREVER_S
     is_over = child.has_exited and not preemption.is_evicted
+    sample_at = time.monotonic() + FIRST_SAMPLE_S
+    cpu_check_at = time.monotonic() + (cpu_time_s / cpus if cpu_time_s else math.inf)
     while True:
         left_s, poll_s = deadline - time.monotonic(), child.poll_s
         if preemption.is_involved:
@@ -116,7 +116,8 @@ def _until_exit(
             if not child.has_exited:
                 os.kill(child.pid, notice["signal"])
             notice = None
-        wait_s = min(left_s - (notice["before_s"] if notice else 0), cpu_check_s, poll_s)
+        wait_s = min(left_s - (notice["before_s"] if notice else 0), poll_s)
+        wait_s = max(0, min(wait_s, min(sample_at, cpu_check_at) - time.monotonic()))
         wait_s, slept_at = min(wait_s, max(1, time_s / 100) if time_s else wait_s), time.monotonic()
         received = signal.sigtimedwait(WATCHED, 0 if is_over else wait_s)
         if (frozen_s := time.monotonic() - slept_at - wait_s) > 1 and not preemption.is_stopped:
@@ -138,11 +139,15 @@ def _until_exit(
             return "exited", None
         if received and number in ORDERS:
             preemption.obey(child, number, received.si_status)
-        if cpu_time_s:
-            used_s = _reaped_cpu_s() - cpu_before_s + sum(each.cpu_s for each in child.members())
+        if time.monotonic() >= sample_at:
+            if gauge.sample(child):
+                return OUT_OF_MEMORY, None
+            sample_at = time.monotonic() + gauge.interval_s(time.time() - started_at)
+        if cpu_time_s and time.monotonic() >= cpu_check_at:
+            used_s = child.cpu_s + sum(each.cpu_s for each in child.members())
             if used_s >= cpu_time_s:
                 return "timed out", f"it reached its CPU time limit of {cpu_time_s} s"
-            cpu_check_s = max(0.5, (cpu_time_s - used_s) / cpus)
+            cpu_check_at = time.monotonic() + max(0.5, (cpu_time_s - used_s) / cpus)
 
 
 def _time_to_hear_s(wait_status: int) -> float:
@@ -153,7 +158,9 @@ def _time_to_hear_s(wait_status: int) -> float:
 def _end_tree(child: Child, linger_s: float, grace_s: float) -> None:
     if _outlasts(child, linger_s):
         if grace_s > 0:
-            processes.send(child.members(), signal.SIGTERM, signal.SIGCONT)
+            members = child.members()
+            processes.send(child.addressees(members), signal.SIGTERM)
+            processes.send(members, signal.SIGCONT)
         wait_s = grace_s
         while _outlasts(child, wait_s):
             processes.send(child.members(), signal.SIGKILL)
@@ -168,11 +175,6 @@ def _outlasts(child: Child, seconds: float) -> bool:
             return True
         signal.sigtimedwait(EXITS, min(left_s, child.poll_s))
     return False
-
-
-def _reaped_cpu_s() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def _bring_back(launcher: Launcher, end: End) -> None:

@@ -20,4 +20,5 @@ def agent(arguments: Namespace) -> int:
     os.stat(arguments.file)
     stated = {name: getattr(arguments, name) for name in ("cpus", "memory_mib", "hours", "name", "folder")}
     words = [f"--{name.replace('_', '-')}={value}" for name, value in stated.items() if value is not None]
+    words += ["--scavenge"] * arguments.scavenge
     return os.execv(sys.executable, [sys.executable, "-I", "-S", os.path.abspath(arguments.file), *words])

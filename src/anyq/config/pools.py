@@ -42,6 +42,18 @@ class Simulated(SimulatedNodes, kw_only=True):
     repair: Seconds = Seconds(600)
 
 
+class Scavenge(Struct, kw_only=True, forbid_unknown_fields=True):
+    """When tasks give way to a machine's own work."""
+
+    max_load: Annotated[float, Meta(ge=0, le=1)] = 0.5
+    max_pressure: Annotated[float, Meta(ge=0, le=100)] = 10
+    min_free_memory: Mib | None = None
+    suspend_after: Delay = Delay(5)
+    evict_after: Delay = Delay(600)
+    resume_after: Delay = Delay(60)
+    containers_only: bool = False
+
+
 class PoolConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     kind: str
     attributes: Attributes = {}
@@ -50,6 +62,7 @@ class PoolConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     software: list[str] = []
     containers: list[Literal["podman", "docker", "apptainer"]] | None = None
     disconnect_grace: Seconds | None = None
+    memory_limit: Literal["hard", "soft"] | None = None
 
     @property
     def is_away(self) -> bool:
@@ -74,6 +87,10 @@ class MachineConfig(PoolConfig, kw_only=True):
     resources: dict[Name, Count] = {}
     features: list[str] = []
     rank: str | None = None
+    cgroups: bool = True
+    pin: bool = False
+    max_processes: Annotated[int, Meta(ge=1, le=4_000_000)] | None = None
+    scavenge: Scavenge | None = None
 
     def expressions(self) -> Ad:
         return super().expressions() | ({"rank": self.rank} if self.rank is not None else {})
@@ -123,6 +140,10 @@ class BatchConfig(PoolConfig, kw_only=True):
     @property
     def is_away(self) -> bool:
         return self.ssh is not None
+
+    def site_ad(self) -> Ad:
+        runtimes = {} if self.containers is None else {"ContainerRuntimes": quote(",".join(self.containers))}
+        return runtimes | super().site_ad()
 
     @property
     def setup_lines(self) -> list[str]:

@@ -37,6 +37,7 @@ class NodeTable:
         self.up: Mask = np.zeros(0, np.bool_)
         self.barred: Mask = np.zeros(0, np.bool_)  # Suspected of failing everything, or drained by hand.
         self.leaving: Mask = np.zeros(0, np.bool_)
+        self.busy_hosts: dict[int, str] = {}  # Why each of these scavengers is giving way.
         self.closes_at: Scores = np.zeros(0)  # For maintenance.
         self.stirred = EVERY_ROW  # The rows that may have gained room since the last pass, as bits.
         self.ends_at: Scores = np.zeros(0)
@@ -73,6 +74,7 @@ class NodeTable:
     def remove(self, row: int) -> None:
         self.nodes[row] = None
         self.up[row] = False
+        self.busy_hosts.pop(row, None)
         for resource in self.total:
             self.total[resource][row] = self.free[resource][row] = 0
         self.version += 1

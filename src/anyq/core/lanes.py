@@ -15,6 +15,7 @@ AHEAD_S = 0.25  # Enough work to keep slots busy while a report is committed and
 MAX_AHEAD = 4000
 GAMBLE_S = 1800  # A task of unknown length needs this much of a pilot's life, or half if that is less.
 SHORT_TASK_S = 0.5  # Fetching a longer task ahead saves nothing that counts.
+GAVE_WAY = "its host is busy: "  # Begins the detail of what a scavenger has suspended or evicted by itself.
 
 
 class Report(Struct, kw_only=True):
@@ -25,6 +26,7 @@ class Report(Struct, kw_only=True):
     suspended: list[int] = []
     closed: dict[str, int] = {}  # Slots, by shape.
     is_draining: bool = False
+    host_busy: str | None = None  # Why a scavenger is giving way.
     lag_s: float | None = None
 
 
@@ -38,6 +40,7 @@ class Holdings(Struct, kw_only=True):
     ended: list[End] = []
     finishing: list[End] = []
     is_draining: bool = False
+    host_busy: str | None = None
     life_s: float | None = None  # That it has left...
     age_s: float = 0  # ...and has had.
 
@@ -181,6 +184,23 @@ def _end_preemption(state: State, lane: Lane, attempt: Attempt, now: float) -> N
     book(state, lane, now)
 
 
+def _give_way(state: State, agent: Agent, cause: str | None, now: float) -> None:
+    """A busy host holds all its node's cores, so that nothing starts or resumes there."""
+    table, row = state.nodes, agent.node.row
+    change = bool(cause) - bool(table.busy_hosts.pop(row, None))
+    table.charge([row], {"cpus": agent.node.kind.capacity["cpus"]}, change)
+    table.leaving[row] = bool(cause) or agent.is_draining
+    if cause:
+        table.busy_hosts[row] = cause
+        return
+    for attempt in [each for each in agent.suspended.values() if _gave_way(each)]:
+        resume(state, agent.lanes[attempt.shape], attempt, now)
+
+
+def _gave_way(attempt: Attempt) -> bool:
+    return attempt.stop is Stop.SUSPEND and (attempt.detail or "").startswith(GAVE_WAY)
+
+
 def connected(
     state: State, pool_name: str, kind: NodeClass, holdings: Holdings, now: float, pilot: Attempt | None = None
 ) -> None:
@@ -197,6 +217,7 @@ def connected(
     for resource, column in state.nodes.free.items():
         column[agent.node.row] = state.nodes.total[resource][agent.node.row]
     state.nodes.up[agent.node.row], state.nodes.leaving[agent.node.row] = True, False
+    state.nodes.busy_hosts.pop(agent.node.row, None)
     agent.pilot, pool.problem = pilot, None
     if holdings.life_s is not None:
         fit.overview(state).has_deadlines = True
@@ -214,6 +235,9 @@ def connected(
     for attempt in ours.values():
         if attempt.id in state.adrift:
             state.books.set(state.adrift.pop(attempt.id), 0, 0, now)
+        if _gave_way(attempt) and not holdings.host_busy:
+            attempt.stop = attempt.detail = None
+            tasks.resume(state, attempt, now)
         lane = lane_of(state, agent, state.shapes[attempt.shape], now)
         lane.attempts[attempt.id] = attempt
         lane.recalling += attempt.stop is not None and attempt.started_at is None
@@ -224,8 +248,8 @@ def connected(
             if attempt.stop in (Stop.EVICT, Stop.SUSPEND):
                 lane.preempted[attempt.id] = attempt
             book(state, lane, now)
-        if attempt.id in holdings.suspended and attempt.stop is None:  # The order to resume did not arrive.
-            state.outbox.for_agent(key).resume.append(attempt.id)
+        if attempt.id in holdings.suspended and attempt.stop is None and not holdings.host_busy:
+            state.outbox.for_agent(key).resume.append(attempt.id)  # The order did not arrive.
         if attempt.id in has:
             if attempt.stop is not None:
                 stop(state, attempt, attempt.stop)
@@ -239,6 +263,7 @@ def connected(
         state.outbox.for_agent(key).kill.extend(fenced)
     report = Report(started=holdings.running, ended=holdings.ended + lost, finishing=holdings.finishing)
     report.returned, report.suspended, report.is_draining = never_arrived, holdings.suspended, holdings.is_draining
+    report.host_busy = holdings.host_busy
     reported(state, key, report, now)
 
 
@@ -253,6 +278,8 @@ def reported(state: State, key: tuple[str, str], report: Report, now: float) -> 
     touched: dict[int, Job] = {}
     state.nodes.stirred |= 1 << agent.node.row
     agent.lag_s = agent.lag_s if report.lag_s is None else report.lag_s
+    if report.host_busy != state.nodes.busy_hosts.get(agent.node.row):
+        _give_way(state, agent, report.host_busy, now)
     if report.is_draining and not agent.is_draining:
         drain(state, agent)
         if agent.pilot and (pilot := state.jobs[agent.pilot.job].pilot):
@@ -265,8 +292,14 @@ def reported(state: State, key: tuple[str, str], report: Report, now: float) -> 
             tasks.start(state, attempt, at)
     for number in report.suspended:
         attempt = state.attempts.get(number)
-        if attempt and attempt.stop and number not in agent.suspended and (lane := _lane_with(agent, attempt)):
-            _suspended(state, lane, attempt, now)
+        if attempt and number not in agent.suspended and (lane := _lane_with(agent, attempt)):
+            if report.host_busy and attempt.stop is None:
+                attempt.stop, attempt.detail = Stop.SUSPEND, GAVE_WAY + report.host_busy
+            if attempt.stop:
+                _suspended(state, lane, attempt, now)
+    for end in report.ended + report.finishing if report.host_busy else ():
+        if end.outcome is Outcome.EVICTED:
+            end.detail = f"{GAVE_WAY}{report.host_busy}"
     _vacate(state, agent, report.finishing, now)
     ended = _vacate(state, agent, report.ended, now)
     for number in report.returned:

@@ -8,6 +8,7 @@ from anyq.core import budget, health, pilots
 from anyq.core.model import CREW, host_name, public_name
 from anyq.core.state import Pool, State
 from anyq.server import explain
+from anyq.server.admission import ENFORCED
 from anyq.server.misfits import listed
 from anyq.server.site import Site
 
@@ -38,6 +39,12 @@ def pools(state: State, door_problem: str | None) -> list[Json]:
 
 def _drained(state: State, pool: Pool) -> list[str]:
     return [host_name(name) for name in pool.rows_by_name if health.key_of(pool.name, name) in state.closed]
+
+
+def _giving_way(state: State, pool: Pool) -> str:
+    nodes = [state.nodes[row] for row in state.nodes.busy_hosts]
+    names = [host_name(node.name) for node in nodes if node.pool == pool.name]
+    return f"busy with their own work: {listed(names)}" if names else ""
 
 
 def _losses(state: State, pool: Pool) -> Json:
@@ -92,6 +99,8 @@ def nodes(state: State, site: Site) -> list[Json]:
             "resources": {name: amount for name, amount in kind.capacity.items() if name not in _STANDARD},
             "free_cpus": _capacity(state, rows.tolist())["free_cpus"],
             "max_time_s": kind.max_time_s,
+            "enforced": [each for each in kind.ad.get(ENFORCED, "").strip('"').split(",") if each],
+            "host_busy": next(filter(None, map(state.nodes.busy_hosts.get, rows.tolist())), None),
             "attributes": site.assessor.class_ad(pool.name, kind),
         }
         for pool in state.pools.values()
@@ -123,5 +132,5 @@ def _condition(state: State, pool: Pool, door_problem: str | None) -> Json:
     shut = door_problem if pool.pilots or pool.terms.kind == "agents" else None
     hosts = "; ".join(f"{host}: {reason}" for host, reason in explain.quarantined(state, pool).items())
     drained = listed(_drained(state, pool))
-    reason = shut or trouble or hosts or (drained and f"drained: {drained}")
+    reason = shut or trouble or hosts or (drained and f"drained: {drained}") or _giving_way(state, pool)
     return {"state": "paused" if is_paused else "up", "reason": reason or None}
