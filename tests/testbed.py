@@ -54,6 +54,8 @@ def _obstacle(system, accounting):
         "slurm": shutil.which("slurmctld"),
         "htcondor": any(prefix.glob("htcondor-*/version")),
         "gridengine": shutil.which("qconf") and (prefix / "loopback.so").exists(),
+        "kdc": shutil.which("krb5kdc", path="/usr/sbin"),
+        "sudo": shutil.which("sudo") and "anyq-users:" in Path("/etc/group").read_text(),
         "sshd": os.path.exists("/usr/sbin/sshd") and shutil.which("ssh"),
     }[system]
     if os.geteuid() != 0 or not installed or (accounting and not shutil.which("slurmdbd")):

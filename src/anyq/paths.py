@@ -25,6 +25,7 @@ class Paths:
         self.residence = os.path.join(self.state, "residence")  # Present while the server lives in a batch job.
         self.audit = os.path.join(self.state, "audit.log")
         self.shared_mark = os.path.join(self.state, "is-shared")
+        self.credentials = os.path.join(self.state, "credentials")
         self.database = os.path.join(self.state, "anyq.db")
 
     def create(self) -> None:

@@ -4,6 +4,7 @@ import os
 import pytest
 
 from tests import testbed
+from tests.system.service import ANA, BO, FARM, RULE, Service
 from tests.system.user import AGENTS, LOCAL, User, agent, batch_pool
 from tests.testbed import wait_until
 
@@ -77,3 +78,41 @@ def make_site(make_user):
             return user
 
         yield make
+
+
+@pytest.fixture(scope="session")
+def sudo():
+    with testbed.started("sudo", RULE):
+        yield
+
+
+def _empty_for_all(bed):
+    for variable, removal in (
+        ("SLURM_CONF", ("scancel", "-u")),
+        ("CONDOR_CONFIG", ("condor_rm",)),
+        ("SGE_ROOT", ("qdel", "-u")),
+    ):
+        for account in (ANA, BO) if variable in bed.env else ():
+            bed.run(*removal, account, root=True, check=False)
+    if bed.env.keys() & QUEUES.keys():
+        _empty(bed)
+
+
+@pytest.fixture
+def make_service(request, sudo):
+    """The server is not started yet."""
+    failed_before = request.session.testsfailed
+    with contextlib.ExitStack() as stack:
+        services = []
+
+        def make(pools=FARM, *beds, settings=""):
+            for bed in beds:
+                stack.callback(_empty_for_all, bed)
+            services.append(Service(stack, pools, beds, settings))
+            return services[-1]
+
+        yield make
+        logs = "\n".join(each.server.log() for each in services)
+        if request.session.testsfailed > failed_before:
+            print(logs, *(each.root("why", 1, status=None).stdout for each in services))
+    assert "Traceback" not in logs, logs

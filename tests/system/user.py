@@ -20,6 +20,15 @@ LOCAL = '[pools.here]\nkind = "local"\ncpus = 4\nmemory = "4G"\n'
 AGENTS = '[server]\nlisten = "127.0.0.1"\n[pools.lab]\nkind = "agents"\n'
 # Notes each start, and then waits for leave to end.
 GATED = 'echo "$ANYQ_TASK_ID" >> starts; until [ -e go ]; do sleep 0.05; done; echo "$ANYQ_TASK_ID" >> ends'
+_REQUEST = """
+import http.client, socket, sys
+connection = http.client.HTTPConnection("anyq")
+connection.sock = socket.socket(socket.AF_UNIX)
+connection.sock.connect(sys.argv[1])
+connection.request(sys.argv[2], sys.argv[3], sys.stdin.buffer.read())
+reply = connection.getresponse()
+print(reply.status, reply.read().decode())
+"""
 
 
 def batch_pool(kind, name=None, **settings):
@@ -28,13 +37,13 @@ def batch_pool(kind, name=None, **settings):
 
 
 class User:
-    def __init__(self, folder, config, beds=()):
+    def __init__(self, folder, config, beds=(), account=None):
         """With `beds`, the person is the test bed's user and has those systems' commands."""
-        self.account = testbed.USER if beds else None
-        self.who = testbed.as_user() if beds else {}
+        self.account = account or (testbed.USER if beds else None)
+        self.who = testbed.as_user(self.account) if self.account else {}
         self.root = folder
         self.home, self.work, self.bin = (self.mkdir(folder / name) for name in ("home", "work", "bin"))
-        self.env = {"HOME": pwd.getpwnam(self.account).pw_dir if beds else str(folder), "LANG": "C.UTF-8"}
+        self.env = {"HOME": pwd.getpwnam(self.account).pw_dir if self.account else str(folder), "LANG": "C.UTF-8"}
         for bed in beds:
             self.env |= bed.env
         paths = [str(self.bin), *(bed.env["PATH"] for bed in beds), "/usr/bin:/bin"]
@@ -91,6 +100,19 @@ class User:
 
     def json(self, command, *arguments, **options):
         return json.loads(self(command, "--json", *arguments, **options).stdout)
+
+    def call(self, method, target, content=None):
+        """The status and the answer of one request to ANYQ_SERVER's socket, with none of the client's care."""
+        done = subprocess.run(
+            [sys.executable, "-c", _REQUEST, self.env["ANYQ_SERVER"], method, target],
+            input=json.dumps(content).encode(),
+            capture_output=True,
+            check=True,
+            cwd="/",
+            **self.who,
+        )
+        status, _, answer = done.stdout.partition(b" ")
+        return int(status), json.loads(answer)
 
     def submit(self, *arguments, **options):
         return int(self("submit", *arguments, **options).stdout)

@@ -7,6 +7,7 @@
     scripts/N  its copies of scripts
     pilots/N   if it is a pilot, its agents' journals
     server/    where pilots find the server
+    credentials/  those that its user's jobs carry
 
 The job and the server's withdrawal compete for the claim, so an attempt runs at most once, and never after it was
 withdrawn, however often the pool starts it.
@@ -14,11 +15,13 @@ withdrawn, however often the pool starts it.
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import glob
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable
 from typing import Any
 
@@ -74,6 +77,18 @@ class Spool:
             "claims": [json.loads(claimant) for claimant in claimants if claimant != WITHDRAWN],
             "results": [self.read("results", each) for each in unfinished if str(each) in results],
         }
+
+    def keep_credentials(self, contents: dict[str, str]) -> None:
+        """These, which are in base64, and no others."""
+        os.makedirs(self.folder, 0o700, exist_ok=True)
+        os.makedirs(folder := os.path.join(self.folder, "credentials"), 0o700, exist_ok=True)
+        for kind, content in contents.items():
+            descriptor, partial = tempfile.mkstemp(prefix=".", dir=folder)
+            with open(descriptor, "wb") as file:
+                file.write(base64.b64decode(content))
+            os.replace(partial, self.path("credentials", kind))
+        for kind in {name for name in os.listdir(folder) if not name.startswith(".")} - contents.keys():
+            os.unlink(self.path("credentials", kind))
 
     def log_tail(self, attempt: int) -> str:
         with contextlib.suppress(OSError), open(self.path("logs", attempt), errors="replace") as file:

@@ -15,10 +15,11 @@ _COLUMNS = ("group", "user", "pool", "day")
 _AMOUNTS = ("core_hours", "memory_gib_hours", "gpu_hours")
 _RESOURCES = ("cpus", "memory_mib", "gpus", "tasks")
 _SHARE_COLUMNS = [
-    *("kind", "group", "user", "queue", "weight", "priority"),
+    *("kind", "group", "user", "queue", "route", "weight", "priority"),
     *(f"allocation_{name}" for name in _RESOURCES[:3]),
     *("reclaim_s", *_RESOURCES, "borrowed_cpus", "direct_cpus", "recent_cpus", "waiting_tasks"),
-    *(f"limit_{name}" for name in (*_RESOURCES, "time_s")),
+    *(f"limit_{name}" for name in (*_RESOURCES, "time_s", "idle_jobs")),
+    "idle_jobs",
 ]
 NO_GROUP = "(no group)"
 
@@ -59,6 +60,7 @@ def shares(arguments: Namespace) -> int:
 def _amounts(row: Json, prefix: str) -> str:
     stated = {name: row.get(f"{prefix}_{name}") for name in _RESOURCES}
     words = [show_amount(name, amount) for name, amount in stated.items() if amount is not None]
+    words += [f"{idle:,} idle"] if (idle := row.get(f"{prefix}_idle_jobs")) is not None else []
     return ", ".join(words + ([f"{show_seconds(time_s)} a task"] if (time_s := row.get(f"{prefix}_time_s")) else []))
 
 

@@ -1,6 +1,9 @@
 """`anyq check`."""
 
+import base64
+import contextlib
 import os
+import tempfile
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -21,19 +24,27 @@ def check_options(parser: ArgumentParser) -> None:
 
 def check(arguments: Namespace) -> int:
     client = Client()
-    config.read(client.paths.config)
-    pools = client.call("POST", "/server/reload")
+    if not client.is_named:
+        config.read(client.paths.config)
+    pools, server = client.call("POST", "/server/reload"), client.call("GET", "/server")
+    path = server["config"] or client.paths.config
     deadline = time.monotonic() + arguments.timeout
-    probes = {pool["name"]: None if pool["state"] != "up" else _probe(client, pool["name"]) for pool in pools}
-    results = [_verdict(client, pool, probes[pool["name"]], deadline) for pool in pools]
+    with (
+        tempfile.NamedTemporaryFile(prefix=".anyq-check-", dir=Path.home() if server["shared"] else client.paths.state)
+        if server["may_own_jobs"]
+        else contextlib.nullcontext() as file
+    ):
+        probes = {
+            pool["name"]: _probe(client, pool["name"], file.name) for pool in pools if file and pool["state"] == "up"
+        }
+        results = [_verdict(client, pool, probes.get(pool["name"]), deadline) for pool in pools]
     broken = client.call("GET", "/guarantees")
     is_good = all(result["ok"] for result in results) and not broken
     if arguments.json:
-        text.print_json({"config": client.paths.config, "ok": is_good, "pools": results, "broken_guarantees": broken})
+        text.print_json({"config": path, "ok": is_good, "pools": results, "broken_guarantees": broken})
     else:
         verdict = f"promises what it cannot keep: {'; '.join(broken)}" if broken else "is valid"
-        is_there = os.path.exists(client.paths.config)
-        print(f"{client.paths.config} {verdict}" if is_there else "there is no configuration file")
+        print(f"{path} {verdict}" if server["config"] else "there is no configuration file")
         text.print_table(
             ("POOL", "RESULT", "DETAIL"),
             [(each["name"], "ok" if each["ok"] else "FAILED", each["detail"]) for each in results],
@@ -41,10 +52,10 @@ def check(arguments: Namespace) -> int:
     return 0 if is_good else 1
 
 
-def _probe(client: Client, pool: str) -> Json:
+def _probe(client: Client, pool: str, file: str) -> Json:
     wishes = {"name": "anyq-check", "pools": [pool], "key": os.urandom(12).hex()}
-    wishes |= {"inputs": [os.path.join(client.paths.state, "heartbeat")]}  # Staged, so that any pool can take it.
-    spec, _ = command_job(["/bin/sh", "-c", 'echo "$ANYQ_POOL"'], wishes, client.paths.state, os.environ)  # type: ignore[arg-type]
+    wishes |= {"inputs": [file]}  # Staged, so that any pool can take it.
+    spec, _ = command_job(["/bin/sh", "-c", 'echo "$ANYQ_POOL"'], wishes, os.path.dirname(file), os.environ)  # type: ignore[arg-type]
     receipt: Json = client.call("POST", "/checks", spec)
     return receipt
 
@@ -52,7 +63,8 @@ def _probe(client: Client, pool: str) -> Json:
 def _verdict(client: Client, pool: Json, receipt: Json | None, deadline: float) -> Json:
     result = {"name": pool["name"], "ok": False, "detail": pool["reason"]}
     if receipt is None:
-        return result
+        untried = {"ok": True, "detail": "it answers; an administrator with an ordinary account can try a job in it"}
+        return result | untried if pool["state"] == "up" else result
     job = receipt["id"]
     if len(pool["drained"]) == pool["nodes"] and (pool["nodes"] or pool["kind"] == "agents"):
         client.act("cancel", job)
@@ -63,7 +75,8 @@ def _verdict(client: Client, pool: Json, receipt: Json | None, deadline: float) 
         status = client.status(job, wait_s=0.5)
     if status["state"] == "done":
         attempt = status["attempt"]
-        if os.path.isfile(attempt["stdout"]) and Path(attempt["stdout"]).read_text() == f"{pool['name']}\n":
+        printed = client.call("GET", f"/jobs/{job}/output", attempt=attempt["attempt"], task=0, stream="stdout")
+        if base64.b64decode(printed) == f"{pool['name']}\n".encode():
             took = f"ran on {attempt['node']} after {max(0, attempt['started_at'] - status['submitted_at']):.1f} s"
             return result | {"ok": True, "detail": took}
         return result | {"detail": f"it ran, but its output did not reach {attempt['stdout']}"}

@@ -200,11 +200,13 @@ def _node_row(kind: Json) -> list[object]:
     extras = [f"{name}={count}" for name, count in kind["resources"].items()]
     extras += [f"{name}: {','.join(kind[name])}" for name in ("quarantined", "drained") if kind[name]]
     extras += [kind["attributes"].get(name, "").strip('"') for name in ("Features", "GPUTypes")]
+    extras += [f"enforces {', '.join(kind['enforced'])}"] if kind["enforced"] else []
+    extras += [f"busy: {kind['host_busy']}"] if kind["host_busy"] else []
     return [
         *(kind[column] for column in ("pool", "class", "count", "up", "cpus")),
         kind["memory_mib"] and show_mib(kind["memory_mib"]),
         kind["gpus"],
         kind["max_time_s"] and show_seconds(kind["max_time_s"]),
         kind["free_cpus"],
-        " ".join(filter(None, extras)),
+        "; ".join(filter(None, extras)),
     ]

@@ -35,6 +35,7 @@ COMMANDS = {
     "lease": ("lending", "hold an allocation in a batch pool, to submit into"),
     "agent": ("agents", "lend this machine to a pool of kind agents"),
     "token": ("tokens", "create, list or revoke sign-in tokens; or write a one-file agent that joins a pool"),
+    "credentials": ("credentials", "show or refresh the ticket, token or proxy that your jobs carry"),
     "login": ("lending", "open a pool's SSH connection, when that needs a password or second factor"),
     "init": ("setup", "write a configuration for the batch systems on this host"),
     "check": ("checking", "validate the configuration, put it in force, and run a small job in each pool"),
@@ -50,7 +51,7 @@ def _formatter(prog: str) -> argparse.HelpFormatter:
 
 def _dispatch(words: list[str]) -> int:
     if not words or words[0] not in COMMANDS:
-        listing = "\n".join(f"  {name:9}{summary}" for name, (_, summary) in COMMANDS.items())
+        listing = "\n".join(f"  {name:13}{summary}" for name, (_, summary) in COMMANDS.items())
         description = f"One queue in front of all your computing.\n\ncommands:\n{listing}"
         top = argparse.ArgumentParser("anyq", "anyq COMMAND [-h] ...", description, formatter_class=_formatter)
         top.add_argument("--version", action="version", version=f"anyq {__version__}")

@@ -18,10 +18,15 @@ class Output:
 
     def copy(self, client: Client, job: int, attempt: Json) -> None:
         """Print what the attempt's files have gained. A file that several streams or tasks share is printed once."""
-        self._copy_from_abroad(client, job, attempt)
+        abroad = (
+            [each for each in ("stdout", "stderr") if attempt[each] not in (None, os.devnull)]
+            if client.is_remote
+            else attempt["abroad"]
+        )
+        self._copy_from_abroad(client, job, attempt, abroad)
         for stream, sink in (("stdout", sys.stdout), ("stderr", sys.stderr)):
             path = attempt[stream]
-            if path is not None and stream not in attempt["abroad"] and os.path.isfile(path):
+            if path is not None and stream not in abroad and os.path.isfile(path):
                 with open(path, "rb") as file:
                     file.seek(min(self._offsets.get(path, 0), os.path.getsize(path)))
                     sink.flush()
@@ -29,11 +34,11 @@ class Output:
                     sink.flush()
                     self._offsets[path] = file.tell()
 
-    def _copy_from_abroad(self, client: Client, job: int, attempt: Json) -> None:
+    def _copy_from_abroad(self, client: Client, job: int, attempt: Json, streams: list[str]) -> None:
         """The file that comes home at the end begins with the same bytes, so that `copy` goes on from here."""
-        for path, stream in {attempt[stream]: stream for stream in reversed(attempt["abroad"])}.items():
+        for path, stream in {attempt[stream]: stream for stream in reversed(streams)}.items():
             sink = sys.stdout if stream == "stdout" else sys.stderr
-            query = {"attempt": attempt["attempt"], "stream": stream}
+            query = {"attempt": attempt["attempt"], "task": attempt["task"], "stream": stream}
             while more := base64.b64decode(
                 client.call("GET", f"/jobs/{job}/output", **query, offset=self._offsets.get(path, 0))
             ):

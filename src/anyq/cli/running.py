@@ -8,9 +8,10 @@ from argparse import ArgumentParser, Namespace
 from anyq.cli import listing, options, text
 from anyq.cli.output import Output
 from anyq.cli.progress import wait_for
-from anyq.cli.submitting import job_from, say
+from anyq.cli.submitting import hand_in, job_from, say
 from anyq.cli.text import Json
 from anyq.client.api import FINAL_STATES, Client
+from anyq.errors import ForbiddenError
 
 run_options = options.add_job
 
@@ -18,7 +19,7 @@ run_options = options.add_job
 def run(arguments: Namespace) -> int:
     spec, notes = job_from(arguments)
     client = Client()
-    receipt = client.submit(spec)
+    receipt = hand_in(client, spec)
     job = receipt["id"]
     say(*notes, *receipt["warnings"])
     if not receipt["can_run"]:
@@ -38,7 +39,12 @@ def run(arguments: Namespace) -> int:
         say(f"job {job}: {text.tally(status['counts'])}; `anyq logs {job}` prints the output")
     attempt = status.get("attempt") or {}
     speaks_for_itself = attempt.get("state") == "exited" and not attempt["signal"] and status["state"] == "failed"
-    has_said_why = status["state"] == "failed" and attempt.get("state") != "exited" and _ends_with_reason(attempt)
+    has_said_why = (
+        status["state"] == "failed"
+        and attempt.get("state") != "exited"
+        and not client.is_remote
+        and _ends_with_reason(attempt)
+    )
     if status["state"] != "done" and not speaks_for_itself and not has_said_why:
         _explain(client, job, None)
     return 0 if status["state"] == "done" else attempt.get("exit_code") or 1
@@ -90,6 +96,8 @@ def logs_options(parser: ArgumentParser) -> None:
 def logs(arguments: Namespace) -> int:
     (job, task), client, output = arguments.id, Client(), Output()
     status = client.status(job, task)
+    if not status["is_own"]:
+        raise ForbiddenError(f"only its owner may read the output of job {job}")
     is_many = task is None and status["tasks"] > 1
     if arguments.follow and status["state"] not in FINAL_STATES:
         following = status["next_task"] if is_many else task
@@ -98,17 +106,19 @@ def logs(arguments: Namespace) -> int:
             following = output.follow(client, job, following)["next_task"]
             if following is None or not is_many:
                 return 0
-    attempts = client.call("GET", f"/jobs/{job}", task=task)["attempts"]
-    latest = {attempt["task"]: attempt for attempt in attempts if attempt["started_at"]}
+    view = client.call("GET", f"/jobs/{job}", task=task)
+    latest = {attempt["task"]: attempt for attempt in view["attempts"] if attempt["started_at"]}
     for index, attempt in latest.items():
         _head(job, index, is_many)
         output.copy(client, job, attempt)
     paths = {attempt[stream] for attempt in latest.values() for stream in ("stdout", "stderr")} - {os.devnull}
     if not paths:
         say(f"the output of job {job} is discarded" if latest else f"{options.label(job, task)} has not started")
-    elif not any(os.path.exists(path) or path.startswith(client.paths.state) for path in paths) and status[
-        "state"
-    ] not in ("running", "suspended"):
+    elif (
+        not client.is_remote
+        and status["state"] not in ("running", "suspended")
+        and not any(os.path.exists(path) or path.startswith(view["logs"]) for path in paths)
+    ):
         say(f"{min(paths)} is not there")
         return int(status["state"] in FINAL_STATES)
     return 0

@@ -14,6 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
     from collections.abc import Iterable
+    from typing import Any
 
     from anyq.spec import JobSpec
 
@@ -58,13 +59,21 @@ def job_from(arguments: Namespace) -> tuple[JobSpec, Iterable[str]]:
     return spec, notes
 
 
+def hand_in(client: Client, spec: JobSpec) -> dict[str, Any]:
+    for kind in dict.fromkeys(spec.get("credentials", ())):
+        from anyq.client import carried
+
+        say(*carried.send(client, kind))
+    return client.submit(spec)
+
+
 def submit_options(parser: ArgumentParser) -> None:
     options.add_job(parser)
 
 
 def submit(arguments: Namespace) -> int:
     spec, notes = job_from(arguments)
-    receipt = Client().submit(spec)
+    receipt = hand_in(Client(), spec)
     print(receipt["id"], flush=True)
     say(*notes, *receipt["warnings"])
     return 0

@@ -130,6 +130,8 @@ def edit(state: State, job: Job, parts: list[tuple[int, str]], now: float) -> No
 def is_in_contact(state: State, attempt: Attempt) -> bool:
     if _is_forwarded(state, attempt):
         pool = state.pools[attempt.pool]  # The gate of one on this host is within reach, whatever the pool does.
+        if state.jobs[attempt.job].owner in pool.silent_users:
+            return False
         return pool.problem is None or (attempt.started_at is None and not pool.terms.is_away)
     return lanes.is_in_contact(state, attempt)
 

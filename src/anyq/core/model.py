@@ -322,6 +322,7 @@ class PoolTerms(Struct, frozen=True, kw_only=True):
     has_queues: bool = False
     shares_software: bool = True
     software: tuple[str, ...] = ()
+    containers: tuple[str, ...] | None = None  # The runtimes that the configuration names.
     max_jobs: int = 1000
     backlog: int = 50
     account: str | None = None

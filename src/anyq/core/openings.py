@@ -21,7 +21,7 @@ def allowance(state: State, shape: Shape, pool: Pool, load: Load) -> int:
     allowed = books.within_limits(payer, IN_A_PILOT if pool.is_crew else load)[0]
     if books.horizons and pool.keeps_guarantees:
         allowed = min(allowed, books.lendable(payer, load, books.return_s(shape.demand, not pool.terms.forwards)))
-    return allowed
+    return min(allowed, books.idle_room(payer)) if pool.terms.forwards else allowed
 
 
 class Openings:
@@ -120,6 +120,8 @@ class Openings:
         return (shape.demand.preemptible or "nice" in terms.grounds) and not terms.min_run_s
 
     def may_forward(self, shape: Shape, pool: Pool) -> bool:
+        if pool.paused_users and self.now < pool.paused_users.get(shape.demand.runs_as, (0,))[0]:
+            return False
         if not forwarding.vacancies(pool, self.now) or pilots.choose_way(self.state, pool, shape, self.now):
             return False
         return budget.allows(self.state, pool, shape) and self.allowance(shape, pool, shape.load) > 0

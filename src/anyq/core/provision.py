@@ -130,7 +130,7 @@ class _Plan:
         left = waiting = tasks.waiting_count(state, shape, MAX_COUNTED)
         worthwhile, books = waiting, state.books
         payer, load = books.payer(shape.demand), (*shape.load[:3], 0)
-        allowed = books.within_limits(payer, load)[0]
+        allowed = books.within_limits(payer, load)[0] * (books.idle_room(payer) > 0)
         if pool.keeps_guarantees:
             allowed = min(allowed, books.lendable(payer, load, pool.terms.pilot_time_s))
         if shape.longest_s is not None:

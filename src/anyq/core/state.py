@@ -164,6 +164,8 @@ class Pool:
         self.paused_until = 0.0
         self.pause_reason = ""
         self.setbacks = 0
+        self.paused_users: dict[str, tuple[float, str]] = {}  # Until when, and why.
+        self.silent_users: set[str] = set()  # Those whose spools cannot be read.
         self.forwards: dict[int, Forward] = {}
         self.pending: dict[str, dict[int, Forward]] = {}  # By shape.
         self.suitors: dict[object, tuple[Job, Shape]] = {}  # They wait for its backlog, so lesser jobs stay out.

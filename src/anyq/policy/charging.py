@@ -72,7 +72,7 @@ def _choices(config: Config, demand: Demand) -> str:
 
 def charged(config: Config, demand: Demand, group: str) -> Demand:
     """Refuses a task that its limits could never let run."""
-    queue = next((each for each in demand.queues if each in config.queues), None)
+    queue = demand.queue or next((each for each in demand.queues if each in config.queues), None)
     request, total = demand.request.copy(), demand.total()
     for whose, limits in _limits(config, demand.owner, group, queue):
         if limits.time is not None and demand.request.get("time_s", 0) > limits.time:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from anyq.config import AgentsConfig, BatchConfig, Config, PoolConfig
 from anyq.config.policy import UserConfig
 from anyq.core.model import PoolTerms
-from anyq.core.terms import GroupTerms, PreemptionTerms, SiteTerms, Standing
+from anyq.core.terms import GroupTerms, PreemptionTerms, RouteTerms, SiteTerms, Standing
 from anyq.errors import InputError
 from anyq.matching.ads import CHECKER
 from anyq.policy import guarantees, plugins
@@ -20,6 +20,7 @@ _PLAIN_TERMS = ("max_jobs", "backlog", "account", "mode", "max_pilots", "pilot_c
 def pool_terms(config: Config, name: str, adapter: Adapter | None) -> PoolTerms:
     pool: PoolConfig = config.pools[name]
     terms = PoolTerms(name=name, kind=pool.kind, software=tuple(pool.software), is_away=pool.is_away)
+    terms = replace(terms, containers=None if pool.containers is None else tuple(pool.containers))
     if isinstance(pool, BatchConfig | AgentsConfig):
         terms = replace(terms, shares_software=pool.shares_software or not pool.is_away, spans_nodes=True)
     if not isinstance(pool, BatchConfig) or adapter is None:
@@ -53,10 +54,13 @@ def site_terms(config: Config) -> SiteTerms:
     users |= {CHECKER: Standing()} if "*" in users else {}
     queues = {name: Standing(limits=each.limits.amounts()) for name, each in config.queues.items()}
     has_limits = any(each.limits for each in (*groups.values(), *users.values(), *queues.values()))
+    routes = {name: _route(config, name) for name in config.routes}
+    has_limits |= any(each.limits or each.max_idle is not None for each in routes.values())
     terms = SiteTerms(
         groups=groups,
         users=users,
         queues=queues,
+        routes=routes,
         half_life_s=config.policy.half_life,
         preemption=preemption,
         max_draining=config.drain.max_nodes,
@@ -72,6 +76,14 @@ def site_terms(config: Config) -> SiteTerms:
 
 def _user(user: UserConfig) -> Standing:
     return Standing(weight=user.weight or 1, priority=user.priority or 0, limits=user.limits.amounts())
+
+
+def _route(config: Config, name: str) -> RouteTerms:
+    route = config.routes[name]
+    for pool in route.pools:
+        if config.pools and pool not in config.pools:
+            raise InputError(f"routes.{name}.pools: there is no pool {pool!r}; the pools are {', '.join(config.pools)}")
+    return RouteTerms(limits={} if route.max_running is None else {"tasks": route.max_running}, max_idle=route.max_idle)
 
 
 def _group(config: Config, name: str) -> GroupTerms:

@@ -19,13 +19,14 @@ from anyq.core.state import Outbox
 from anyq.errors import UnavailableError
 from anyq.limits import MAX_REQUEST_BYTES
 from anyq.pools.adapter import PoolUnreachable
-from anyq.server import admission
+from anyq.server import admission, doubt
 from anyq.server.admission import Hello
 from anyq.server.channel import Channel
 from anyq.server.connection import Connection
 from anyq.server.courier import Courier
 from anyq.server.door import Caller, join
 from anyq.server.engine import Engine, log
+from anyq.server.homes import Homes
 from anyq.server.places import Afar
 
 Key = tuple[str, str]
@@ -47,7 +48,9 @@ class Surroundings(Protocol):
     @property
     def config(self) -> Config: ...
 
-    def courier_of(self, pool: str) -> Courier | None: ...
+    homes: Homes
+
+    def courier_of(self, pool: str, user: str) -> Courier | None: ...
 
     def agents_changed(self) -> None: ...
 
@@ -93,6 +96,8 @@ class Agents:
                     deadline.reschedule(silence_s and asyncio.get_running_loop().time() + silence_s)
                     if self.connections.get(key) is not connection or key not in self.engine.state.agents:
                         break
+                    if self.engine.is_shared and key[0].endswith(CREW):
+                        doubt.temper(update.report, self.engine.state.attempts, time.time())
                     with self.engine.changing() as state:
                         connection.sort_out(update.sequence, update.report)
                         lanes.reported(state, key, update.report, time.time())
@@ -143,22 +148,28 @@ class Agents:
             if pilot is None or pilot.pool != pool or not hello.node.endswith(f"#{number}"):
                 raise Refused("its pilot is over")
             job, demand = engine.state.jobs[pilot.job], engine.state.shapes[pilot.shape].demand
-            kind, gpus = admission.in_pilot(engine.state, hello, engine.state.pools[pool], config, job, demand)
+            kind, gpus = admission.in_pilot(
+                engine.state, hello, engine.state.pools[pool], config, job, demand, engine.is_shared
+            )
         elif (role == "agent" and isinstance(config, AgentsConfig)) or (
             caller is None and isinstance(config, LocalConfig)
         ):
-            kind, gpus = admission.machine(hello, config)
+            kind, gpus = admission.machine(hello, config, engine.is_shared)
         else:
             raise Refused(f"pool {pool} takes no such agent")
         key = (pool + CREW if pilot else pool, hello.node)
-        courier = self.site.courier_of(pool)
-        if isinstance(config, AgentsConfig) and hello.facts.depot:
+        courier = self.site.courier_of(pool, engine.state.jobs[pilot.job].owner) if pilot else None
+        if pilot and engine.is_shared:
+            self._doubt(hello, pilot, key)
+        if isinstance(config, AgentsConfig) and hello.facts.depot and not engine.is_shared:
             place = Afar(lambda: self._open_depot(key), DEPOT_TIMEOUT_S, folder=hello.facts.depot)
-            courier = Courier(engine, place, not config.shares_software, self.site.sharing_changed)
+            courier = Courier(
+                engine, place, self.site.homes.of(""), not config.shares_software, self.site.sharing_changed
+            )
         welcome = {
             "gpus": gpus,
             "grace_s": config.disconnect_grace if caller else None,
-            "terms": admission.terms(config),
+            "terms": admission.terms(config, hello, kind.capacity, engine.is_shared),
         }
         connection = Connection(engine, key, hello.pid, writer, welcome, courier)
         connection.on_confirmable = lambda: self._confirm(key)
@@ -174,6 +185,16 @@ class Agents:
         self._unconfirmed.add(key)
         self.site.agents_changed()
         return key, connection
+
+    def _doubt(self, hello: Hello, pilot: Attempt, key: Key) -> None:
+        state = self.engine.state
+        crew = {each.key for each in state.agents.values() if each.pilot is pilot} | {key}
+        if (
+            len(crew) > state.shapes[pilot.shape].demand.request.get("nodes", 1)
+            or len(hello.node) > doubt.MAX_TEXT_CHARS
+        ):
+            raise Refused("its pilot has all its nodes already")
+        doubt.temper(hello.holdings, state.attempts, time.time())
 
     def _confirm(self, key: Key) -> None:
         self._unconfirmed.add(key)

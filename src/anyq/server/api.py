@@ -4,17 +4,17 @@ import base64
 from typing import Annotated, Any, Literal
 
 import msgspec
-from litestar import Litestar, delete, get, patch, post
+from litestar import Litestar, delete, get, patch, post, put
 from litestar.exceptions import HTTPException
 from litestar.params import FromPath, FromQuery, QueryParameter
 
-from anyq.core.model import TaskState
+from anyq.core.model import Demand, TaskState
 from anyq.errors import AnyqError, ForbiddenError, SignInError, TooManyRequestsError
 from anyq.limits import MAX_REQUEST_BYTES
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.policy import guarantees
-from anyq.server import accounting, maintenance, rights
-from anyq.server.audit import DETAIL, Audited
+from anyq.server import accounting, maintenance, rights, upkeep, wallet
+from anyq.server.audit import Audited
 from anyq.server.desk import Desk, Verb
 from anyq.server.engine import Engine, forever, log
 from anyq.server.guard import BURST_S, Guard, require_scope
@@ -22,8 +22,8 @@ from anyq.server.leases import Leases
 from anyq.server.residence import Residence
 from anyq.server.site import Site
 from anyq.server.views import Views
-from anyq.server.web import AnyRequest, Reply, body, reply
-from anyq.spec import JobSpec, Overrides
+from anyq.server.web import AnyRequest, Reply, body, note, reply
+from anyq.spec import Credential, JobSpec, Overrides
 
 READ, CREATE, MODIFY, CANCEL, ADMINISTER = (
     {"scope": each} for each in ("read", "create", "modify", "cancel", "administer")
@@ -41,15 +41,12 @@ class Move(msgspec.Struct):
 def create(engine: Engine, site: Site) -> Any:
     desk, guard = Desk(engine, site), Guard(site)
     views, leases, residence = Views(engine, site, desk), Leases(desk), Residence(desk)
-    site.loops.append(forever("the server's own job", residence.keep))
+    site.loops += [forever("the server's own job", residence.keep), forever("credentials", desk.keeper.keep)]
 
     def overseen(request: AnyRequest, job: int, only_owner: bool = False) -> int:
         if engine.is_shared:
             rights.require(site.config, request.user, engine.job(job), only_owner)
         return job
-
-    def note(request: AnyRequest, **detail: object) -> None:
-        request.scope[DETAIL] = request.scope.get(DETAIL, {}) | detail  # type: ignore[literal-required, operator]
 
     @post("/jobs", opt=CREATE)
     async def submit(request: AnyRequest, wait_s: Seconds = 0) -> Reply:
@@ -102,7 +99,8 @@ def create(engine: Engine, site: Site) -> Any:
         wait_s: Seconds = 0,
         until_change: FromQuery[bool] = False,
     ) -> Reply:
-        return reply(await views.wait(overseen(request, job), task, wait_s, until_change))
+        is_own = rights.owns(site.config, request.user, engine.job(job))
+        return reply(await views.wait(overseen(request, job), task, wait_s, until_change) | {"is_own": is_own})
 
     @get("/jobs/{job:int}/why", opt=READ)
     async def why(request: AnyRequest, job: FromPath[int], task: FromQuery[int | None] = None) -> Reply:
@@ -160,8 +158,8 @@ def create(engine: Engine, site: Site) -> Any:
         return reply(await maintenance.carry_out(engine, wish))
 
     @get("/server", opt=READ)
-    async def server() -> Reply:
-        return reply(views.server())
+    async def server(request: AnyRequest) -> Reply:
+        return reply(views.server(request.user))
 
     @post("/server/reload", opt=ADMINISTER)
     async def reload() -> Reply:
@@ -169,11 +167,11 @@ def create(engine: Engine, site: Site) -> Any:
         return reply(await views.pools())
 
     @post("/server/stop", opt=ADMINISTER)
-    async def stop(hand_over: FromQuery[bool] = False) -> Reply:
+    async def stop(request: AnyRequest, hand_over: FromQuery[bool] = False) -> Reply:
         if not hand_over:
             await residence.move_out()
         engine.stopping.set()
-        return reply(views.server())
+        return reply(views.server(request.user))
 
     @post("/server/residence", opt=ADMINISTER)
     async def move_in(request: AnyRequest) -> Reply:
@@ -184,13 +182,14 @@ def create(engine: Engine, site: Site) -> Any:
     async def output(
         request: AnyRequest,
         job: FromPath[int],
+        task: FromQuery[int],
         attempt: FromQuery[int],
         stream: FromQuery[Literal["stdout", "stderr"]],
         offset: Limit = 0,
     ) -> Reply:
         return reply(
             base64.b64encode(
-                await views.output(overseen(request, job, only_owner=True), attempt, stream, offset or 0)
+                await views.output(overseen(request, job, only_owner=True), task, attempt, stream, offset or 0)
             ).decode()
         )
 
@@ -214,6 +213,17 @@ def create(engine: Engine, site: Site) -> Any:
     async def release(request: AnyRequest, lease: FromPath[int]) -> Reply:
         return reply(await leases.release(lease, request.user))
 
+    @get("/credentials", opt=READ)
+    async def credentials(request: AnyRequest) -> Reply:
+        return reply(desk.keeper.listing(request.user.user))
+
+    @put("/credentials/{kind:str}", opt=CREATE)
+    async def refresh(request: AnyRequest, kind: FromPath[Credential]) -> Reply:
+        desk.whose(Demand(), request.user)
+        return reply(
+            {"warnings": await desk.keeper.put(request.user.user, kind, await body(request, wallet.Credential))}
+        )
+
     def failure(request: AnyRequest, error: Exception) -> Reply:
         if isinstance(error, ExpressionTooCostly) and engine.is_shared:
             guard.penalise(request.user.user, 2 * BURST_S)
@@ -233,8 +243,9 @@ def create(engine: Engine, site: Site) -> Any:
         [
             *(submit, check, plan, jobs, show, edit, status, why, act, output, create_lease, list_leases, release),
             *(pools, nodes, login, invite, server, reload, stop, move_in),
-            *(shares, usage, history, broken_guarantees, drains, drain),
+            *(shares, usage, history, broken_guarantees, drains, drain, credentials, refresh),
             *site.signin.routes(),
+            *upkeep.routes(engine, site),
         ],
         guards=[guard.check],
         exception_handlers={Exception: failure},

@@ -7,8 +7,8 @@ from logging.handlers import WatchedFileHandler
 from typing import Any
 
 from anyq.server.guard import BY_SOCKET, Guard
+from anyq.server.web import DETAIL
 
-DETAIL = "anyq.audit"  # In a request's scope: what its route or its failure adds to the record.
 MAX_TEXT_CHARS = 500
 _REFUSED, _TOO_OFTEN = (401, 403), 429
 

@@ -13,7 +13,8 @@ from typing import Any
 
 from anyq.pools.adapter import PoolUnreachable
 
-_READY = b"anyq-is-listening:"
+MAX_ANSWER_BYTES = 2**28
+READY = b"anyq-is-listening:"
 # It says whether it has the zipapp, takes it if not, and becomes it. Old Pythons must be able to say that they are.
 _BOOTSTRAP = f"""
 import os, sys
@@ -21,7 +22,7 @@ if sys.version_info < (3, 9): sys.exit("%s is older than Python 3.9; set `python
 folder = os.path.abspath(os.path.expanduser(sys.argv[1])); path = os.path.join(folder, sys.argv[2])
 os.makedirs(folder, 0o700, True)
 left = 0 if os.path.exists(path) else int(sys.argv[3])
-os.write(1, b"\\n" + {_READY!r} + (b"send\\n" if left else b"\\n"))
+os.write(1, b"\\n" + {READY!r} + (b"send\\n" if left else b"\\n"))
 if left:
     partial = "%s.%d" % (path, os.getpid())
     with open(partial, "wb") as file:
@@ -34,6 +35,10 @@ os.execv(sys.executable, [sys.executable, "-I", "-S", path, "depot", folder])
 def set_up(lines: list[str]) -> str:
     """Shell code that runs a pool's set-up lines, and stops if one fails."""
     return "".join(f"{{ {line}\n}} </dev/null >&2 || exit 1\n" for line in lines)
+
+
+class NoDepot(PoolUnreachable):
+    """Its process did not start."""
 
 
 class DepotError(OSError):
@@ -56,29 +61,36 @@ class Channel:
         """`shell` starts a bash that reads commands. Whatever it prints before our own first line is passed over."""
         content = Path(bundle).read_bytes()
         command = shlex.join([python, "-c", _BOOTSTRAP, folder, Path(bundle).name, str(len(content))])
+        return cls.through(
+            shell, f"{{\n{set_up(setup)}exec {command}\n}}; exit\n", content, timeout_s, f"start {python} there"
+        )
+
+    @classmethod
+    def through(cls, argv: list[str], opening: str, bundle: bytes, timeout_s: float, purpose: str) -> "Channel":
         ours, theirs = socket.socketpair()
         with theirs, tempfile.TemporaryFile() as errors:
             process = subprocess.Popen(
-                shell, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=errors, cwd="/", start_new_session=True
+                argv, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=errors, cwd="/", start_new_session=True
             )
             theirs.close()
             threading.Thread(target=process.wait, daemon=True).start()
             channel = cls(ours)
             ours.settimeout(timeout_s)
             try:
-                ours.sendall(f"{{\n{set_up(setup)}exec {command}\n}}; exit\n".encode())
-                ready = next((line for line in channel.source if line.startswith(_READY)), None)
+                ours.sendall(opening.encode())
+                ready = next((line for line in channel.source if line.startswith(READY)), None)
                 if ready is None:
                     raise ConnectionError("it printed nothing")
-                ours.sendall(content if b"send" in ready else b"")
+                ours.sendall(bundle if b"send" in ready else b"")
             except OSError as error:
                 channel.close()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(1)
-                process.kill()
+                with contextlib.suppress(PermissionError):  # It may be another user's by now.
+                    process.kill()
                 errors.seek(0)
                 words = " ".join(errors.read().decode(errors="replace").strip().splitlines()[-2:])
-                raise PoolUnreachable(f"cannot start {python} there: {words or error}") from error
+                raise NoDepot(f"cannot {purpose}: {words or error}") from error
         return channel
 
     def ask(self, method: str, *arguments: Any) -> None:
@@ -87,11 +99,11 @@ class Channel:
     def answer(self) -> Any:
         self.sink.flush()
         try:
-            answer = json.loads(self.source.readline(2**30))
+            answer = json.loads(self.source.readline(MAX_ANSWER_BYTES))
         except ValueError as error:
             raise ConnectionError("the connection was cut") from error
         if "error" in answer:
-            raise DepotError(answer["error"])
+            raise DepotError(str(answer["error"]).encode(errors="backslashreplace").decode())
         return answer["value"]
 
     def call(self, method: str, *arguments: Any) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from time import time
@@ -112,7 +113,8 @@ class Connection:
                 if key not in self._recipes:
                     self._recipes.add(key)
                     message["recipes"][key] = self.engine.recipe_and_task(own[0])[0]
-                    message["recipes"][key]["own_software"] = bool(self.courier and self.courier.own_software)
+                    if self.courier:
+                        self.courier.adapt(message["recipes"][key])
                 tasks = [book.task(part, each.position, each.id) for each in own]
                 message["assign"].append((shape, key, tasks))
                 groups.append((tasks, own))
@@ -122,6 +124,7 @@ class Connection:
         """Orders keep their order, so each waits until the inputs of those before it are there."""
         while True:
             message, groups = await self._outgoing.get()
+            await _patiently(partial(courier.send_credentials, {attempts[0].job for _, attempts in groups}))
             places = [
                 (tasks, index, shipment)
                 for tasks, attempts in groups

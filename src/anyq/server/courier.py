@@ -3,38 +3,35 @@
 import asyncio
 import base64
 import contextlib
-import hashlib
 import os
 import secrets
-import stat
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 
 from msgspec.structs import replace
 
-from anyq.agent import parcel
-from anyq.agent.launcher import explain
-from anyq.agent.recipe import Task
+from anyq.agent.recipe import Json, Task
 from anyq.core.model import Attempt, End, Outcome, host_name, public_name
 from anyq.errors import UnavailableError
 from anyq.pools.adapter import PoolUnreachable
-from anyq.server.channel import Channel, DepotError
+from anyq.server import wallet
+from anyq.server.channel import DepotError
 from anyq.server.engine import Engine
+from anyq.server.homes import Home
 from anyq.server.places import Afar
-from anyq.server.shipments import Shipment, make_durable
+from anyq.server.shipments import Shipment
 
 FETCH_AT_ONCE = 500
-MAX_REMEMBERED = 100_000
 RECHECK_SHARING_S = {True: 3600, False: 60}
 
 
 class Courier:
     """A coroutine raises PoolUnreachable if the depot cannot be reached. Nothing is lost, and it can be repeated."""
 
-    def __init__(self, engine: Engine, place: Afar, own_software: bool, on_news: Callable[[], None]) -> None:
-        self.engine, self.place, self.own_software, self.on_news = engine, place, own_software, on_news
-        self._digests: dict[bytes, str] = {}  # By the names, sizes and times of a parcel's files.
+    def __init__(
+        self, engine: Engine, place: Afar, home: Home, own_software: bool, on_news: Callable[[], None]
+    ) -> None:
+        self.engine, self.place, self.home, self.own_software, self.on_news = engine, place, home, own_software, on_news
         self._sharing: dict[str, tuple[bool, float]] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
         self._sending, self._fetching, self._clearing = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
@@ -45,6 +42,14 @@ class Courier:
     def shipment(self, attempt: Attempt) -> Shipment:
         recipe, task = self.engine.recipe_and_task(attempt)
         return Shipment(recipe, task, public_name(attempt.pool), host_name(attempt.node or ""))
+
+    def adapt(self, recipe: Json) -> None:
+        recipe["own_software"] = self.own_software
+        recipe["variables"] = wallet.variables(self.engine.job(recipe["job"]).credentials, self.place.folder)
+
+    async def send_credentials(self, jobs: Iterable[int]) -> None:
+        if any(job.credentials for job in map(self.engine.state.jobs.get, jobs) if job):
+            await self.home.wallet.deliver(self.place)
 
     async def send_out(self, shipments: list[Shipment]) -> list[Task]:
         """Make sure that the depot has every input, and return the tasks as they are to be run there."""
@@ -58,7 +63,7 @@ class Courier:
             self._has_swept = True
         if paths:
             async with self._sending:  # Or two tasks might each send what they share.
-                await self.place.converse(lambda channel: self._send(channel, paths, names, problems))
+                names, problems = await self.home.with_depot(self.place, "send", paths)
         tasks = []
         for each in shipments:
             problem = next((problems[path] for path in each.inputs.values() if path in problems), None)
@@ -68,36 +73,6 @@ class Courier:
             )
         return tasks
 
-    def _send(self, channel: Channel, paths: list[str], names: dict[str, str], problems: dict[str, str]) -> None:
-        listings: dict[str, tuple[list[parcel.Entry], int]] = {}
-        for path in paths:
-            try:
-                found = list(parcel.entries("", path))
-            except OSError as error:
-                problems[path] = explain(error)
-                continue
-            sizes = (
-                len(parcel.header(name, each)) + each.st_size * stat.S_ISREG(each.st_mode) for name, _, each in found
-            )
-            listings[path] = (found, sum(sizes))
-        cached = set(channel.call("cached", [size for _, size in listings.values()]))
-        cached_sizes = {int(name.partition("-")[0]) for name in cached}
-        if len(self._digests) > MAX_REMEMBERED:
-            self._digests.clear()
-        for path, (found, size) in listings.items():
-            stamps = [(each, status.st_ino, status.st_size, status.st_ctime_ns) for _, each, status in found]
-            stamp = hashlib.sha256(ascii(stamps).encode()).digest()
-            try:
-                if stamp not in self._digests and size in cached_sizes:  # Otherwise it is new, and is read only once.
-                    self._digests[stamp] = _digest(found)
-                if f"{size}-{self._digests.get(stamp)}" not in cached:
-                    self._digests[stamp] = _put(channel, found)
-                    cached.add(f"{size}-{self._digests[stamp]}")
-                    cached_sizes.add(size)
-                names[path] = f"{size}-{self._digests[stamp]}"
-            except (parcel.SenderFailed, DepotError) as error:
-                problems[path] = str(error)
-
     async def bring_home(self, ends: list[End]) -> list[End]:
         """Fetch what these attempts wrote, and return their ends as they then stand. `clear` follows their commit."""
         async with self._fetching:
@@ -106,7 +81,7 @@ class Courier:
             due = [(end, each) for end in wanted.values() if (each := self.shipment(attempts[end.attempt]))]
             for first in range(0, len(due), FETCH_AT_ONCE):
                 some = due[first : first + FETCH_AT_ONCE]
-                problems = await self.place.converse(partial(_fetch, [each for _, each in some]))
+                problems = await self.home.with_depot(self.place, "fetch", [each.waybill for _, each in some])
                 for (end, shipment), problem in zip(some, problems, strict=True):
                     self._fetched[end.attempt] = (await self._kept(end, problem) if problem else end, shipment)
             return [self._fetched[end.attempt][0] if end.attempt in self._fetched else end for end in ends]
@@ -126,8 +101,10 @@ class Courier:
             if over:
                 await self.engine.durable()
                 self._left_behind.update(over)
-                for attempt in self._fetched.keys() & over:
-                    self._fetched.pop(attempt)[1].forget()
+                if notes := [
+                    path for each in self._fetched.keys() & over for path in self._fetched.pop(each)[1].kept_notes()
+                ]:
+                    await self.home.call("remove", notes)
                 async with self._clearing:
                     if over := list(self._left_behind.intersection(over)):
                         await self.place.call("clear", over)
@@ -153,13 +130,13 @@ class Courier:
         try:
             await self.place.call("facts")
             try:
-                await asyncio.to_thread(os.mknod, token, 0o600 | stat.S_IFREG)
+                await self.home.call("make", token)
                 verdict = await self.place.call("sees", token)
             except OSError:
                 verdict = False
             finally:
                 with contextlib.suppress(OSError):
-                    await asyncio.to_thread(os.unlink, token)
+                    await self.home.call("remove", [token])
             is_news = self._sharing.get(folder, (None,))[0] != verdict
             self._sharing[folder] = (verdict, time.monotonic())
             if is_news:
@@ -168,34 +145,3 @@ class Courier:
             pass
         finally:
             del self._probes[folder]
-
-
-def _digest(found: list[parcel.Entry]) -> str:
-    digest = hashlib.sha256()
-    try:
-        parcel.pack(found, digest.update)
-    except OSError as error:
-        raise parcel.SenderFailed(explain(error)) from error
-    return digest.hexdigest()
-
-
-def _put(channel: Channel, found: list[parcel.Entry]) -> str:
-    channel.ask("put")
-    try:
-        digest = parcel.send(channel.sink, found)
-    except parcel.SenderFailed:
-        with contextlib.suppress(DepotError):
-            channel.answer()
-        raise
-    channel.answer()
-    return digest
-
-
-def _fetch(shipments: list[Shipment], channel: Channel) -> list[str | None]:
-    channel.ask("fetch", [each.task.attempt for each in shipments])
-    channel.sink.flush()
-    written: list[str] = []
-    problems = [each.receive(channel.source, written) for each in shipments]
-    channel.answer()
-    make_durable(written)
-    return problems

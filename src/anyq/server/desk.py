@@ -21,6 +21,7 @@ from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
 from anyq.policy import charging, routing
 from anyq.server import misfits, rights, validation
+from anyq.server.credentials import EXPIRED, Keeper
 from anyq.server.edits import apply_edit
 from anyq.server.engine import Engine
 from anyq.server.logout import ends_with_login
@@ -66,6 +67,7 @@ class Shaped(msgspec.Struct):
 class Desk:
     def __init__(self, engine: Engine, site: Site) -> None:
         self.engine, self.site = engine, site
+        self.keeper = Keeper(site)
         self._retrying = asyncio.Lock()
         self._ends_with_login = ends_with_login()
 
@@ -91,12 +93,8 @@ class Desk:
             if statement not in by_statement:
                 if len(by_statement) == MAX_SHAPES_PER_JOB:
                     raise InputError(f"its tasks ask for more than {MAX_SHAPES_PER_JOB:,} different things; split it")
-                if (self.site.config.routes or self.site.config.habits) and not is_check:
-                    routed = await self._routed(demand)
-                    shaped.edits = shaped.edits if by_statement else routed.edits
-                    by_statement[statement] = await self._assessed(routed.demand, None)
-                else:
-                    by_statement[statement] = await self.shape(demand, statement)
+                by_statement[statement], edits = await self.routed(demand, statement)
+                shaped.edits = shaped.edits if shaped.parts else edits
             shape, stop = by_statement[statement], stop + part["count"]
             shaped.shapes[shape.key] = shape
             if shaped.parts and shaped.parts[-1][1] == shape.key:
@@ -110,15 +108,19 @@ class Desk:
         rights.check_demand(self.site.config, demand)
         return demand
 
-    async def _routed(self, demand: Demand) -> routing.Routed:
-        config, demand = self.site.config, await self._evaluated(demand)
+    async def routed(self, demand: Demand, statement: str | None = None) -> tuple[Shape, list[str]]:
+        """With what habits and routes have done to it."""
+        config = self.site.config
+        if not (config.routes or config.habits) or demand.checker:
+            return await self.shape(demand, statement), []
+        demand = await self._evaluated(demand)
         group = charging.choose_group(config, demand)
         queue = next((each for each in demand.queues if each in config.queues), None)
         routed = await routing.routed(
             config, self.site.matcher, msgspec.structs.replace(demand, group=group, queue=queue)
         )
         validation.check_request(routed.demand.request)
-        return routing.Routed(charging.charged(config, routed.demand, routed.demand.group), routed.edits)
+        return await self._assessed(charging.charged(config, routed.demand, group), None), routed.edits
 
     def _reliance(self, spec: JobSpec, part: Part) -> dict[str, object]:
         """The folder is left out while no pool could care, since each would make a shape of its own."""
@@ -214,6 +216,7 @@ class Desk:
         job = Job(id=0, serial=0, name=name, parts=shaped.parts, submitted_at=time.time(), after=after, **settings)  # type: ignore[arg-type]
         job.owner, job.group = shaped.first.demand.runs_as, shaped.first.demand.group
         job.nice, job.credentials = shaped.is_nice, sorted(set(spec.get("credentials", ())))
+        self.keeper.require(job)
         job.on_hold = spec.get("hold", False)
         with engine.changing() as state:
             self._admit(shaped)
@@ -267,7 +270,7 @@ class Desk:
         await self.site.settled()
         if shape.demand.folder is not None:
             await self.site.assess(shape)
-            await self.site.probed()
+            await self.site.probed(shape.demand.runs_as)
         self.engine.wake()
         return await self.site.assess(shape, explain=True)
 
@@ -299,6 +302,8 @@ class Desk:
         engine = self.engine
         job, now = engine.job(number), time.time()
         span = engine.cookbook(job).span_of(index)
+        if verb in ("release", "retry"):
+            self.keeper.require(job)
         parents = {each: engine.job(each) for each, _ in job.after}
         failed, retried = engine.store.failures(number, span) if verb == "retry" and job.failed else ([], [])
         for key in job.shapes():
@@ -311,6 +316,8 @@ class Desk:
                 count = {"cancel": control.cancel, "hold": control.hold, "release": control.release}[verb](
                     state, job, span, now
                 )
+            if verb == "hold" and job.note.endswith(EXPIRED):  # A refresh must not undo this.
+                job.note = ""
             if force:
                 given_up = control.give_up(state, job, span, now)
                 count += given_up if verb == "retry" else 0

@@ -6,32 +6,32 @@ Its loops share nothing with another pool's, so one that hangs delays only itsel
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterable
-
-import msgspec
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
+from typing import Any
 
 from anyq.config import BatchConfig
-from anyq.core import fit, forwarding, lanes, pilots, usage
-from anyq.core.model import CREW, Attempt, End, Outcome, Stop
+from anyq.core import fit, forwarding, usage
+from anyq.core.model import Attempt
 from anyq.core.state import Pool, PoolOrders
 from anyq.nodes import Amounts
 from anyq.pools import registry
-from anyq.pools.adapter import NativeJob, NativeState, PoolUnreachable
-from anyq.server import places, reconcile
+from anyq.pools.adapter import NativeJob, PoolUnreachable
+from anyq.server import places
 from anyq.server.courier import Courier
 from anyq.server.door import Door
 from anyq.server.engine import Engine, forever, log, wait_for
 from anyq.server.handover import Handover, tag_prefix
+from anyq.server.homes import Homes
 from anyq.server.ssh import NeedsLogin, Ssh
-from anyq.server.submitter import Submitter
-from anyq.server.way_in import WayIn
+from anyq.server.submitter import Counter
+from anyq.server.tenancy import Tenancy
 
-SPOOL_EVERY_S = 0.25
+PATIENCE_S = 3
 DESCRIBE_EVERY_S = 600
 IDLE_SURVEY_EVERY_S = 600
 DIRECT_SURVEY_EVERY_S = 60  # While it has none of our jobs, but may have our groups' own.
-MAX_FALSE_STARTS = 3
-_WAITING = (NativeState.PENDING, NativeState.HELD)
 
 
 class Driver:
@@ -42,57 +42,80 @@ class Driver:
         config: BatchConfig,
         bundle: str,
         door: Door,
+        homes: Homes,
         on_news: Callable[[str], None],
         group_of: Callable[[str], str],
     ) -> None:
         """`on_news` is told when the pool's nodes, or the folders that it shares, turn out otherwise."""
         self.engine, self.name, self.config, self.on_news, self.group_of = engine, name, config, on_news, group_of
-        instance = engine.store.instance
+        self.homes, instance = homes, engine.store.instance
         self.ssh = Ssh(name, config.ssh, config.ssh_options, engine.paths.state) if config.ssh else None
-        folders = (f"{engine.paths.state}/pools/{name}/{instance}", f"{config.folder}/{instance}/{name}")
-        self.place = places.of_pool(config, self.ssh, *folders, bundle)
-        self.adapter = registry.make_adapter(config.kind, self.place.runner, tag_prefix(instance, name))
+        self._folder = f"{config.folder}/{instance}/{name}"
+        self.place = places.of_pool(
+            config, self.ssh, f"{engine.paths.state}/pools/{name}/{instance}", self._folder, bundle
+        )
+        self.adapter = registry.make_adapter(
+            config.kind,
+            self.place.runner,
+            tag_prefix(instance, name),
+            engine.is_shared,
+            registry.Spelling(config.resource_names, config.memory_unit),
+        )
         self.handover = Handover(engine, name, config, self.adapter, self.place)
-        self.way_in = WayIn(door, self.place, config)
-        self.courier = None
-        if config.is_away and isinstance(self.place, places.Afar):
-            self.courier = Courier(engine, self.place, not config.shares_software, lambda: on_news("folders"))
-        self.submitter = Submitter(self.handover, door, self.way_in, self.courier, self.want_survey)
+        self.tenancies: dict[str, Tenancy] = {}
         self.described_at = float("-inf")
         self.is_idle = False  # No survey is due unless somebody wants one.
-        self.surveyed = asyncio.Event()
-        self._stopping: set[int] = set()
-        self._results: dict[int, End] = {}  # That wait for the pool's word, or for their files.
-        self._verdicts: dict[int, End] = {}
-        self._unsure_since: dict[int, float] = {}
-        self._lost_strays: set[str] = set()
-        self._false_starts = 0
-        self._spool_due, self._survey_due, self._ends_due = (asyncio.Event() for _ in range(3))
-        self._loops: list[asyncio.Task[None]] = []
-        self._must_sweep = True
+        self.surveyed, self._survey_due = asyncio.Event(), asyncio.Event()
+        self._counter = Counter(door, config.submits_per_second, self.want_survey)
+        self._errands: dict[Tenancy, asyncio.Task[None]] = {}
+        self._loop = forever(f"pool {name}", self._survey)
+        if not engine.is_shared:
+            self.tenancy("")
 
     @property
     def pool(self) -> Pool:
         return self.engine.state.pools[self.name]
 
-    def start(self) -> None:
-        steps = [self._survey, self._watch_spool, self._record_ends]
-        steps += [self.submitter.submit_next, self.submitter.cancel_next, self.way_in.keep_open]
-        self._loops = [forever(f"pool {self.name}", step) for step in steps]
+    def tenancy(self, user: str) -> Tenancy:
+        user, config = user * self.engine.is_shared, self.config
+        if user not in self.tenancies:
+            place, courier = self.place, None
+            if self.engine.is_shared:
+                place = places.of_deputy(
+                    user, self._folder, config.command_timeout, config.deputy, self.ssh, place.runner
+                )
+            if config.is_away and isinstance(place, places.Afar):
+                on_news = partial(self.on_news, "folders")
+                courier = Courier(self.engine, place, self.homes.of(user), not config.shares_software, on_news)
+            handover = Handover(self.engine, self.name, config, self.adapter, place)
+            self.tenancies[user] = Tenancy(self._counter, handover, user, courier)
+        return self.tenancies[user]
+
+    def _tenancy_of(self, attempt: Attempt) -> Tenancy:
+        return self.tenancy(self.engine.shape(attempt.shape).demand.runs_as)
 
     def stop(self) -> None:
-        for loop in self._loops:
-            loop.cancel()
+        for task in (self._loop, *self._errands.values()):
+            task.cancel()
+        for tenancy in self.tenancies.values():
+            tenancy.stop()
         self.place.close()
 
     def prepare(self, orders: PoolOrders) -> Callable[[], None]:
-        send = self.submitter.prepare(orders)
+        own = defaultdict(
+            PoolOrders, {each: PoolOrders(sweep=True) for each in self.tenancies.values() if orders.sweep}
+        )
+        for entry in orders.submit:
+            own[self._tenancy_of(entry[0])].submit.append(entry)
+        for entry in orders.update:
+            own[self._tenancy_of(entry[0])].update.append(entry)
+        for attempt in orders.stop:
+            own[self._tenancy_of(attempt)].stop.append(attempt)
+        actions = [tenancy.prepare(each) for tenancy, each in own.items()]
 
         def carry_out() -> None:
-            send()
-            self._stopping.update(attempt.id for attempt in orders.stop)
-            self._must_sweep |= orders.sweep
-            self._spool_due.set()
+            for action in actions:
+                action()
             self._survey_due.set()
 
         return carry_out
@@ -100,105 +123,6 @@ class Driver:
     def want_survey(self) -> None:
         """One comes at once, unless the last was within the interval."""
         self._survey_due.set()
-
-    async def _sweep(self) -> None:
-        """Remove the orders of attempts that are no longer ours: from before a restart, or given up by a person."""
-        await self.place.call("create")
-        left = await self.place.call("attempts")
-        stale = [each for each in left if each not in self.pool.forwards]
-        await self.engine.durable()
-        await self.place.call("discard", stale)
-        self._stopping.update(number for number, each in self.pool.forwards.items() if each.attempt.stop)
-        self._must_sweep = False
-
-    async def _watch_spool(self) -> None:
-        forwards = self.pool.forwards
-        if self.pool.pilots:
-            self.way_in.is_wanted.set()
-        stopping = [forwards[each].attempt for each in self._stopping if each in forwards]
-        await self.submitter.withdraw([each.id for each in stopping if each.started_at is None and each.stop])
-        if self._must_sweep:
-            await self._sweep()
-        await self._read_spool()
-        for attempt in stopping:
-            if attempt.id in forwards and attempt.stop is Stop.CANCEL and attempt.started_at and attempt.native_id:
-                self.submitter.cancel_soon([attempt.native_id])
-                self._stopping.discard(attempt.id)
-        self._stopping = {each for each in self._stopping if each in forwards and forwards[each].attempt.stop}
-        await wait_for(self._spool_due, SPOOL_EVERY_S * (4 if self.ssh else 1) if forwards else None)
-
-    async def _read_spool(self) -> None:
-        forwards = self.pool.forwards
-        if not forwards:
-            return
-        unstarted = [number for number, each in forwards.items() if each.attempt.started_at is None]
-        news = await self.place.call("news", unstarted, list(forwards.keys() - self._results.keys()))
-        for number, native_id, node, started_at, _ in news["claims"]:
-            if number in forwards:
-                self._false_starts = 0
-                with self.engine.changing() as state:
-                    if native_id:
-                        forwarding.accepted(state, self.pool, forwards[number].attempt, native_id, time.time())
-                    forwarding.started(state, self.pool, forwards[number].attempt, node, started_at, time.time())
-        for result in msgspec.convert([each for each in news["results"] if each], list[End]):
-            if result.attempt in forwards and forwards[result.attempt].attempt.started_at is not None:
-                self._results[result.attempt] = result
-        self._decide(
-            result
-            for number, result in self._results.items()
-            if number in forwards
-            and (forwards[number].attempt.stop is Stop.CANCEL or not reconcile.needs_the_pools_word(result))
-        )
-
-    def _decide(self, ends: Iterable[End]) -> None:
-        self._verdicts = {end.attempt: end for end in ends} | self._verdicts
-        if self._verdicts:
-            self._ends_due.set()
-
-    async def _record_ends(self) -> None:
-        """Apart from the other loops, since it may have files to fetch."""
-        self._verdicts = {number: end for number, end in self._verdicts.items() if number in self.pool.forwards}
-        if not self._verdicts:
-            await wait_for(self._ends_due, None)
-            return
-        attempts = {number: self.pool.forwards[number].attempt for number in self._verdicts}
-        ends = [reconcile.as_meant(end, attempts[number].stop) for number, end in self._verdicts.items()]
-        for end in [end for end in ends if attempts[end.attempt].job < 0]:
-            await self._record_pilot(end)
-        ends = [end for end in ends if attempts[end.attempt].job > 0]
-        for end in await self.courier.bring_home(ends) if self.courier else ends:
-            if end.attempt in self.pool.forwards:
-                with self.engine.changing() as state:
-                    forwarding.ended(state, self.pool, end, time.time())
-        for number in attempts:
-            for notes in (self._results, self._verdicts, self._unsure_since):
-                notes.pop(number, None)
-        await self.submitter.let_go(list(attempts.values()))
-        if self.courier:
-            await self.courier.clear()
-
-    async def _record_pilot(self, end: End) -> None:
-        """First the results that its agents could not deliver."""
-        suffix, crew = f"#{end.attempt}", self.name + CREW
-        inside = [
-            each.id
-            for each in self.engine.state.attempts.values()
-            if each.pool == crew and (each.node or "").endswith(suffix)
-        ]
-        left = await self.place.call("leftovers", end.attempt, inside)
-        results = msgspec.convert(left["ended"], list[End])
-        if self.courier:
-            known = {result.attempt for result in results}
-            await self.courier.bring_home([End(each, Outcome.LOST) for each in left["begun"] if each not in known])
-            results = await self.courier.bring_home(results)
-        if end.attempt in self.pool.forwards:
-            with self.engine.changing() as state:
-                lanes.deliver(state, results, time.time())
-                pilots.ended(
-                    state, self.pool, end, left["begun"], left["printed"], time.time(), self.way_in.tried_since
-                )
-        if self.courier:
-            await self.courier.clear(inside)
 
     async def _survey(self) -> None:
         self._survey_due.clear()
@@ -230,7 +154,7 @@ class Driver:
         before = {
             number: each.attempt.started_at
             for number, each in self.pool.forwards.items()
-            if number not in self.submitter.sending
+            if number not in self._tenancy_of(each.attempt).submitter.sending
         }
         description = None
         if time.monotonic() - self.described_at > DESCRIBE_EVERY_S:
@@ -255,72 +179,46 @@ class Driver:
             if not self.pool.classes or (not self.config.partitions and free.keys() - self.pool.rows_by_name.keys()):
                 self.described_at = min(self.described_at, time.monotonic() - DESCRIBE_EVERY_S * 0.9)
             forwarding.surveyed(state, self.pool, free, time.time())
-        await self._read_spool()
         await self._reconcile(before, listing)
-        if not self.pool.forwards or description is not None:  # A job that was turned away may have left its log.
-            self._must_sweep = True
-            self._spool_due.set()
+        for tenancy in self.tenancies.values():  # A job that was turned away may have left its log.
+            if not tenancy.forwards() or description is not None:
+                tenancy.sweep_soon()
 
     async def _reconcile(self, before: dict[int, float | None], listing: list[NativeJob]) -> None:
-        """`before` has the attempts that were with the pool before it was asked, and when each had started."""
-        forwards = self.pool.forwards
-        by_tag = {job.tag: job for job in listing}
-        ours = {self.handover.tag(number) for number in forwards}
-        strays = [job for job in listing if job.tag not in ours]
-        lost = {job.id for job in strays if job.state is NativeState.LOST}  # One in an error state may stay queued.
-        self.submitter.cancel_soon([*(job.id for job in strays if job.state in _WAITING), *(lost - self._lost_strays)])
-        self._lost_strays = lost
-        attempts = [forwards[number].attempt for number in before if number in forwards]
-        if missing := [
-            each.native_id for each in attempts if each.native_id and self.handover.tag(each.id) not in by_tag
-        ]:
-            with contextlib.suppress(PoolUnreachable):  # The listing has said that they are gone; this only adds how.
-                by_id = {job.id: job for job in await self.adapter.history(missing)}
-                by_tag = {
-                    self.handover.tag(each.id): by_id[each.native_id] for each in attempts if each.native_id in by_id
-                } | by_tag
-        ends, stillborn = [], {}
-        for attempt in [each for each in attempts if each.id in forwards]:
-            native = by_tag.get(self.handover.tag(attempt.id))
-            if native is not None:
-                self.submitter.accepted(attempt, native.id)
-                forwards[attempt.id].reason, forwards[attempt.id].start_at = native.reason, native.start_at
-            if attempt.started_at is None:
-                if native is None or native.state not in (*_WAITING, NativeState.RUNNING):
-                    stillborn[attempt.id] = native
-            elif before[attempt.id] is not None or (native is not None and native.state not in _WAITING):
-                ends.append(self._conclude(attempt, native))
-        self._decide(end for end in ends if end)
-        for number, native in stillborn.items():
-            await self._bury(number, native)
+        """Anybody can put our tag on a job, so one counts only if its user is the attempt's owner."""
+        own: dict[Tenancy, list[NativeJob]] = {each: [] for each in self.tenancies.values()}
+        for job in listing:
+            if tenancy := self.tenancies.get(job.user * self.engine.is_shared):
+                own[tenancy].append(job)
+        natives, missing = dict[int, NativeJob](), dict[int, str]()
+        tenancies = await self._each({tenancy: tenancy.read_spool for tenancy in own})
+        for tenancy in tenancies:
+            tenancy.cancel_strays(own[tenancy])
+            by_tag = {job.tag: job for job in own[tenancy]}
+            for attempt in [each.attempt for number, each in tenancy.forwards().items() if number in before]:
+                if native := by_tag.get(self.handover.tag(attempt.id)):
+                    natives[attempt.id] = native
+                elif attempt.native_id:
+                    missing[attempt.id] = attempt.native_id
+        with contextlib.suppress(PoolUnreachable):  # The listing has said that they are gone; this only adds how.
+            ended = {job.id: job for job in await self.adapter.history(set(missing.values()))} if missing else {}
+            natives |= {number: ended[each] for number, each in missing.items() if each in ended}
+        await self._each({tenancy: partial(tenancy.reconcile, before, natives) for tenancy in tenancies})
 
-    def _conclude(self, attempt: Attempt, native: NativeJob | None) -> End | None:
-        result = self._results.get(attempt.id)
-        if result is None and native is not None and native.state is NativeState.RUNNING:
-            self._unsure_since.pop(attempt.id, None)
-            if attempt.stop is Stop.CANCEL:
-                self.submitter.cancel_soon([native.id])
-            return None
-        waited_s = time.monotonic() - self._unsure_since.setdefault(attempt.id, time.monotonic())
-        return reconcile.conclude(attempt.id, result, native, waited_s)
+    async def _each(self, errands: Mapping[Tenancy, Callable[[], Coroutine[Any, Any, None]]]) -> list[Tenancy]:
+        """Return those that got done. Users can stop their deputies, so none of those is awaited for long."""
+        if not self.engine.is_shared:
+            for errand in errands.values():
+                await errand()
+            return list(errands)
+        begun = {each: asyncio.create_task(errand()) for each, errand in errands.items() if each not in self._errands}
+        self._errands |= begun
+        for tenancy, task in begun.items():
+            task.add_done_callback(partial(self._errand_over, tenancy))
+        done = (await asyncio.wait(begun.values(), timeout=PATIENCE_S))[0] if begun else set()
+        return [each for each, task in begun.items() if task in done and not task.cancelled() and not task.exception()]
 
-    async def _bury(self, number: int, native: NativeJob | None) -> None:
-        """The pool is done with a job that we have not seen pass the gate."""
-        printed = await self.place.call("log_tail", number)
-        if not await self.place.call("withdraw", [number]) or number not in self.pool.forwards:
-            return
-        attempt = self.pool.forwards[number].attempt
-        with self.engine.changing() as state:
-            if native is not None and native.state is NativeState.CANCELLED and attempt.stop is None:
-                attempt.stop = Stop.CANCEL
-                if attempt.job < 0:  # Or another would take its place at once.
-                    forwarding.set_back(self.pool, f"pilot {native.id} was cancelled in the pool", time.time())
-                state.jobs[attempt.job].note = f"its job {native.id} was cancelled in pool {self.name}"
-            elif attempt.native_id is not None and attempt.stop is None:
-                cause = printed or (native and native.reason) or "no cause given"
-                reason = f"a job ended before anyq's wrapper ran ({cause}); its nodes must share {self.place.folder}"
-                self._false_starts += 1
-                forwarding.set_back(self.pool, reason, time.time())
-                if self._false_starts >= MAX_FALSE_STARTS:
-                    forwarding.refused(state, self.pool, state.shapes[attempt.shape], reason, time.time())
-        await self.submitter.withdraw([number])
+    def _errand_over(self, tenancy: Tenancy, task: asyncio.Task[None]) -> None:
+        del self._errands[tenancy]
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, PoolUnreachable):
+            log.error("pool %s, as %s: %r", self.name, tenancy.user, error)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
+from anyq import images
 from anyq.agent.recipe import Json, Task
 from anyq.core import control, forecast, schedule, usage
 from anyq.core.capacity import EVERY_ROW
@@ -16,16 +17,16 @@ from anyq.core.state import Outbox, Shape, State
 from anyq.errors import NotFoundError, UnavailableError
 from anyq.paths import Paths
 from anyq.pools.adapter import PoolUnreachable
-from anyq.server import unix_accounts
+from anyq.server import unix_accounts, wallet
 from anyq.server.recipes import Cookbook
 from anyq.spec import JobSpec
-from anyq.store.database import Batch, Deposed, Store
+from anyq.store.database import Batch, Deposed, JobGone, Store
 
 TICK_S = 0.5
 RUNS_RECALLED = 5000
 MAX_COOKBOOKS = 2000
 PAUSE_AFTER_FAILURE_S = 1.0
-_LIMITS = ("time_s", "cpu_time_s", "cpus", "memory_mib", "nodes", "whole_node")
+_LIMITS = ("time_s", "cpu_time_s", "cpus", "memory_mib", "nodes", "whole_node", "whole_memory")
 
 log = logging.getLogger("anyq")
 
@@ -56,7 +57,7 @@ class Engine:
         self._writer = ThreadPoolExecutor(1, "commit")
         self._shapes_allowed = 1000
         self._last_commit = Outbox()
-        self._chores: set[asyncio.Task[None]] = set()
+        self._chores: set[asyncio.Task[object]] = set()
 
     def wake(self) -> None:
         self._awake.set()
@@ -90,6 +91,8 @@ class Engine:
     def job(self, number: int) -> Job:
         job = self.state.jobs.get(number) or self._last_commit.jobs.get(number)
         job = job or (self.store.job(number) if 0 < number <= self.state.counters.job else None)
+        if job is None and 0 < number <= self.state.counters.job:
+            raise JobGone(number)
         if job is None or number < 0:
             raise NotFoundError(f"there is no job {number}")
         return job
@@ -114,6 +117,12 @@ class Engine:
             return f"{unix_accounts.folder_of(job.owner, 'logs', self.store.instance)}/{job.id}"
         return self.paths.logs_of(job.id)
 
+    def own_folder(self, user: str) -> str:
+        """For what nodes that share this host's disks need of the user."""
+        return (
+            unix_accounts.folder_of(user, "own", self.store.instance) if self.is_shared else f"{self.paths.state}/own"
+        )
+
     def forwarded_to(self, attempt: Attempt) -> str | None:
         """The kind of batch system in which the attempt is a native job."""
         pool = self.state.pools.get(attempt.pool)
@@ -121,10 +130,14 @@ class Engine:
 
     def recipe_and_task(self, attempt: Attempt) -> tuple[Json, Task]:
         """With the attempt's own limits, which may have grown."""
-        recipe, task = self.cookbook(self.job(attempt.job)).for_attempt(attempt, self.forwarded_to(attempt))
-        demand = self.shape(attempt.shape).demand
-        request = demand.request
+        demand, book = self.shape(attempt.shape).demand, self.cookbook(self.job(attempt.job))
+        request, pool = demand.request, self.state.pools.get(attempt.pool)
+        recipe, task = book.for_attempt(attempt, self.forwarded_to(attempt), request)
+        if demand.container:
+            recipe["runtimes"] = images.runtimes_for(demand.container, pool.terms.containers if pool else None)
         recipe |= {"user": demand.runs_as, "is_shared": self.is_shared, "container": demand.container}
+        if kinds := self.job(attempt.job).credentials:
+            recipe["variables"] = wallet.variables(kinds, self.own_folder(demand.runs_as))
         if attempt.nodes and len(holding := attempt.holding()) > 1:
             ranks = request.get("ranks")
             per_rank = max(1, request.get("cpus", 1) // ranks) if ranks else 1
@@ -136,7 +149,7 @@ class Engine:
         found = self._last_commit.attempts.values() if len(self._last_commit.attempts) < 100 else ()
         return [each for each in found if (each.job, each.position) == (job, position) and each.result in FINAL_STATES]
 
-    def in_background(self, chore: Coroutine[Any, Any, None]) -> None:
+    def in_background(self, chore: Coroutine[Any, Any, object]) -> None:
         self._chores.add(task := asyncio.create_task(chore))
         task.add_done_callback(self._chores.discard)
 

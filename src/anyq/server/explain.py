@@ -138,6 +138,10 @@ def _delay(state: State, shape: Shape, pool: Pool) -> str:
         return pool.problem if pool.needs_a_person else f"it does not answer: {pool.problem}"
     if now < pool.paused_until:
         return f"it is paused for {show_seconds(pool.paused_until - now)}: {pool.pause_reason}"
+    if now < (pause := pool.paused_users.get(shape.demand.runs_as, (0, "")))[0]:
+        return f"it takes no more of your jobs for {show_seconds(pause[0] - now)}: {pause[1]}"
+    if not len(rows) and (busy := [why for row, why in state.nodes.busy_hosts.items() if row in pool.rows]):
+        return f"its nodes have other work: {busy[0]}"
     if not len(rows):
         return "the nodes that fit are down, drained, quarantined or out of contact"
     if pool.terms.forwards and len(pool.forwards) >= forwarding.max_jobs(pool):

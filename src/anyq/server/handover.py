@@ -63,19 +63,20 @@ class Handover:
 
     def _agent(self, verb: str, attempt: int) -> list[str]:
         argv = [self.place.python, "-I", "-S", self.place.bundle, verb, self.place.folder, str(attempt)]
-        if isinstance(self.place, Here):
+        if not self.config.is_away and not self.config.setup_lines:
             return argv
         return ["/bin/bash", "-l", "-c", f'{set_up(self.config.setup_lines)}exec "$@"', "anyq", *argv]
 
     async def order(self, attempt: Attempt, courier: Courier | None, door: Door) -> Json:
         """This sends the task's inputs ahead, if it has any."""
+        ours = {} if self.engine.is_shared else os.environb  # A deputy has next to no variables.
         order = {
             "instance": self.engine.store.instance,
             "pool": self.name,
             "passed_variables": self.adapter.passed_variables,
             "id_variable": self.adapter.id_variable,
             "node_variable": self.adapter.node_variable,
-            "ours": {name.decode(errors="replace"): zlib.crc32(value) for name, value in os.environb.items()},
+            "ours": {name.decode(errors="replace"): zlib.crc32(value) for name, value in ours.items()},
         }
         if pilot := self.engine.state.jobs[attempt.job].pilot:
             request = self.engine.state.shapes[attempt.shape].demand.request
@@ -98,7 +99,8 @@ class Handover:
             return order | {"recipe": recipe, "task": Task(attempt.id, 0, 0, 0, None), "pilot": posting}
         recipe, task = self.engine.recipe_and_task(attempt)
         if courier is not None:
-            recipe["own_software"] = courier.own_software
+            await courier.send_credentials([attempt.job])
+            courier.adapt(recipe)
             if shipment := courier.shipment(attempt):
                 (task,) = await courier.send_out([shipment])
         return order | {"recipe": recipe, "task": task}

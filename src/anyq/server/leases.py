@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from anyq.agent.recipe import Json
 from anyq.core import control, fit, pilots, provision
 from anyq.core.model import Demand, Job, Pilot, TaskState
-from anyq.errors import ForbiddenError, InputError, NotFoundError
+from anyq.errors import InputError, NotFoundError
 from anyq.policy import charging
 from anyq.server import explain, misfits, rights, validation
 from anyq.server.desk import Desk
@@ -24,8 +24,6 @@ class Leases:
         validation.check_request(request)
         if "cpus" not in request or "time_s" not in request:
             raise InputError("say how much and how long, as in `anyq lease create --cpus 1000 --time 24h`")
-        if self.engine.is_shared and self.site.config.routes and not person.is_administrator:
-            raise ForbiddenError("a lease would pass by this site's routes, so only an administrator may take one")
         names = wishes.get("pools") or list(self.site.drivers)
         if len(names) != 1 or names[0] not in self.site.drivers:
             raise InputError(f"name one batch pool with --pool; there are: {', '.join(self.site.drivers) or 'none'}")
@@ -40,7 +38,7 @@ class Leases:
             account=wishes.get("account"),
             requirements=wishes.get("requirements"),
         )
-        shape = await self.desk.shape(
+        shape, _ = await self.desk.routed(
             replace(self.desk.whose(where, person), pools=names, request=request, is_pilot=True)
         )
         whole = replace(shape.demand, request={"cpus": cpus, "gpus": gpus})

@@ -77,8 +77,8 @@ class HttpServer(uvicorn.Server):
             proxy_headers=False,
             timeout_keep_alive=300 if https else 3600,
             timeout_graceful_shutdown=1,
-            ssl_certfile=https and https.certificate,
-            ssl_keyfile=https and https.key,
+            ssl_certfile=https.certificate if https else None,
+            ssl_keyfile=https.key if https else None,
             ssl_ciphers="DEFAULT",
         )
         try:

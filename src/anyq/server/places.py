@@ -1,8 +1,14 @@
 """Where a pool's commands run and its files lie: in this process's own reach, or at the far end of channels."""
 
 import asyncio
+import contextlib
+import json
+import os
+import re
+import shlex
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+import sysconfig
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -11,17 +17,23 @@ from anyq.agent.spool import Spool
 from anyq.config import BatchConfig
 from anyq.pools.adapter import PoolUnreachable
 from anyq.pools.runner import Completed, LocalRunner, Runner, command_name
+from anyq.server import doubt
 from anyq.server.channel import Channel, DepotError
 from anyq.server.ssh import Ssh
 
 Result = TypeVar("Result")
 
 MAX_CHANNELS = 4  # With the relay's, two pools stay within the 10 sessions that sshd allows a connection.
+DEPUTY_IDLE_S = 120
+_FOR_DEPUTIES = re.compile(
+    r"SLURM_(CONF|CONF_SERVER|SACK_SOCKET)|CONDOR_CONFIG|SGE_(ROOT|CELL|CLUSTER_NAME|QMASTER_PORT|EXECD_PORT)"
+    r"|PBS_(DEFAULT|SERVER|CONF_FILE)|LSF_(ENVDIR|SERVERDIR|LIBDIR|BINDIR)|PATH|LD_LIBRARY_PATH|LANG|TZ"
+)
 
 
 class Here:
-    def __init__(self, folder: str, bundle: str, runner: Runner) -> None:
-        self.folder, self.python, self.bundle, self.runner = folder, sys.executable, bundle, runner
+    def __init__(self, folder: str, bundle: str, runner: Runner | None = None) -> None:
+        self.folder, self.python, self.bundle, self.runner = folder, sys.executable, bundle, runner or LocalRunner()
         self._spool, self._thread = Spool(folder), ThreadPoolExecutor(1, "spool")
 
     async def call(self, method: str, *arguments: Any) -> Any:
@@ -60,12 +72,17 @@ class Afar:
         return Completed(*done)
 
     async def converse(self, talk: Callable[[Channel], Result], silence_s: float | None = None) -> Result:
+        async with self.borrowed(silence_s) as channel:
+            return await self.in_thread(talk, channel)
+
+    @contextlib.asynccontextmanager
+    async def borrowed(self, silence_s: float | None = None) -> AsyncIterator[Channel]:
         async with self._turns:
             channel, is_good = self._idle.pop() if self._idle else await self.new_channel(), False
             self._busy.add(channel)
             try:
                 channel.socket.settimeout(silence_s or self.timeout_s)
-                result = await self.in_thread(talk, channel)
+                yield channel
                 is_good = True
             except (DepotError, SenderFailed):
                 is_good = True
@@ -76,7 +93,10 @@ class Afar:
             finally:
                 self._busy.discard(channel)
                 self._idle.append(channel) if is_good else channel.close()
-            return result
+                self._used()
+
+    def _used(self) -> None:
+        """Its channels stay open."""
 
     async def new_channel(self) -> Channel:
         try:
@@ -97,6 +117,55 @@ class Afar:
     def _close_idle(self) -> None:
         while self._idle:
             self._idle.pop().close()
+
+
+class Deputy(Afar):
+    """A place that is reached as another user. Its processes end when they have been idle for a while."""
+
+    _retirement: asyncio.TimerHandle | None = None
+
+    async def converse(self, talk: Callable[[Channel], Result], silence_s: float | None = None) -> Result:
+        try:
+            return await super().converse(talk, silence_s)
+        except (KeyError, TypeError, RecursionError) as error:
+            raise PoolUnreachable(f"the deputy of {self.user} talks nonsense") from error
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return doubt.storable(await super().call(method, *arguments))
+
+    async def run(self, argv: Sequence[str], *, stdin: str = "", timeout_s: float | None = None) -> Completed:
+        return Completed(*doubt.storable(list(await super().run(argv, stdin=stdin, timeout_s=timeout_s))))
+
+    def _used(self) -> None:
+        if self._retirement:
+            self._retirement.cancel()
+        self._retirement = asyncio.get_running_loop().call_later(DEPUTY_IDLE_S, self._close_idle)
+
+
+def of_deputy(
+    user: str,
+    folder: str,
+    timeout_s: float,
+    program: str | None = None,
+    ssh: Ssh | None = None,
+    ours: Runner | None = None,
+) -> Deputy:
+    """It gets those variables of `ours` by which a batch system's commands find their system."""
+    program = program or ("anyq-deputy" if ssh else os.path.join(sysconfig.get_path("scripts"), "anyq-deputy"))
+    sudo = ["sudo", "--non-interactive", f"--user={user}", "--", program]
+
+    async def connect() -> Channel:
+        listing = (await ours.run(["env", "-0"])).stdout if ours else ""
+        variables = (entry.partition("=") for entry in listing.split("\0"))
+        wishes = {
+            "folder": folder,
+            "environment": {name: text for name, _, text in variables if _FOR_DEPUTIES.fullmatch(name)},
+        }
+        argv = await ssh.session(f"exec {shlex.join(sudo)}") if ssh else sudo
+        return await place.in_thread(Channel.through, argv, json.dumps(wishes) + "\n", b"", timeout_s, f"act as {user}")
+
+    place = Deputy(connect, timeout_s, user, folder)
+    return place
 
 
 def of_pool(config: BatchConfig, ssh: Ssh | None, local_folder: str, remote_folder: str, bundle: str) -> Here | Afar:

@@ -36,6 +36,8 @@ class Residence:
 
     async def move_in(self, pool: str, time_s: int) -> str:
         config = self.site.config.pools.get(pool)
+        if self.desk.engine.is_shared:
+            raise InputError("a shared server stays on its host")
         if not isinstance(config, BatchConfig) or config.is_away:
             raise InputError(f"{pool} is not a batch pool of this host")
         await self._cancel_successors()

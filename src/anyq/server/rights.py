@@ -33,12 +33,16 @@ def require(config: Config, person: Person, job: Job, only_owner: bool = False) 
         raise ForbiddenError(f"{'job' if job.id > 0 else 'lease'} {abs(job.id)} is not yours")
 
 
+def may_own_jobs(config: Config, user: str) -> bool:
+    account = unix_accounts.last_known(user)
+    return not config.server.shared or bool(account and unix_accounts.may_own_jobs(account, config.server.min_uid))
+
+
 def check_demand(config: Config, demand: Demand) -> None:
     """As its owner has stated it, before any route."""
     if not config.server.shared:
         return
-    account = unix_accounts.last_known(demand.runs_as)
-    if account is None or not unix_accounts.may_own_jobs(account, config.server.min_uid):
+    if not may_own_jobs(config, demand.runs_as):
         raise ForbiddenError(f"{demand.runs_as} is a system account, and cannot own jobs here; use an ordinary one")
     for name in demand.attributes:
         if name.lower() in _IDENTIFYING or name.lower().startswith(_IDENTIFYING_PREFIXES):

@@ -4,7 +4,7 @@ import os
 
 from msgspec.structs import asdict
 
-from anyq.config import AgentsConfig, Config, LocalConfig
+from anyq.config import AgentsConfig, BatchConfig, Config, LocalConfig
 from anyq.config.server import ServerConfig
 from anyq.errors import InputError
 from anyq.paths import Paths
@@ -23,6 +23,8 @@ def prepare(config: Config, paths: Paths) -> None:
     if not os.path.isabs(settings.socket):
         raise InputError("server.socket: it must be an absolute path")
     for name, pool in config.pools.items():
+        if isinstance(pool, BatchConfig) and not (pool.folder.startswith("~/") or "{user}" in pool.folder):
+            raise InputError(f"pools.{name}.folder: each user needs their own; start it with ~/, or put {{user}} in it")
         if isinstance(pool, LocalConfig):  # Only root can change user, so root must start its agent.
             config.pools[name] = AgentsConfig(**asdict(pool), shares_software=True)
 

@@ -21,6 +21,8 @@ MAX_SEPARATE_SYNCS = 50
 class Shipment:
     def __init__(self, recipe: Json, task: Task, pool: str, node: str) -> None:
         self.task, self.command = task, command_of(recipe, task)
+        # All that it takes to make this again, in a deputy.
+        self.waybill = ({name: recipe[name] for name in ("job", "alias", "logs", "command")}, task, pool, node)
         command, values = self.command, fields(recipe, task, pool, node, "")
         staging = command.get("staging")
         self.routes = None if staging is None else Routes(staging, values, command["cwd"].format_map(values))
@@ -83,7 +85,7 @@ class Shipment:
                 return target if is_folder else None  # A rename would replace a device such as /dev/null.
             folder = os.path.dirname(target)
             if folder not in folders:
-                os.makedirs(folder, exist_ok=True)
+                os.makedirs(folder, 0o700 if folder == self.waybill[0]["logs"] else 0o777, exist_ok=True)
                 folders.add(folder)
             partial = f"{folder}/.anyq-{self.task.attempt}-{len(partials)}"
             partials[partial] = target
@@ -122,10 +124,9 @@ class Shipment:
                 shutil.copyfileobj(new, old)
         os.unlink(partial)
 
-    def forget(self) -> None:
-        """Its end is committed."""
-        for name in self.streams if self.command.get("append") else ():
-            Path(self.notes + name).unlink(missing_ok=True)
+    def kept_notes(self) -> list[str]:
+        """To be removed when its end is committed."""
+        return [self.notes + name for name in self.streams if self.command.get("append")]
 
     def _may_write_below(self, path: str, routes: Routes) -> bool:
         """Not through a link that leads out of the job's folder, unless the job itself named that as an input."""

@@ -17,7 +17,7 @@ from anyq.agent.relay import Stream
 from anyq.config import AgentsConfig, BatchConfig, Config, LocalConfig
 from anyq.core import fit, inventory, usage
 from anyq.core.capacity import Mask
-from anyq.core.model import Attempt, public_name
+from anyq.core.model import Attempt, Demand, public_name
 from anyq.core.state import Outbox, Shape
 from anyq.core.terms import SiteTerms
 from anyq.errors import AnyqError, InputError
@@ -28,12 +28,13 @@ from anyq.policy.assessor import VOLATILE_VERDICT_S, Assessor
 from anyq.pools import registry
 from anyq.pools.adapter import JobRefused
 from anyq.pools.runner import LocalRunner
-from anyq.server import bundle, sharing
+from anyq.server import bundle, logs, sharing
 from anyq.server.agents import Agents
 from anyq.server.courier import Courier
 from anyq.server.door import Caller, Door, join
 from anyq.server.driver import Driver
 from anyq.server.engine import Engine, forever, log, wait_for
+from anyq.server.homes import Homes
 from anyq.server.local_agents import LocalAgents
 from anyq.server.misfits import listed
 from anyq.server.signin.checks import SignIn
@@ -53,6 +54,7 @@ class Site:
         self.matcher = self.assessor.matcher
         self.agents = Agents(engine, self)
         self.door = Door(engine.paths, self._receive)
+        self.homes = Homes(engine)
         self.signin = SignIn(engine.paths)
         self.drivers: dict[str, Driver] = {}
         self.loops: list[asyncio.Task[None]] = []
@@ -82,6 +84,7 @@ class Site:
         await self.matcher.start()
         self.config_stamp = self._stamp()
         self.assessor.config, self.terms = await self.read_config()
+        logs.set_up(self.config)
         self.engine.is_shared = self.config.server.shared
         if self.engine.is_shared:
             Path(self.engine.paths.shared_mark).touch()
@@ -96,6 +99,7 @@ class Site:
             driver.stop()
         self.agents.restart()
         self.door.close()
+        self.homes.close()
         await self.matcher.close()
 
     async def reload(self) -> None:
@@ -126,6 +130,7 @@ class Site:
             for ledger in state.counters.ledgers.values():  # A person has seen to it, so pilots get a fresh chance.
                 ledger.failures, ledger.paused_until, ledger.is_unreachable = 0, 0, False
             self._apply(changed)
+        logs.set_up(config)
 
     def config_has_changed(self) -> bool:
         return self._stamp() != self.config_stamp
@@ -150,10 +155,10 @@ class Site:
                     pool,
                     self.bundle,
                     self.door,
+                    self.homes,
                     partial(self._driver_has_news, name),
                     partial(self._group_in, name),
                 )
-                self.drivers[name].start()
         self.door.listen = self.config.server.listen
         adapters = {name: driver.adapter for name, driver in self.drivers.items()}
         inventory.configure(
@@ -203,7 +208,7 @@ class Site:
         if state is not self.engine.state:
             return []
         is_local = not shape.demand.is_staged and not shape.demand.is_pilot
-        if is_local and (refusals := self._keep_to_shared_folders(shape.demand.folder, verdict.matches)):
+        if is_local and (refusals := self._keep_to_shared_folders(shape.demand, verdict.matches)):
             verdict = replace(verdict, refusals=refusals, expires_at=time.time() + VOLATILE_VERDICT_S)
         if shape.whole_node:
             verdict.refusals.update(self._keep_to_unshared_machines(verdict.matches))
@@ -216,12 +221,13 @@ class Site:
         fit.reconsider(state, shape)
         return clauses
 
-    def _keep_to_shared_folders(self, folder: str | None, matches: Mask) -> dict[str, str]:
+    def _keep_to_shared_folders(self, demand: Demand, matches: Mask) -> dict[str, str]:
         """Rule out the nodes that are not seen to share the folder, and say which pools that leaves none."""
         state, verdicts = self.engine.state, dict[str, list[bool | None]]()
-        for name, driver in self.drivers.items():
-            if driver.courier:
-                verdicts[name] = [folder is not None and driver.courier.shares(folder)]
+        folder = demand.folder
+        for name in self.drivers:
+            if courier := self.courier_of(name, demand.runs_as):
+                verdicts[name] = [folder is not None and courier.shares(folder)]
         for key, connection in self.agents.connections.items():
             if (
                 key[0] in self.config.pools
@@ -254,10 +260,10 @@ class Site:
                 refusals[pool] = f"the job needs a whole node, and {host} is shared by pools {listed(pools_on[host])}"
         return {pool: words for pool, words in refusals.items() if pool not in has_own}
 
-    async def probed(self) -> None:
+    async def probed(self, user: str) -> None:
         """Give questions about shared folders a moment to be answered."""
-        couriers = {driver.courier for driver in self.drivers.values()} | {
-            each.courier for each in self.agents.connections.values()
+        couriers = {self.courier_of(name, user) for name in self.drivers} | {
+            each.courier for key, each in self.agents.connections.items() if key[0] in self.config.pools
         }
         await asyncio.gather(*(courier.probed(SETTLE_S) for courier in couriers if courier))
 
@@ -324,12 +330,17 @@ class Site:
         else:  # Its pilots have their nodes' ads.
             self.agents.hang_up(pool.__eq__)
 
-    def courier_of(self, pool: str) -> Courier | None:
-        return self.drivers[pool].courier if pool in self.drivers else None
+    def courier_of(self, pool: str, user: str) -> Courier | None:
+        driver = self.drivers.get(pool)
+        return driver.tenancy(user).courier if driver and driver.config.is_away else None
 
     def courier_for(self, attempt: Attempt) -> Courier | None:
         connection = self.agents.connections.get((attempt.pool, attempt.node or ""))
-        return connection.courier if connection else self.courier_of(public_name(attempt.pool))
+        return (
+            connection.courier
+            if connection
+            else self.courier_of(public_name(attempt.pool), self.engine.job(attempt.job).owner)
+        )
 
     async def invitation(self, name: str | None) -> Json:
         open_pools = [each for each, pool in self.config.pools.items() if isinstance(pool, AgentsConfig)]
@@ -340,7 +351,8 @@ class Site:
             raise InputError(f'agents join a pool of kind = "agents"; {hint}')
         name = name or open_pools[0]
         credentials = self.door.credentials(f"agent:{name}:{os.urandom(4).hex()}")
-        whereabouts = {"addresses": [await self.door.open()], "home": [boot_id(), self.bundle]}
+        whereabouts: Json = {"addresses": [await self.door.open()], "home": [boot_id(), self.bundle]}
+        whereabouts |= {"is_shared": self.engine.is_shared, "owner": self.owner}
         return credentials | whereabouts | {"instance": self.engine.store.instance, "pool": name}
 
     def login(self, name: str) -> Json:

@@ -1,4 +1,4 @@
-"""Puts attempts into one batch pool and takes them out again, at the pace that the pool allows."""
+"""Puts one user's attempts into one batch pool and takes them out again, at the pace that the pool allows."""
 
 import asyncio
 import contextlib
@@ -8,11 +8,14 @@ from collections.abc import Callable, Collection
 from anyq.core import forwarding
 from anyq.core.model import Attempt
 from anyq.core.state import Pool, PoolOrders
-from anyq.pools.adapter import JobRefused, PoolFull, PoolUnreachable
+from anyq.pools import registry
+from anyq.pools.adapter import Adapter, JobRefused, PoolFull, PoolUnreachable
+from anyq.server.channel import NoDepot
 from anyq.server.courier import Courier
 from anyq.server.door import Door
 from anyq.server.engine import log, wait_for
 from anyq.server.handover import Handover, Nodes
+from anyq.server.pace import Pace
 from anyq.server.way_in import WayIn
 
 CANCEL_EVERY_S = 1.0
@@ -20,22 +23,50 @@ CANCELS_PER_CALL = 500
 WAY_IN_WAIT_S = 10
 
 
+class Counter:
+    """What all who submit to one pool have in common."""
+
+    def __init__(self, door: Door, submits_per_second: float, want_survey: Callable[[], None]) -> None:
+        self.door, self.want_survey = door, want_survey
+        self.submissions, self.cancellations = Pace(1 / submits_per_second), Pace(CANCEL_EVERY_S)
+
+
 class Submitter:
-    def __init__(
-        self, handover: Handover, door: Door, way_in: WayIn, courier: Courier | None, want_survey: Callable[[], None]
-    ) -> None:
-        self.handover, self.door, self.way_in, self.courier = handover, door, way_in, courier
-        self.engine, self.name, self.config = handover.engine, handover.name, handover.config
-        self.adapter, self.place = handover.adapter, handover.place
+    def __init__(self, counter: Counter, handover: Handover, user: str, way_in: WayIn, courier: Courier | None) -> None:
+        self.counter, self.handover, self.user, self.way_in, self.courier = counter, handover, user, way_in, courier
+        self.engine, self.name, self.place = handover.engine, handover.name, handover.place
         self.sending: set[int] = set()  # Not yet with the pool, so their absence there means nothing.
         self._orderless: set[int] = set()  # Nothing there could run them, so they need no gate.
         self._unsent: asyncio.Queue[tuple[Attempt, Nodes, bool]] = asyncio.Queue()
         self._to_cancel: dict[str, None] = {}
-        self._cancel_due, self._want_survey = asyncio.Event(), want_survey
+        self._cancel_due, self._setbacks = asyncio.Event(), 0
 
     @property
     def pool(self) -> Pool:
         return self.engine.state.pools[self.name]
+
+    @property
+    def adapter(self) -> Adapter:
+        adapter = self.handover.adapter
+        return registry.acting(adapter, self.place.runner) if self.engine.is_shared else adapter
+
+    def set_back(self, reason: str) -> None:
+        """One user's trouble must not pause the pool for the others."""
+        now = time.time()
+        if not self.engine.is_shared:
+            forwarding.set_back(self.pool, reason, now)
+        elif now >= self._paused_until():
+            self._setbacks += 1
+            self.pool.paused_users[self.user] = (
+                now + min(forwarding.MAX_PAUSE_S, 2 ** min(self._setbacks, 10)),
+                reason,
+            )
+
+    def has_started_one(self) -> None:
+        self._setbacks = 0
+
+    def _paused_until(self) -> float:
+        return max(self.pool.paused_until, self.pool.paused_users.get(self.user, (0,))[0])
 
     def prepare(self, orders: PoolOrders) -> Callable[[], None]:
         sending = [(attempt, self.handover.nodes_of(rows), False) for attempt, rows in orders.submit]
@@ -54,14 +85,14 @@ class Submitter:
         try:
             if attempt.id not in self.pool.forwards or attempt.stop is not None or attempt.started_at is not None:
                 return
-            if not is_update and (self.pool.problem is not None or time.time() < self.pool.paused_until):
+            if not is_update and (self.pool.problem is not None or time.time() < self._paused_until()):
                 await self.withdraw([attempt.id])
                 return
-            pace = asyncio.create_task(asyncio.sleep(1 / self.config.submits_per_second))
-            await self._hand_over(attempt, nodes, is_update)
+            await self.counter.submissions.turn()
+            if attempt.id in self.pool.forwards and attempt.stop is None:
+                await self._hand_over(attempt, nodes, is_update)
         finally:
             self.sending.discard(attempt.id)
-        await pace
 
     async def _hand_over(self, attempt: Attempt, nodes: Nodes, is_update: bool) -> None:
         job, shape = self.engine.state.jobs[attempt.job], self.engine.state.shapes[attempt.shape]
@@ -74,7 +105,7 @@ class Submitter:
             if attempt.id not in self.pool.forwards:
                 return
             request = self.handover.request(attempt.id, job.name, shape.demand, nodes)
-            order = await self.handover.order(attempt, self.courier, self.door)
+            order = await self.handover.order(attempt, self.courier, self.counter.door)
             if is_update and attempt.native_id:
                 await self.adapter.update(attempt.native_id, request)
             if attempt.id not in self.pool.forwards:
@@ -89,10 +120,12 @@ class Submitter:
             log.warning("pool %s did not take attempt %d: %s", self.name, attempt.id, error)
             if not is_update:
                 with self.engine.changing() as state:
-                    if isinstance(error, JobRefused):
+                    if self.engine.is_shared:  # If it cannot be withdrawn, it must not make the pool seem to hang.
+                        self.pool.unsent.discard(attempt.id)
+                    if isinstance(error, JobRefused) or (self.engine.is_shared and isinstance(error, NoDepot)):
                         forwarding.refused(state, self.pool, shape, str(error), time.time())
                     else:
-                        forwarding.set_back(self.pool, str(error), time.time())
+                        self.set_back(str(error))
             await self.withdraw([attempt.id])
 
     def accepted(self, attempt: Attempt, native_id: str) -> None:
@@ -110,7 +143,7 @@ class Submitter:
         """Close the gate on attempts, and requeue those that had not passed it."""
         placed = [number for number in numbers if number not in self._orderless]
         self._requeue([number for number in numbers if number in self._orderless])
-        if placed and (attempts := self._requeue(await self.place.call("withdraw", placed))):
+        if placed and (attempts := self._requeue([*{*await self.place.call("withdraw", placed)} & {*placed}])):
             await self.let_go(attempts)
             self.cancel_soon([attempt.native_id for attempt in attempts if attempt.native_id])
 
@@ -131,16 +164,16 @@ class Submitter:
         if ids:
             self._to_cancel.update(dict.fromkeys(ids))
             self._cancel_due.set()
-            self._want_survey()
+            self.counter.want_survey()
 
     async def cancel_next(self) -> None:
         """A failure needs no retry here: the next survey finds what is still there."""
         if not self._to_cancel:
             await wait_for(self._cancel_due, None)
-        ids = list(self._to_cancel)[:CANCELS_PER_CALL]
-        if ids:
+        if self._to_cancel:
+            await self.counter.cancellations.turn()
+            ids = list(self._to_cancel)[:CANCELS_PER_CALL]
             for each in ids:
                 del self._to_cancel[each]
             with contextlib.suppress(PoolUnreachable):
                 await self.adapter.cancel(ids)
-            await asyncio.sleep(CANCEL_EVERY_S)

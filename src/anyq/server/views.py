@@ -1,6 +1,7 @@
 """Requests that change nothing. Their answers are what `--json` prints."""
 
 import asyncio
+import base64
 import contextlib
 import os
 import time
@@ -12,6 +13,7 @@ from anyq.agent.recipe import Json
 from anyq.core import control, fit, ranges, tasks
 from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name, public_name
 from anyq.core.state import Shape
+from anyq.errors import AnyqError, NotFoundError
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server import census, explain, misfits, rights, standing
 from anyq.server.desk import Desk
@@ -52,13 +54,15 @@ class Views:
         self.engine, self.site, self.desk = engine, site, desk
         self.started_at = time.time()
 
-    def server(self) -> Json:
+    def server(self, person: Person) -> Json:
         paths = self.engine.paths
         return {
             "running": True,
             "pid": os.getpid(),
             "host": self.site.host,
             "version": __version__,
+            "user": person.user,
+            "may_own_jobs": rights.may_own_jobs(self.site.config, person.user),
             "shared": self.engine.is_shared,
             "started_at": self.started_at,
             "config": paths.config if self.site.config_stamp else None,
@@ -128,6 +132,7 @@ class Views:
         demand = engine.shape(job.parts[job.part_at(span[0])][1]).demand
         view |= {
             "format": book.spec["format"],
+            "logs": book.logs,
             "request": request_view(demand.request),
             "requirements": demand.requirements,
             "rank": demand.rank,
@@ -281,13 +286,22 @@ class Views:
         await self.site.refresh()
         return census.nodes(self.engine.state, self.site)
 
-    async def output(self, number: int, attempt_id: int, stream: str, offset: int) -> bytes:
-        """More of what a task is writing elsewhere; nothing if that cannot be had just now."""
-        attempt = self.engine.state.attempts_of.get(number, {}).get(attempt_id)
-        if attempt is not None and (courier := self.site.courier_for(attempt)):
+    async def output(self, number: int, index: int, attempt_id: int, stream: str, offset: int) -> bytes:
+        """More of what a task has written, read as its owner; nothing if that cannot be had just now."""
+        job, attempt = self.engine.job(number), self.engine.state.attempts_of.get(number, {}).get(attempt_id)
+        book = self.engine.cookbook(job)
+        stored = () if attempt else self.engine.store.attempts_of(number, book.span_of(index), None)
+        if (attempt := attempt or next((each for each in stored if each.id == attempt_id), None)) is None:
+            raise NotFoundError(f"job {number} has no attempt {attempt_id}")
+        view = self._attempt(book, attempt)
+        if stream in view["abroad"] and (courier := self.site.courier_for(attempt)):
             with contextlib.suppress(PoolUnreachable, OSError):
                 return await courier.tail(attempt, stream, offset)
-        return b""
+            return b""
+        try:
+            return base64.b64decode(await self.site.homes.of(job.owner).call("read", view[stream] or "", offset))
+        except (PoolUnreachable, OSError) as error:
+            raise AnyqError(f"cannot read its output: {error}") from error
 
 
 def _task_state(job: Job, position: int, last: Attempt | None) -> TaskState:

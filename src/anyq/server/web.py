@@ -9,6 +9,8 @@ from litestar import Request, Response
 from anyq.errors import InputError
 from anyq.server.signin.person import Person
 
+DETAIL = "anyq.audit"  # In a request's scope: what its route or its failure adds to the audit log.
+
 Body = TypeVar("Body")
 AnyRequest = Request[Person, Any, Any]
 Reply = Response[bytes]
@@ -24,3 +26,8 @@ async def body(request: AnyRequest, kind: type[Body]) -> Body:
         return msgspec.convert(json.loads(await request.body()), kind)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"the request is malformed: {error}") from error
+
+
+def note(request: AnyRequest, **detail: object) -> None:
+    scope: Any = request.scope
+    scope[DETAIL] = scope.get(DETAIL, {}) | detail
