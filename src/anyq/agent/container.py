@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 
 from anyq.agent import processes, runtimes
 from anyq.agent.environment import for_runtime, in_container
@@ -16,6 +17,7 @@ from anyq.agent.processes import Process
 from anyq.agent.recipe import Json
 from anyq.agent.runtimes import Mount, Wish
 
+CLEARING_UP_S = 10
 REMOVAL_TIMEOUT_S = 30
 _PROGRAMS = "/.anyq"  # At its own path, a program of the host's could hide one of the image's.
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -33,7 +35,9 @@ class Container:
         self.is_apart = runtime == "docker"  # Its processes are neither our descendants nor in our cgroup.
         self.folder = tempfile.mkdtemp(prefix="anyq-container-")
         self._environment = for_runtime(os.environ)
+        self.client = 0  # The id of the runtime's first process.
         self._removal: list[str] = []
+        self._spared_until = 0.0
 
     def wrap(
         self, image: str, command: Json, argv: list[str], workdir: str, variables: dict[str, str], files: list[str]
@@ -75,20 +79,28 @@ class Container:
         }
 
     def members(self, descendants: list[Process]) -> list[Process]:
-        """All of the task's processes, parents first."""
-        if not self.is_apart:
-            return descendants
+        """Who is to be stopped, woken or killed, parents first.
+
+        The runtime is spared while it serves the task or clears up after it: killed, it leaves its state behind, and
+        woken, it may lose the task's exit status.
+        """
+        found = descendants + self._apart_from(descendants) if self.is_apart else descendants
+        if inside := _inside(found):
+            self._spared_until = time.monotonic() + CLEARING_UP_S
+        elif time.monotonic() > self._spared_until or all(each.pid != self.client for each in found):
+            return found
+        return [each for each in found if each in inside or "T" in processes.thread_states(each.pid)]
+
+    def inside(self, members: list[Process]) -> list[Process]:
+        """Who is to hear a signal. The runtime's own processes would repeat it, or die of it."""
+        return _inside(members) or members
+
+    def _apart_from(self, descendants: list[Process]) -> list[Process]:
         alive = [each for each in processes.everyone() if not each.is_zombie]
         known = {each.pid for each in descendants}
         marked = [each for each in alive if processes.has_variable(each.pid, b"ANYQ_ATTEMPT=" + self.marker)]
         found = {*marked, *processes.descendants(alive, [each.pid for each in marked])}
-        apart = [each for each in found if each.pid not in known]
-        return descendants + sorted(apart, key=lambda each: (each.born_s, each.pid))
-
-    def inside(self, members: list[Process]) -> list[Process]:
-        """Who is to hear a signal. The runtime's own processes would repeat it, or die of it."""
-        depth = len(_ids_of(os.getpid()))
-        return [each for each in members if _ids_of(each.pid)[depth:] not in ([], ["1"])] or members
+        return sorted((each for each in found if each.pid not in known), key=lambda each: (each.born_s, each.pid))
 
     def remove(self) -> None:
         """A runtime does this itself, unless it was killed first."""
@@ -117,6 +129,12 @@ def _folders_named(variables: dict[str, str]) -> list[str]:
     """A credential is renewed by a rename, which a mount of the file alone would not follow."""
     paths = [value.removeprefix("FILE:") for value in variables.values()]
     return [os.path.dirname(path) for path in paths if path.startswith("/") and os.path.isfile(path)]
+
+
+def _inside(members: list[Process]) -> list[Process]:
+    """Those in the container's namespace, but for its init."""
+    depth = len(_ids_of(os.getpid()))
+    return [each for each in members if _ids_of(each.pid)[depth:] not in ([], ["1"])]
 
 
 def _ids_of(pid: int) -> list[str]:

@@ -83,8 +83,6 @@ class Launcher:
                 if not os.path.getsize(path):
                     os.unlink(path)
 
-    drop_empty_logs = tidy
-
     def _start(self, task: Task, gpus: str | None, opened: list[int]) -> int:
         recipe, site = self.recipe, self.site
         if "script" in recipe and not os.path.exists(self.script):
@@ -121,22 +119,23 @@ class Launcher:
         for name, value in recipe.get("variables", {}).items():
             environment[os.fsencode(name)] = os.fsencode(value)
         if recipe.get("container"):
-            argv, environment = self._contain(
-                {**command, "own_program": True} if is_captured else command, argv, workdir, environment
-            )
+            command = {**command, "own_program": True} if is_captured else command
+            return self._spawn_container(command, argv, workdir, environment, actions)
         return self._spawn(argv, environment, actions)
 
-    def _contain(
-        self, command: Json, argv: list[str], workdir: str, environment: dict[bytes, bytes]
-    ) -> tuple[list[str], dict[bytes, bytes]]:
-        self.container = container = Container(self.recipe, environment[b"ANYQ_ATTEMPT"])
+    def _spawn_container(
+        self, command: Json, argv: list[str], workdir: str, inner: dict[bytes, bytes], actions: list[tuple[int, ...]]
+    ) -> int:
+        self.container = container = Container(self.recipe, inner[b"ANYQ_ATTEMPT"])
         image = self.recipe["container"]
         image = (self.scratch and self.scratch.copy_of(image)) or image
-        variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+        variables = {os.fsdecode(name): os.fsdecode(value) for name, value in inner.items()}
         files = [self.script, variables["ANYQ_HOSTFILE"] if "hosts" in self.recipe else ""]
         argv, outer = container.wrap(image, command, argv, workdir, variables, [each for each in files if each])
+        environment = {os.fsencode(name): os.fsencode(value) for name, value in outer.items()}
         os.chdir(container.folder)  # Podman leaves a file there when memory runs out.
-        return argv, {os.fsencode(name): os.fsencode(value) for name, value in outer.items()}
+        container.client = self._spawn(argv, environment, actions)
+        return container.client
 
     def _streams(self, command: Json, values: Json, opened: list[int]) -> list[tuple[int, ...]]:
         """Ours are all /dev/null, so only the others need an action."""

@@ -90,7 +90,7 @@ def _docker(wish: Wish) -> Call:
     """Its daemon starts the container, which therefore inherits neither our groups nor our limits."""
     options = [f"--group-add={group}" for group in os.getgroups()]
     options.append(f"--cpu-shares={1024 * min(wish.limits.get('cpus', 1), 256)}")
-    if memory_mib := wish.limits.get("memory_mib"):
+    if memory_mib := wish.limits.get("memory_mib") or wish.memory_mib:  # Nothing else would bound it.
         options += [f"--memory={memory_mib}m", f"--memory-swap={memory_mib}m"]
     if cores := wish.limits.get("cores"):
         options.append(f"--cpuset-cpus={','.join(map(str, cores))}")
