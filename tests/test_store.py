@@ -1,4 +1,5 @@
 import contextlib
+import json
 import sqlite3
 from pathlib import Path
 
@@ -65,13 +66,20 @@ def test_a_store_from_a_newer_release_is_left_alone(tmp_path):
     assert raw.execute("SELECT epoch FROM server").fetchall() == [(1,)]
 
 
-def store_of_version_0001(path):
-    """With the rows as that release wrote them."""
+@contextlib.contextmanager
+def store_of_version(path, version):
     engine = create_engine(f"sqlite:///{path}")
     with engine.begin() as connection:
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(Path(schema.__file__).with_name("migrations")))
-        command.upgrade(settings, "0001")
+        command.upgrade(settings, version)
+        yield connection
+    engine.dispose()
+
+
+def store_of_version_0001(path):
+    """With the rows as that release wrote them."""
+    with store_of_version(path, "0001") as connection:
         for statement in (
             """INSERT INTO server VALUES ('abc', 4, '{"job":1,"attempt":4,"serial":9}')""",
             """INSERT INTO blobs VALUES ('s', '{"owner":"ana","request":{"cpus":2,"memory_mib":10}}'), ('e', '{}')""",
@@ -83,7 +91,6 @@ def store_of_version_0001(path):
                 (3, 1, 2, 's', 'p', 2, NULL, 3, 'lost')""",
         ):
             connection.exec_driver_sql(statement)
-    engine.dispose()
 
 
 def test_a_store_of_version_0001_opens_whole(tmp_path):
@@ -106,3 +113,17 @@ def test_a_store_of_version_0001_opens_whole(tmp_path):
     attempts[1].suspended_at = 5000.0
     store.commit(batch_of(job, attempts[1]))
     assert store.open_attempts() == attempts[1:2]
+
+
+def test_jobs_of_version_0002_get_their_owner_and_group(tmp_path):
+    demands = [{"owner": "ana", "group": "atlas.higgs"}, {"owner": "bo"}, {}]
+    with store_of_version(tmp_path / "db", "0002") as connection:
+        for number, demand in enumerate(demands, 1):
+            record = {"id": number, "name": "ž'", "serial": 0, "parts": [[1, f"s{number}"]], "submitted_at": 1.5}
+            connection.exec_driver_sql("INSERT INTO blobs VALUES (?, ?)", (f"s{number}", json.dumps(demand)))
+            connection.exec_driver_sql("INSERT INTO jobs VALUES (?, 0, 'done', ?)", (number, json.dumps(record)))
+    store = Store(str(tmp_path / "db"))
+    found = [(job.name, job.owner, job.group) for job in store.jobs(["done"])]
+    assert found == [("ž'", "ana", "atlas.higgs"), ("ž'", "bo", ""), ("ž'", "", "")]
+    assert [job.id for job in store.jobs(["done"], owner="bo")] == [2]
+    assert [job.id for job in store.jobs(["done"], owner="bo", groups=["atlas.higgs"])] == [1, 2]

@@ -110,3 +110,14 @@ def test_a_torque_that_hides_tags_is_not_taken_for_an_empty_one(stand_in_pool):
     pool = stand_in_pool("torque")
     with pytest.raises(PoolUnreachable, match="operators"):
         asyncio.run(make_adapter("pbs", OtherAccount(pool.bed, "bo"), "t-", everyone=True).describe())
+
+
+def test_a_grid_engine_job_with_control_characters_spoils_nobodys_listing(gridengine_pool):
+    with shared(gridengine_pool) as (server, _, user):
+        native_id = user.submit(user.held_job())
+        qsub = ("qsub", "-terse", "-h", "-hold_jid", "a\x01\x1b<&b", "-b", "y", "true")
+        odd = gridengine_pool.bed.run(*qsub).stdout.strip()
+        try:
+            assert [job.id for job in server.survey()] == [native_id]
+        finally:
+            gridengine_pool.bed.run("qdel", odd)

@@ -45,6 +45,7 @@ def pack(store: Store, paths: Paths, target: IO[bytes]) -> None:
                 if path.is_file():
                     with path.open("rb") as file:
                         archive.addfile(archive.gettarinfo(arcname=name, fileobj=file), file)
+        target.flush()
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

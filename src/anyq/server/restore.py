@@ -73,6 +73,8 @@ def _restore(paths: Paths, source: IO[bytes], folder: Path, last_job: int | None
             held = _hold_unfinished(store, counters, made_at)
     except DBAPIError as error:
         raise InputError(f"the store in the backup cannot be used: {error.orig}") from error
+    if (folder / f"{archive.STORE}-wal").exists():  # Closing failed to bring the holds into the file itself.
+        raise AnyqError(f"the restored store could not be written in full; is {paths.state} short of space?")
     # This server's own keys stay, since they know which tokens were revoked after the backup.
     keys = Path(paths.state, archive.KEYS)
     restores_keys = is_foreign or not keys.exists()

@@ -33,7 +33,7 @@ class Backup:
 
     def __init__(self, engine: Engine, number: int) -> None:
         self.number, self.asked_at = number, time.monotonic()
-        self.file = tempfile.TemporaryFile(dir=engine.paths.state, buffering=0)  # noqa: SIM115
+        self.file = tempfile.TemporaryFile(dir=engine.paths.state)  # noqa: SIM115
         self.making = asyncio.create_task(asyncio.to_thread(archive.pack, engine.store, engine.paths, self.file))
 
     async def piece(self, offset: int) -> bytes | None:
@@ -75,8 +75,9 @@ class Upkeep:
 
     def _drop_if_abandoned(self) -> None:
         if self._backup and self._backup.making.done() and time.monotonic() - self._backup.asked_at > ABANDONED_S:
-            self._backup.file.close()
-            self._backup = None
+            backup, self._backup = self._backup, None
+            with contextlib.suppress(OSError):  # What a full disk refused, it refuses again.
+                backup.file.close()
 
     async def tidy(self) -> None:
         await asyncio.sleep(LOOK_EVERY_S)

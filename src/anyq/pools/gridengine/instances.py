@@ -1,5 +1,6 @@
 """Queue instances, each one queue on one host, as `qstat -F -xml` lists them."""
 
+import re
 from collections.abc import Mapping
 from xml.etree import ElementTree
 
@@ -71,7 +72,8 @@ def parse_instances(listing: str) -> list[Instance]:
 
 
 def document(listing: str) -> ElementTree.Element:
-    root = ElementTree.fromstring(listing)
+    # qstat passes on users' control characters, and one such job must not spoil everybody's listing.
+    root = ElementTree.fromstring(re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "?", listing))
     if root.tag != "job_info":
         raise ValueError(f"not a listing: {listing[:100]}")
     return root
