@@ -32,12 +32,15 @@ def plan(arguments: Namespace) -> int:
         | {
             "queue": answer["queue"],
             "partition": ", ".join(each for each in answer["queues"] if each != answer["queue"]),
+            "route": answer["route"],
             "group": answer["group"],
             "account": answer["account"],
             "usually takes": answer["expected_run_s"] and show_seconds(max(1, answer["expected_run_s"])),
             "output": answer["first_task"]["stdout"],
         }
     )
+    if answer["edits"]:
+        print("", "What the site makes of it:", *(f"  {text.clean(each)}" for each in answer["edits"]), sep="\n")
     print(*(["", *map(text.clean, answer["standing"])] if answer["standing"] else []), "", sep="\n")
     rows = [
         (

@@ -18,7 +18,7 @@ from anyq.config.policy import (
     read_users,
 )
 from anyq.config.pools import AgentsConfig, BatchConfig, LocalConfig, MachineConfig, PoolConfig, for_systems, read_pool
-from anyq.config.routes import Habit, RouteConfig, read_routes
+from anyq.config.routes import Habit, RouteConfig, check_habits, read_routes
 from anyq.config.server import ServerConfig
 from anyq.config.signin import SignInConfig
 from anyq.config.upkeep import UpkeepConfig
@@ -50,6 +50,10 @@ class Config(Struct):
         }
         found |= {"policy.order": self.policy.order, "policy.rank": self.policy.rank}
         found |= {"preemption.when": self.preemption.when, "drain.requirements": self.drain.requirements}
+        for name, route in self.routes.items():
+            found |= {f"routes.{name}.{key}": text for key, text in route.expressions().items()}
+        for number, habit in enumerate(self.habits):
+            found |= {f"habits[{number}].{key}": text for key, text in habit.expressions().items()}
         return {key: text for key, text in found.items() if text is not None}
 
 
@@ -75,8 +79,11 @@ def read(path: str) -> Config:
         pools = {name: read_pool(name, table) for name, table in file.pools.items()}
         users = read_users(file.users)
         queues = {name: convert(table, QueueConfig, f"queues.{name}") for name, table in file.queues.items()}
+        routes = read_routes(file.routes)
+        queues = {name: QueueConfig() for route in routes.values() for name in route.named_queues()} | queues
+        check_habits(file.habits)
         tables: dict[str, Any] = {"pools": pools, "groups": read_groups(file.groups), "users": users, "queues": queues}
-        tables["routes"] = read_routes(file.routes)
+        tables["routes"] = routes
         return Config(**asdict(file) | tables)
     except FileNotFoundError:
         return Config({})

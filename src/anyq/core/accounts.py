@@ -25,7 +25,7 @@ def load_of(needs: Iterable[Amounts], tasks: int = 1) -> Load:
 
 
 class Account:
-    """Of a group, a user in a group, a user as a whole or a queue. Its lists follow RESOURCES."""
+    """Of a group, a user in a group, a user as a whole, a queue or a route. Its lists follow RESOURCES."""
 
     def __init__(self, kind: str, name: str, terms: Standing, parent: "Account | None" = None) -> None:
         self.kind, self.name, self.terms, self.parent = kind, name, terms, parent
@@ -36,6 +36,7 @@ class Account:
         self.claimed = [0, 0, 0, 0]  # With what is about to start, and without what is being evicted.
         self.held = [0, 0, 0, 0]
         self.counted = [0, 0, 0, 0]  # Against limits: all that is claimed, held or suspended.
+        self.idle = 0  # Of a route: its jobs that are pending in batch pools.
         self.mean = [0.0, 0.0, 0.0]  # Of `held`, decaying...
         self.at = 0.0  # ...up to this time.
         self.is_waiting = False
@@ -75,13 +76,14 @@ class Account:
 
 
 class Payer:
-    """The accounts that one user's work in one group and queue is charged to."""
+    """The accounts that one user's work in one group, queue and route is charged to."""
 
     def __init__(self, member: Account, path: list[Account], meters: list[Account], queue: str | None) -> None:
         self.member, self.path, self.group = member, path, path[0]  # The path goes up, and ends below the root.
         self.key = (self.group.name, member.name, queue)
         self.accounts = [member, *path, *meters]
         self.capped = [each for each in (*path, *meters) if each.limits]
+        self.route = next((each for each in meters if each.kind == "route"), None)
         self.allocated = [each for each in path if each.allocation]
         self.priority = (self.group.terms.priority, member.terms.priority)
         # The nearest group that says what its whole-node jobs evict. Its subgroups count as its own.
@@ -110,7 +112,7 @@ class Books:
         self.capacity = [0, 0, 0]  # Of the pools in which a guarantee can be kept.
         self.cores_per = [1.0, 0.0, 0.0]  # What each resource counts for, by how much of it there is.
         self._waiting: set[Account] = set()
-        self._payers: dict[tuple[str, str, str | None], Payer] = {}
+        self._payers: dict[tuple[str, str, str | None, str | None], Payer] = {}
         for name, group in terms.groups.items():
             self.groups[name] = Account("group", name, group, self.groups.get(name.rpartition(".")[0], self.root))
         for account in self.groups.values():
@@ -149,10 +151,10 @@ class Books:
         return path
 
     def payer(self, demand: Demand) -> Payer:
-        key = (demand.group, demand.owner, demand.queue)
+        key = (demand.group, demand.owner, demand.queue, demand.route)
         return self._payers.get(key) or self._payers.setdefault(key, self._new_payer(*key))
 
-    def _new_payer(self, group: str, user: str, queue: str | None) -> Payer:
+    def _new_payer(self, group: str, user: str, queue: str | None, route: str | None) -> Payer:
         """A group that is no longer configured goes on, with no allocation."""
         leaf = self.leaves.get(group) or self.leaves.setdefault(group, Account("group", group, GroupTerms(), self.root))
         if leaf.parent is self.root:
@@ -161,6 +163,8 @@ class Books:
         member = self.members.setdefault((group, user), Account("member", user, person, leaf))
         limited = [("user", user, person), ("queue", queue or "", self.terms.queues.get(queue or "", Standing()))]
         meters = [self.meters.setdefault(each[:2], Account(*each)) for each in limited if each[2].limits]
+        if route in self.terms.routes:
+            meters.append(self.meters.setdefault(("route", route), Account("route", route, self.terms.routes[route])))
         return Payer(member, self._path(leaf), meters, queue)
 
     def return_s(self, demand: Demand, may_be_evicted: bool) -> float:
@@ -182,6 +186,8 @@ class Books:
             self.claims[claim] = None
         else:
             del self.claims[claim]
+        if payer.route and not claim.may_be_evicted:  # Only what is on an agent may be.
+            payer.route.idle += more_claimed - more_held
         for account in payer.capped:
             account.counted = [old + amount * more_counted for old, amount in zip(account.counted, load, strict=True)]
         for account in payer.allocated if more_claimed < 0 else ():
@@ -216,6 +222,12 @@ class Books:
                     if count < fewest:
                         fewest, tightest = count, (account, each)
         return max(0, fewest), tightest
+
+    def idle_room(self, payer: Payer) -> int:
+        """How many more native jobs its route lets wait in batch pools."""
+        if payer.route is None or (most := self.terms.routes[payer.route.name].max_idle) is None:
+            return PLENTY
+        return max(0, most - payer.route.idle)
 
     def lendable(self, payer: Payer, load: Load, return_s: float) -> int:
         """How many more of `load` can be kept for `return_s` with every guarantee still good."""

@@ -27,6 +27,10 @@ class GroupTerms(Standing, frozen=True, kw_only=True):
     whole_node_evicts: Evicts = "nothing"
 
 
+class RouteTerms(Standing, frozen=True, kw_only=True):
+    max_idle: int | None = None  # Native jobs, pilots included, that are pending in batch pools.
+
+
 class PreemptionTerms(Struct, frozen=True, kw_only=True):
     grounds: frozenset[Ground] = frozenset()
     has_expression: bool = False
@@ -42,6 +46,7 @@ class SiteTerms(Struct, frozen=True, kw_only=True):
     ] = {}  # A parent comes before its children, whose names go on from its own after a ".".
     users: dict[str, Standing] = {}
     queues: dict[str, Standing] = {}
+    routes: dict[str, RouteTerms] = {}
     half_life_s: float = 86400
     preemption: PreemptionTerms = PreemptionTerms()
     max_draining: int | None = None  # Nodes. None: a share of those that fit.

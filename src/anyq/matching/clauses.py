@@ -1,14 +1,19 @@
 """What can be learnt from an expression's text: its `&&` clauses, and the attributes that it may read."""
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
+from itertools import accumulate
 
 from msgspec import Struct
 
+MAX_NESTING = 100  # Brackets, one inside another.
+
+# What is not closed runs to the end: looking again from each later opening would take quadratic time.
 _TOKEN = re.compile(
     r"""
-      "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+'
-    | //[^\n]* | /\*.*?\*/
+      "(?:[^"\\]|\\.)*+"? | '(?:[^'\\]|\\.)*+'?
+    | //[^\n]* | /\*.*?(?:\*/|\Z)
     | [A-Za-z_]\w* | \d[\w.]*
     | && | \|\| | =[?!]= | \S
     """,
@@ -39,6 +44,27 @@ def is_one_expression(text: str) -> bool:
         if depth < 0 or (depth == 0 and token[0] == ";"):
             return False
     return depth == 0
+
+
+def nesting(text: str) -> int:
+    return max(accumulate(_DEPTH.get(token[0], 0) for token in _tokens(text)), default=0)
+
+
+def without_comments(text: str) -> str:
+    return _TOKEN.sub(lambda token: " " if token[0].startswith(("//", "/*")) else token[0], text).strip()
+
+
+def aimed_at_target(text: str, mine: Collection[str]) -> str:
+    """With TARGET before each bare attribute that is not one of `mine`, which are in lower case."""
+    text = without_comments(text)
+    tokens = _tokens(text)
+    words = ["", *(token[0].lower() for token in tokens), ""]
+    for index in reversed(range(len(tokens))):
+        previous, word, following = words[index : index + 3]
+        is_attribute = (word.isidentifier() or word[0] == "'") and word not in {*_KEYWORDS, *_SCOPES, "currenttime"}
+        if is_attribute and previous != "." and following != "(" and word.strip("'") not in mine:
+            text = f"{text[: tokens[index].start()]}TARGET.{text[tokens[index].start() :]}"
+    return text
 
 
 @lru_cache(maxsize=50_000)

@@ -9,12 +9,15 @@ import htcondor2  # type: ignore[import-untyped]  # noqa: F401 - It turns on HTC
 import numpy as np
 from numpy.typing import NDArray
 
-from anyq.matching.clauses import attributes, is_one_expression, reads, split
+from anyq.adtext import quote
+from anyq.limits import MAX_EXPRESSION_CHARS
+from anyq.matching.clauses import MAX_NESTING, attributes, is_one_expression, nesting, reads, split
 from anyq.matching.columns import Column, Columns
-from anyq.matching.messages import Clause, Compare, Match, Matched
+from anyq.matching.messages import Clause, Compare, Evaluate, Evaluated, Inspect, Inspected, Match, Matched, Value
 from anyq.nodes import Ad
 
 MAX_CACHED_VALUES = 500_000
+GIVING_UP = classad2.ClassAdException  # As the library does where operators or references go about 1,000 deep.
 
 
 @lru_cache(maxsize=50_000)
@@ -49,6 +52,35 @@ def _number(text: str, mine: Any, target: Any) -> float | None:
 def number_in(ad: Ad, expression: str) -> float | None:
     value = _number(expression, _classad(tuple(ad), tuple(ad.values())), classad2.ClassAd())
     return value if value is not None and math.isfinite(value) else None
+
+
+def inspect(question: Inspect) -> Inspected:
+    if too_deep := {name: depth for name, text in question.ad.items() if (depth := nesting(text)) > MAX_NESTING}:
+        return Inspected([], too_deep, {})
+    malformed = [name for name, text in question.ad.items() if parse(text) is None]
+    return Inspected(malformed, {}, {name: number_in(question.ad, name) for name in question.numbers})
+
+
+def evaluate(question: Evaluate) -> Evaluated:
+    ad = _classad(tuple(question.ad), tuple(question.ad.values()))
+    is_volatile = any(reads(text).volatile for text in (*question.expressions, *question.ad.values()))
+    return Evaluated([_value(_tree(text), ad) for text in question.expressions], is_volatile)
+
+
+def _value(tree: Any, ad: Any) -> Value:
+    try:
+        result = tree.eval(ad, classad2.ClassAd())
+        if isinstance(result, classad2.Value):
+            return Value(result.name.lower())
+        if isinstance(result, str):
+            value = Value(quote(result[: MAX_EXPRESSION_CHARS + 1]), result)
+        elif isinstance(result, int | float) and math.isfinite(result):
+            value = Value(str(result).lower(), result)
+        else:
+            value = Value(repr(tree.simplify(ad)))
+    except UnicodeError:
+        return Value("error")
+    return value if len(value.text) <= MAX_EXPRESSION_CHARS else Value("error")
 
 
 def compare(question: Compare) -> list[bool]:

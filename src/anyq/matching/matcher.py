@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import os
 import signal
 import sys
@@ -14,11 +15,25 @@ from msgspec import msgpack
 from anyq.core.capacity import Node, NodeTable
 from anyq.errors import InputError, UnavailableError
 from anyq.limits import MAX_EXPRESSION_CHARS
+from anyq.matching.clauses import MAX_NESTING
 from anyq.matching.columns import NodeGroup
-from anyq.matching.messages import Compare, Inspect, Inspected, Match, Matched, Question, SetNodes
+from anyq.matching.messages import (
+    Compare,
+    Evaluate,
+    Evaluated,
+    Inspect,
+    Inspected,
+    Match,
+    Matched,
+    Question,
+    SetNodes,
+    Value,
+)
 from anyq.nodes import Ad
 
 Answer = TypeVar("Answer")
+
+MAX_REMEMBERED_BYTES = 16 * 2**20
 
 
 class ExpressionTooCostly(InputError):
@@ -33,6 +48,8 @@ class Matcher:
         self._helper: asyncio.subprocess.Process | None = None
         self._table: NodeTable | None = None
         self._version = -1
+        self._evaluated: dict[bytes, list[Value]] = {}
+        self._remembered_bytes = 0
 
     async def start(self) -> asyncio.subprocess.Process:
         if self._helper is None:
@@ -61,9 +78,27 @@ class Matcher:
             if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
                 raise InputError(f"{name} is not valid UTF-8: {text!a}")
         answer, _ = await asyncio.shield(self._ask(None, Inspect(ad, numbers or []), Inspected))
+        for name, depth in answer.too_deep.items():
+            raise InputError(f"{name} has brackets nested {depth:,} deep; the limit is {MAX_NESTING}")
         for name in answer.malformed:
             raise InputError(f"{name} is not a ClassAd expression: {ad[name][:200]}")
         return answer.numbers
+
+    async def evaluate(self, ad: Ad, expressions: list[str]) -> list[Value]:
+        """Their values in the ad. The helper is asked only once, unless they may change by themselves."""
+        if not expressions:
+            return []
+        question = Evaluate(ad, expressions)
+        key = hashlib.blake2b(msgpack.encode(question), digest_size=16).digest()
+        if (values := self._evaluated.get(key)) is not None:
+            return values
+        answer, _ = await asyncio.shield(self._ask(None, question, Evaluated))
+        if self._remembered_bytes > MAX_REMEMBERED_BYTES:
+            self._evaluated, self._remembered_bytes = {}, 0
+        if not answer.is_volatile:
+            self._evaluated[key] = answer.values
+            self._remembered_bytes += sum(200 + 2 * len(each.text) for each in answer.values)
+        return answer.values
 
     async def match(self, table: NodeTable, question: Match) -> tuple[Matched, int]:
         """The answer, and the version of the table that it holds for."""
@@ -80,7 +115,9 @@ class Matcher:
                     await self.start()
                     version = await self._send_nodes(table)
                     asked = True
-                    return msgpack.decode(await self._exchange(question), type=kind), version
+                    if not (answer := await self._exchange(question)):
+                        break
+                    return msgpack.decode(answer, type=kind), version
                 except (asyncio.IncompleteReadError, ConnectionError, RuntimeError):
                     if await self.close() == -signal.SIGPROF:
                         break

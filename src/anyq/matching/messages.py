@@ -21,7 +21,25 @@ class Inspect(Struct, tag=True):
 
 class Inspected(Struct):
     malformed: list[str]
+    too_deep: dict[str, int]
     numbers: dict[str, float | None]
+
+
+class Evaluate(Struct, tag=True):
+    """Evaluate expressions in one ad, with no other."""
+
+    ad: Ad
+    expressions: list[str]
+
+
+class Value(Struct, frozen=True):
+    text: str  # As an expression.
+    plain: bool | int | float | str | None = None  # If it is one of these.
+
+
+class Evaluated(Struct):
+    values: list[Value]
+    is_volatile: bool
 
 
 class Match(Struct, tag=True):
@@ -58,4 +76,4 @@ class Compare(Struct, tag=True):
     pairs: list[tuple[int, int]]
 
 
-Question = SetNodes | Inspect | Match | Compare
+Question = SetNodes | Inspect | Evaluate | Match | Compare

@@ -7,11 +7,22 @@ import sys
 from msgspec import msgpack
 
 from anyq.matching import evaluator
-from anyq.matching.messages import Compare, Inspect, Inspected, Question, SetNodes
+from anyq.matching.messages import Compare, Evaluate, Inspect, Question, SetNodes
 
 MEMORY_LIMIT_BYTES = 4 * 2**30
 CPU_LIMIT_S = 2.0
 CPU_LIMIT_PER_NODE_S = 0.001
+
+
+def _answer(matcher: evaluator.Evaluator, question: Question) -> object:
+    if isinstance(question, SetNodes):
+        matcher.nodes.update(question.size, question.cleared, question.groups)
+        return None
+    if isinstance(question, Inspect):
+        return evaluator.inspect(question)
+    if isinstance(question, Evaluate):
+        return evaluator.evaluate(question)
+    return evaluator.compare(question) if isinstance(question, Compare) else matcher.match(question)
 
 
 def main() -> None:
@@ -23,23 +34,14 @@ def main() -> None:
     source, sink = sys.stdin.buffer, sys.stdout.buffer
     while header := source.read(4):
         question = decoder.decode(source.read(int.from_bytes(header)))
-        answer: object = None
-        if isinstance(question, SetNodes):
-            matcher.nodes.update(question.size, question.cleared, question.groups)
-        else:
+        if not isinstance(question, SetNodes):
             # The kernel ends us when the time is up, even while the library holds the GIL.
             signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S + CPU_LIMIT_PER_NODE_S * matcher.nodes.size)
-            if isinstance(question, Inspect):
-                malformed = [name for name, text in question.ad.items() if evaluator.parse(text) is None]
-                answer = Inspected(
-                    malformed, {name: evaluator.number_in(question.ad, name) for name in question.numbers}
-                )
-            elif isinstance(question, Compare):
-                answer = evaluator.compare(question)
-            else:
-                answer = matcher.match(question)
-            signal.setitimer(signal.ITIMER_PROF, 0)
-        body = msgpack.encode(answer)
+        try:
+            body = msgpack.encode(_answer(matcher, question))
+        except evaluator.GIVING_UP:
+            body = b""
+        signal.setitimer(signal.ITIMER_PROF, 0)
         sink.write(len(body).to_bytes(4) + body)
         sink.flush()
 

@@ -24,7 +24,7 @@ _COUNTED = (*RESOURCES, "direct_cpus", "recent_cpus", "waiting_tasks")
 
 
 def shares(state: State, config: Config, owner: str) -> list[Json]:
-    """Each group, followed by its users and then its subgroups; then the users and queues that have limits."""
+    """Each group, followed by its users and then its subgroups; then limited users and queues, and routes."""
     books, now = state.books, time.time()
     fit.overview(state)
     waiting, direct = defaultdict[Account, int](int), defaultdict[Account, int](int)
@@ -52,6 +52,7 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
             "group": group,
             "user": user,
             "queue": account.name if kind == "queue" else None,
+            "route": account.name if kind == "route" else None,
             "weight": account.terms.weight if group is not None else None,
             "priority": account.terms.priority if group is not None else None,
             **{f"allocation_{name}": account.allocation.get(n) for n, name in enumerate(RESOURCES[:3])},
@@ -61,6 +62,8 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
             "direct_cpus": direct[account],
             "recent_cpus": round(books.cores(account.mean), 3),
             "waiting_tasks": waiting[account],
+            "idle_jobs": account.idle if kind == "route" else None,
+            "limit_idle_jobs": books.terms.routes[account.name].max_idle if kind == "route" else None,
             **{f"limit_{name}": account.terms.limits.get(name) if kind != "member" else None for name in RESOURCES},
             "limit_time_s": (own := limits.get((kind, account.name))) and own.time and float(own.time),
         }
@@ -77,6 +80,9 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
         meter = books.meters.get((kind, name))
         row = view(meter or Account(kind, name, terms), kind, None, name if kind == "user" else None)
         rows.append(row if meter or terms.limits else row | dict.fromkeys(_COUNTED))  # Nothing counts for a time limit.
+    for name in [each for each in books.terms.routes if config.routes[each].refuse is None]:
+        meter = books.meters.get(("route", name)) or Account("route", name, books.terms.routes[name])
+        rows.append(view(meter, "route", None, None))
     return rows
 
 

@@ -35,6 +35,9 @@ def restraint(state: State, shape: Shape, pool: Pool) -> str | None:
             return f"it needs {needs}, and the limit of {account.kind} {account.name} is {most}"
         using = f"is using {has}, and its limit is" if limit else "has a limit of"
         return f"{account.kind} {account.name} {using} {most}"
+    if pool.terms.forwards and payer.route and not books.idle_room(payer):
+        idle, cap = counted(payer.route.idle, "job"), books.terms.routes[payer.route.name].max_idle
+        return f"route {payer.route.name} has {idle} idle in batch pools, and its limit is {cap}"
     horizon_s = min(each for each in books.horizons if not books.lendable(payer, shape.load, each + 1e-3))
     eviction_s = books.terms.preemption.min_run_s + books.terms.preemption.grace_s
     other_way = ", or with --preemptible" if not pool.terms.forwards and eviction_s <= horizon_s else ""

@@ -15,7 +15,7 @@ from anyq.core.model import Attempt, End, Job, Outcome, digest_of
 from anyq.core.state import Outbox, Shape, State, Verdict
 from anyq.errors import InputError
 from anyq.nodes import NodeClass
-from anyq.policy import guarantees, terms
+from anyq.policy import charging, guarantees, routing, terms
 from anyq.policy.assessor import Assessor
 from anyq.simulation.agent import Agent
 from anyq.simulation.clock import START, Clock
@@ -42,7 +42,8 @@ class Simulation:
         self.past_jobs: dict[int, PastJob] = {}  # Of the jobs that have not ended.
         self._translator, self._assessor = Translator(scenario), Assessor(scenario.config)
         self._terms = terms.site_terms(scenario.config)
-        self._has_ads = bool(scenario.config.expressions()) or any(
+        self._has_routes = bool(scenario.config.routes or scenario.config.habits)
+        self._has_ads = bool(self._has_routes or scenario.config.expressions()) or any(
             map(self._terms.rules.overrides, ("rank", "may_drain"))
         )
         self._loop = asyncio.Runner()
@@ -135,15 +136,20 @@ class Simulation:
             self.tally.never_ran[shape] += 1
             return
         shape = state.shape(shape.key, shape.demand)
-        job = Job(
-            id=0, serial=0, name="", parts=[(1, shape.key)], submitted_at=now, priority=past.priority, nice=past.nice
-        )
+        job = Job(id=0, serial=0, name="", parts=[(1, shape.key)], submitted_at=now, priority=past.priority)
+        job.nice = shape.demand.nice
         control.submit(state, job, {}, now)
         self.past_jobs[job.id], self._is_awake = past, True
 
     def _shape(self, past: PastJob) -> Shape | str:
+        config, demand = self.scenario.config, self._translator.demand(past)
         try:
-            demand = self._translator.demand(past)
+            if self._has_routes:
+                demand = self._loop.run(routing.routed(config, self._assessor.matcher, demand)).demand
+        except InputError:
+            return "were refused by a route"
+        try:
+            demand = charging.charged(config, demand, demand.group)
         except InputError:
             return "asked for more than a limit allows"
         shape = self.state.shape(digest_of(demand.text()), demand)

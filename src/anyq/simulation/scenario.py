@@ -139,9 +139,10 @@ class Translator:
         self.widest = max((kind.capacity["cpus"] for kind in classes), default=0)
         self.has_memory = all("memory_mib" in kind.capacity for kind in classes)
         self.queues = {kind.queue for kind in classes} | self.config.queues.keys()
+        self.queues |= {habit.partition for habit in self.config.habits}
 
     def demand(self, job: PastJob) -> Demand:
-        """Raises InputError if the server would refuse the job."""
+        """As it is submitted, in the group that the server would choose."""
         config, request = self.config, Request(cpus=job.cpus)
         if job.time_s:
             request["time_s"] = job.time_s
@@ -163,4 +164,4 @@ class Translator:
         )
         named = next((each for each in (job.group, job.group.removeprefix("group_")) if each in config.groups), None)
         group = named or charging.group_of_account(config, job.group) or charging.home_group(config, job.user)
-        return charging.charged(config, demand, group)
+        return replace(demand, group=group)

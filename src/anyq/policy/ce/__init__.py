@@ -1,0 +1,1 @@
+"""HTCondor-CE's job routes, converted for `anyq init`."""
