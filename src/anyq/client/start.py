@@ -15,7 +15,6 @@ from anyq.errors import AnyqError, InputError, UnavailableError
 from anyq.paths import Paths
 
 START_TIMEOUT_S = 90
-MAX_LOG_BYTES = 20 * 2**20
 
 
 def start_server(paths: Paths, take_over: bool = False) -> Connection:
@@ -40,8 +39,6 @@ def start_server(paths: Paths, take_over: bool = False) -> Connection:
 
 
 def _spawn(paths: Paths, take_over: bool) -> BufferedReader:
-    if os.path.exists(paths.log) and os.path.getsize(paths.log) > MAX_LOG_BYTES:
-        os.replace(paths.log, paths.log + ".old")
     command = [sys.executable, "-P", "-m", "anyq.server.detached", *["--take-over"] * take_over]
     ours, theirs = os.pipe()
     with open(paths.log, "ab") as log, open(theirs, "wb") as verdict:

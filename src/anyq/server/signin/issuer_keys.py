@@ -40,12 +40,12 @@ class _KeySet(msgspec.Struct):
 
 class IssuerKeys:
     def __init__(self, config: IssuerConfig, before: "IssuerKeys | None") -> None:
-        """The keys from `before` a reload serve until they have been fetched again."""
+        """The keys from `before` a reload serve if they cannot be fetched again."""
         self._config = config
         self._keys: dict[str, Key] = {}
         self._fetched_at = self._tried_at = -math.inf
         self._refreshing: asyncio.Task[None] | None = None
-        self._is_due = not config.keys_file
+        self._is_due, self._is_failing = not config.keys_file, False
         try:
             if config.keys_file:
                 self._keys, self._fetched_at = _parse(Path(config.keys_file).read_bytes()), time.monotonic()
@@ -64,7 +64,8 @@ class IssuerKeys:
         is_wanted = self._is_due or key_id not in self._keys or now - self._fetched_at > REFRESH_S
         if is_wanted and now - self._tried_at >= RETRY_S:
             self._tried_at, self._refreshing = now, asyncio.create_task(self._refresh())
-        if key_id not in self._keys and self._refreshing is not None:
+        # A key that is due may have been withdrawn, so wait for the answer, unless the issuer is known to be down.
+        if is_wanted and self._refreshing is not None and not (self._is_failing and key_id in self._keys):
             await asyncio.shield(self._refreshing)
         if not self._keys:
             raise SignInError(f"the server cannot get the keys of {self._config.url} just now; its log says why")
@@ -77,8 +78,10 @@ class IssuerKeys:
             async with asyncio.timeout(FETCH_TIMEOUT_S):
                 file = self._config.keys_file
                 content = await (asyncio.to_thread(Path(file).read_bytes) if file else self._discover())
-            self._keys, self._fetched_at, self._is_due = _parse(content), time.monotonic(), False
+            self._keys, self._fetched_at = _parse(content), time.monotonic()
+            self._is_due = self._is_failing = False
         except (OSError, ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
+            self._is_failing = True
             log.warning("cannot get the keys of %s: %s", self._config.url, str(error) or type(error).__name__)
 
     async def _discover(self) -> bytes:

@@ -14,7 +14,7 @@ from anyq.server import unix_accounts
 from anyq.server.signin.bearer import Bearer
 from anyq.server.signin.person import Person, Scope
 from anyq.server.signin.tokens import Grant, Tokens
-from anyq.server.web import AnyRequest, Reply, body, reply
+from anyq.server.web import AnyRequest, Reply, body, note, reply
 from anyq.units import show_seconds
 
 MAX_NAME_CHARS = 100
@@ -65,10 +65,6 @@ class TokenRoutes:
         if self.config is None:
             raise InputError("this is a personal server, which refuses everyone else, so it has no sign-in tokens")
         return self.config
-
-
-def note(request: AnyRequest, **detail: object) -> None:
-    request.scope["anyq.audit"] = detail  # type: ignore[typeddict-unknown-key]
 
 
 async def _grant(wish: Wish, caller: Person, config: TokensConfig) -> Grant:
