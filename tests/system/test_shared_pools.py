@@ -101,9 +101,9 @@ def test_a_user_whom_the_rule_does_not_cover_is_told(make_service, slurm):
 
 
 def test_a_pilots_secret_gets_nothing_of_another_users(make_service, slurm):
-    site = make_service(pilot_pool("slurm", max_pilots=1, pilot_idle=60), slurm).start()
-    site.ana.until_running(first := site.ana.sh(GATED))
-    other = site.bo.sh("id -u > ran")
+    site = make_service(pilot_pool("slurm"), slurm).start()
+    site.ana("lease", "create", "--cpus", 4, "--time", "10m")
+    (first,) = site.ana.finish(site.ana.sh("true", "--lease", 1))["attempts"]
     (order,) = Path(f"~{ANA}/.anyq/{site.instance}/slurm/orders").expanduser().iterdir()
     credentials = json.loads(order.read_text())["pilot"]["credentials"]
     addresses = json.loads((order.parents[1] / "server/addresses").read_text())
@@ -119,10 +119,7 @@ def test_a_pilots_secret_gets_nothing_of_another_users(make_service, slurm):
     assert answer(f"pilot:slurm:{number + 1}", f"x#{number + 1}") == answer("client", "x") == "its secret is wrong"
     assert answer(credentials["who"], f"x#{number + 1}") == "its pilot is over"
     assert answer(credentials["who"], f"x#{number}") == "its pilot has all its nodes already"
-    site.ana("run", "--", "true")  # The pilot has room, and only its own user gets that.
-    assert site.bo.json("show", other)["attempts"] == []
-    site.ana.write("go", "")
-    site.ana.finish(first)
+    assert site.bo.finish(site.bo.sh("true"))["attempts"][0]["native_id"] != first["native_id"]
 
 
 def test_an_agent_that_root_has_not_started_serves_only_its_own_user(make_service):

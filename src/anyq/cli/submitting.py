@@ -64,6 +64,8 @@ def hand_in(client: Client, spec: JobSpec) -> dict[str, Any]:
         from anyq.client import carried
 
         say(*carried.send(client, kind))
+        if kind == "token":  # It would hide the copy that is refreshed, and be stored with the job.
+            spec.get("environment", {}).pop("BEARER_TOKEN", None)
     return client.submit(spec)
 
 

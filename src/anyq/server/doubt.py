@@ -37,7 +37,7 @@ def believable(ends: Iterable[End], attempts: dict[int, Attempt], now: float) ->
 
 def temper(news: lanes.Report | lanes.Holdings, attempts: dict[int, Attempt], now: float) -> None:
     """The core ignores what an agent says of other agents' attempts."""
-    news.ended, news.finishing = believable(news.ended, attempts, now), []
+    news.ended, news.finishing, news.host_busy = believable(news.ended, attempts, now), [], None
     starts = news.started if isinstance(news, lanes.Report) else news.running
     starts[:] = [(n, moment(at, attempts[n].assigned_at, now) if n in attempts else now) for n, at in starts]
     if isinstance(news, lanes.Report):

@@ -1,0 +1,173 @@
+"""Who may call what on a shared server."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+import anyq.server
+from tests.system.service import ANA, BO, FARM
+from tests.system.user import GATED, LOCAL, batch_pool
+from tests.testbed import wait_until
+
+SOURCE = "".join(path.read_text() for path in Path(anyq.server.__file__).parent.rglob("*.py"))
+ROUTES = {
+    f"{method.upper()} {re.sub(r':[a-z]+', '', path)}" for method, path in re.findall(r'@(\w+)\("(/[^"]*)"', SOURCE)
+}
+FOR_EVERYONE = {
+    "POST /jobs",
+    "POST /plans",
+    "POST /leases",
+    "POST /tokens",
+    "DELETE /tokens/{token}",
+    "PUT /credentials/{kind}",
+}
+FOR_EVERYONE |= {f"GET /{name}" for name in ("pools", "nodes", "shares", "usage", "guarantees", "drains", "server")}
+FOR_EVERYONE |= {
+    f"GET /{name}" for name in ("jobs", "leases", "history", "tokens", "credentials")
+}  # Each sees their own.
+GROUPS = f'[groups.a]\nusers = ["{ANA}"]\n[groups.a.x]\n[groups.b]\nusers = ["@{BO}"]\n'
+
+
+def calls(routes):
+    for route in sorted(routes):
+        method, path = route.split()
+        for verb in ("cancel", "hold", "release", "retry") if "{verb}" in path else [""]:
+            target = path.format(job=1, verb=verb, pool="farm", backup=1, lease=1)
+            yield method, f"{target}?task=0&attempt=1&stream=stdout", {"priority": 1}
+
+
+@pytest.fixture
+def site(make_service):
+    return make_service(FARM + GROUPS).start()
+
+
+def test_no_route_lets_a_user_at_anothers_job_or_at_the_server(site):
+    job = site.ana.submit("--key", "k", "--", "true")
+    assert len(ROUTES) > 30 and FOR_EVERYONE < ROUTES
+    for call in calls(ROUTES - FOR_EVERYONE - {"DELETE /leases/{lease}"}):
+        assert site.bo.call(*call)[0] == 403, call
+    assert site.bo.json("jobs", "--all-users") == []
+    assert "job 1 is not yours" in site.bo("submit", "--after", job, "--", "true", status=1).stderr
+    assert site.bo.submit("--key", "k", "--", "true") != job
+    view = site.ana.json("show", job)
+    assert (view["owner"], view["state"], view["priority"]) == (ANA, "queued", 0)
+    refusals = [each for each in site.audit() if each["status"] == 403]
+    assert {each["user"] for each in refusals} == {BO} and len(refusals) > len(ROUTES - FOR_EVERYONE)
+
+
+@pytest.mark.parametrize("role", ["manager", "administrator"])
+def test_an_overseer_can_stop_a_job_but_neither_read_its_output_nor_change_what_it_runs(make_service, role):
+    groups = GROUPS.replace(
+        "[groups.a.x]", f'managers = ["{BO}"]\n[groups.a.x]' if role == "manager" else "[groups.a.x]"
+    )
+    site = make_service(
+        FARM + groups + "[groups.c]\n", settings=f'administrators = ["{BO}"]' * (role != "manager")
+    ).start()
+    inside, outside = (
+        site.ana.submit("--group", group, "--", "true", env={"SECRET": "s3cret"}) for group in ("a.x", "c")
+    )
+    assert [job["id"] for job in site.bo.json("jobs", "--all-users")] == [inside, outside][
+        : 1 if role == "manager" else 2
+    ]
+    site.bo("edit", inside, "--priority", 5, "--cpus", 2)
+    assert "s3cret" not in json.dumps(view := site.bo.json("show", inside))
+    assert (view["owner"], view["group"], view["priority"]) == (ANA, "a.x", 5)
+    assert "only its owner may edit the container" in site.bo("edit", inside, "--container", "x", status=1).stderr
+    assert "only its owner" in site.bo("logs", inside, status=1).stderr
+    assert site.bo.call("GET", f"/jobs/{inside}/output?task=0&attempt=1&stream=stdout")[0] == 403
+    site.bo("cancel", inside)
+    site.bo("cancel", outside, status=int(role == "manager"))
+    site.bo("server", "reload", status=int(role == "manager"))
+    done = [
+        (each["user"], each["request"].partition("?")[0], each.get("job"))
+        for each in site.audit()
+        if each["status"] < 400
+    ]
+    assert (ANA, "POST /jobs", inside) in done and (BO, f"POST /jobs/{inside}/actions/cancel", None) in done
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--group", "b"], f"{ANA} is not in group b"),
+        (["--account", "GROUP_B"], "is that of group b"),
+        *(
+            (["--set", f'{name}="{BO}"'], "cannot be set")
+            for name in ("Owner", "AcctGroup", "anyqorganisation", "x509UserProxyVOName")
+        ),
+    ],
+)
+def test_nobody_can_charge_or_pose_as_another(site, options, words):
+    job = site.ana.submit("--", "true")
+    for command in (["submit", *options, "--", "true"], ["plan", *options, "--", "true"], ["edit", job, *options]):
+        assert words in site.ana(*command, status=None).stderr
+    assert [each["id"] for each in site.ana.json("jobs")] == [job]
+    assert site.bo.json("plan", "--", "true")["group"] == "b"  # By his Unix group.
+
+
+def test_leases_and_history_are_their_owners(make_service, slurm):
+    site = make_service(batch_pool("slurm"), slurm).start()
+    lease = int(site.ana("lease", "create", "--cpus", 2, "--time", "5m").stdout)
+    assert site.ana("run", "--lease", lease, "--", "id", "-un").stdout == f"{ANA}\n"
+    assert (site.bo.json("lease", "list"), site.bo.call("GET", "/history")[1]["tasks"]) == ([], [])
+    assert len(site.ana.call("GET", "/history")[1]["tasks"]) == 1
+    for command in (["lease", "release", lease], ["submit", "--lease", lease, "--", "true"]):
+        assert f"lease {lease} is not yours" in site.bo(*command, status=1).stderr
+    site.root("lease", "release", lease)
+
+
+def test_nothing_runs_as_root_or_as_the_server(site, make_user):
+    for person in (site.root, site.server):
+        assert "cannot own jobs here" in person("submit", "--", "true", status=1).stderr
+    assert "does not run as root" in make_user("[server]\nshared = true\n" + LOCAL)("jobs", status=2).stderr
+    site.server("server", "stop")
+    site.server.configure(LOCAL)
+    assert "has many users' jobs" in site.server("server", "start", status=2).stderr
+
+
+def test_a_personal_server_refuses_everyone_else_even_if_they_reach_its_socket(site):
+    site.ana.configure(LOCAL)
+    del site.ana.env["ANYQ_SERVER"]
+    site.ana("run", "--", "true")
+    (state := site.ana.home / "state").chmod(0o755), (state / "server.sock").chmod(0o777)
+    for person in (site.bo, site.root):
+        person.env["ANYQ_SERVER"] = str(state / "server.sock")
+        assert "personal server" in person("jobs", status=1).stderr
+    assert {site.root.call(*call)[0] for call in calls(ROUTES - FOR_EVERYONE)} == {403}
+
+
+def test_a_reload_stops_no_work_and_check_runs_as_the_administrator(make_service):
+    site = make_service(settings=f'administrators = ["{ANA}"]').start()
+    site.add_agent()
+    site.bo.until_running(job := site.bo.sh(GATED))
+    site.configure(FARM + GROUPS)
+    os.kill(site.server.server()["pid"], signal.SIGHUP)
+    wait_until(lambda: site.ana.json("plan", "--", "true")["group"] == "a")
+    assert "ran on" in site.ana("check").stdout and "it answers" in site.root("check").stdout
+    site.bo.write("go", "")
+    assert len(site.bo.finish(job)["attempts"]) == 1
+
+
+def ask(path, request):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(path))
+        with contextlib.suppress(BrokenPipeError):
+            connection.sendall(request)
+        return int(connection.makefile("rb").readline().split()[1])
+
+
+def test_past_a_limit_a_request_is_refused_and_others_are_still_served(make_service):
+    site = make_service(settings="requests_per_second = 5").start()
+    assert ask(site.socket, b"POST /jobs HTTP/1.1\r\nContent-Length: 999999999999\r\n\r\n") == 413
+    assert ask(site.socket, b"GET /jobs HTTP/1.1\r\nX: " + b"x" * 2**20) == 400
+    assert "10,000,000" in site.ana("submit", "--array", "1-99999999", "--", "true", status=2).stderr
+    statuses = [ask(site.socket, b"GET /drains HTTP/1.1\r\n\r\n") for _ in range(400)]
+    assert statuses[:40] == [200] * 40 and 429 in statuses
+    assert site.ana.call("GET", "/drains") == (200, [])
+    site.root("jobs")  # The command waits its turn.
