@@ -6,16 +6,18 @@ import sys
 from pathlib import Path
 
 import anyq
-from benchmarks import clusters, dispatch, draining, local, simulation
+from benchmarks import clusters, dispatch, draining, isolation, local, simulation
 from benchmarks.harness import TRACES
 
 SUITES = {
     suite.__name__: suite for suite in (local.tasks, local.array, local.submit, dispatch.dispatch, dispatch.delay)
 }
+SUITES["scavenger"] = isolation.scavenger
 if TRACES.is_dir():
     SUITES |= {suite.__name__: suite for suite in (simulation.traces, simulation.simulate, draining.draining)}
 if os.geteuid() == 0:  # The test bed needs root.
     SUITES |= {suite.__name__: suite for suite in (clusters.pilots, clusters.round_trip, clusters.staging)}
+    SUITES["switching"] = isolation.switching
 
 
 def main():

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import select
 import socket
 import subprocess
@@ -12,6 +13,8 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
+
+from anyq.agent import cgroups
 
 PATIENCE_S = 20
 OLDEST_PYTHON = "/opt/testbed/python3.9/bin/python"
@@ -24,7 +27,8 @@ WAITS = f"{READY}; {UNTIL_RELEASED}"
 
 
 class Rig:
-    def __init__(self, folder: Path, bundle: str):
+    def __init__(self, folder: Path, bundle: str, terms=None):
+        self.terms, self.host_busy = terms, None
         self.folder, self.bundle, self.instance = folder, bundle, os.urandom(6).hex()
         self.listener = socket.socket(socket.AF_UNIX)
         with contextlib.chdir(folder):  # The whole path may be too long for a socket.
@@ -54,19 +58,22 @@ class Rig:
         self.link.close()
         self._accept()
 
+    def spawner_of(self, attempt):
+        members = self.processes(attempt)
+        return min(members, key=lambda each: (each.create_time(), each.pid)).parent()
+
     def kill_spawner_of(self, attempt):
-        (spawner,) = {each.ppid() for each in self.processes(attempt)} & {each.pid for each in self._own("RIG")}
-        process = psutil.Process(spawner)
+        process = self.spawner_of(attempt)
         process.kill()
         self.until(lambda: state(process) in (None, psutil.STATUS_ZOMBIE))
 
     def send(self, **orders):
         self.link.sendall(json.dumps({"epoch": 1, "received": 0, "confirmed": 0, **orders}).encode() + b"\n")
 
-    def assign(self, attempts, script, shape="small", slots=1, gpus=0, exclusive=False, command=None, **recipe):
+    def assign(self, attempts, script, /, shape="small", slots=1, gpus=0, exclusive=False, command=None, **recipe):
         command = {"argv": ["/bin/sh", "-c", _literal(script)], "cwd": str(self.folder), **(command or {})}
         environment = {"PATH": os.defpath, "RIG_TASK": self.instance, **recipe.pop("environment", {})}
-        recipe |= {"job": 1, "alias": 1, "logs": "", "command": command, "environment": environment}
+        recipe = {"logs": "", **recipe, "job": 1, "alias": 1, "command": command, "environment": environment}
         tasks = [[each, each, each, 0, None] for each in attempts]
         opened = {shape: [slots, gpus, exclusive]} if slots else {}
         self.send(recipes={"key": recipe}, assign=[[shape, "key", tasks]], open=opened)
@@ -120,13 +127,24 @@ class Rig:
         states = {state(each) for each in self.processes(attempt)}
         return psutil.STATUS_STOPPED in states and states <= {psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP}
 
+    def cgroups_of(self, attempt):
+        """The folders that the agent has made for it, by controller."""
+        lines = Path(f"/proc/{self.processes(attempt)[0].pid}/cgroup").read_text()
+        name = re.search(r"anyq-\w+/\w+", lines)[0]
+        return {each: Path(home, name) for each, (home, _) in cgroups.own_folders().items()}
+
     def close(self):
         self.kill_agent()
         self.listener.close()
+        tree = cgroups.Tree(str(self.folder / "agent"), cgroups.own_folders())
+        for cell in {each.name for path in tree.places for each in Path(path).iterdir() if each.is_dir()}:
+            tree.child(cell).kill()
         while left := self._own("RIG") + self._own("RIG_TASK"):
             for each in left:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     each.kill()
+        self.until(lambda: not tree.members())
+        tree.leave()
 
     def _own(self, variable, value=None):
         found = []
@@ -142,7 +160,7 @@ class Rig:
         self.hello = self._receive()
         self.holdings = self.hello["holdings"]
         self.ends |= {end[0]: end for end in self.holdings["ended"]}
-        self.send(gpus=["0"], grace_s=None)
+        self.send(gpus=["0"], grace_s=None, **({"terms": self.terms} if self.terms else {}))
 
     def _receive(self):
         while b"\n" not in self.incoming:
@@ -154,6 +172,7 @@ class Rig:
 
     def _take(self, report):
         self.reports.append(report)
+        self.host_busy = report["host_busy"]
         self.started |= {attempt for attempt, _ in report["started"]}
         self.ends |= {end[0]: end for end in report["ended"]}
         self.closed.update(report["closed"])

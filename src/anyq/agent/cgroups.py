@@ -87,12 +87,14 @@ class Cgroup:
         self._set("pids", {"pids.max": count}, {"pids.max": count})
 
     def freeze(self, sparing: int) -> None:
-        """The process that is spared leaves for good."""
-        if "freezer" in self.folders:
-            with contextlib.suppress(OSError):  # The task has been stopped by signals too.
-                if sparing in self.members():
-                    _write(f"{os.path.dirname(self.folders['freezer'][0])}{_ASIDE}/cgroup.procs", sparing)
-                self._set("freezer", {"freezer.state": "FROZEN"}, {"cgroup.freeze": 1})
+        with contextlib.suppress(OSError):  # The task has been stopped by signals too.
+            self.release(sparing, "freezer")
+            self._set("freezer", {"freezer.state": "FROZEN"}, {"cgroup.freeze": 1})
+
+    def release(self, pid: int, controller: str) -> None:
+        """Take a spawner that will start nothing more out of this controller's reach."""
+        if controller in self.folders and pid in self.members():
+            _write(f"{os.path.dirname(self.folders[controller][0])}{_ASIDE}/cgroup.procs", pid)
 
     def thaw(self) -> None:
         with contextlib.suppress(OSError):
@@ -177,11 +179,15 @@ class Tree(Cgroup):
                 if not os.access(f"{home}/cgroup.procs", os.W_OK):
                     continue
                 self._claim(path)
-                if version == 2 or "freezer" in controllers:
+                if version == 2 or "freezer" in controllers or "cpu" in controllers:
                     self._claim(path + _ASIDE)
                     self._asides.append(path + _ASIDE)
+                    Cgroup(dict.fromkeys(controllers, (path + _ASIDE, version))).inherit_cores()
                 sweep(home)
                 if version == 2:
+                    if _read(f"{path}/cgroup.type").strip() != "domain":  # It would take no process.
+                        _remove(path)
+                        continue
                     handed = self._hand_down(home, path, [each for each in controllers if each in _DELEGATED])
                     controllers = [each for each in controllers if each in _BUILT_IN or each in handed]
                 found = dict.fromkeys(controllers, (path, version))
@@ -221,6 +227,8 @@ class Tree(Cgroup):
                 if _read(f"{home}/cgroup.procs").split() == [str(os.getpid())]:
                     _write(f"{path}{_ASIDE}/cgroup.procs", 0)
                     self._vacated = (home, controllers)
+                elif os.path.exists(f"{home}/cgroup.type"):  # Only the root, which has none, is exempt.
+                    return []
                 _write(f"{home}/cgroup.subtree_control", enabling)
                 _write(f"{path}/cgroup.subtree_control", enabling)
         except OSError:

@@ -88,7 +88,7 @@ class Preemption:
         listed = set(processes.ids())
         members, earlier = child.members(), self._found_at_rest
         states = {each.pid: processes.thread_states(each.pid) for each in members}
-        if any(each.group == child.pid for each in members):
+        if not child.container and any(each.group == child.pid for each in members):
             with contextlib.suppress(OSError):  # Unlike a scan, this also reaches a child that is being forked.
                 os.killpg(child.pid, signal.SIGSTOP)
         processes.send([each for each in members if not states[each.pid] <= _AT_REST], signal.SIGSTOP)

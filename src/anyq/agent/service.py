@@ -89,11 +89,11 @@ class Service:
 
     def _patrol(self, now: float) -> None:
         self.patrol_at, cause = now + PATROL_EVERY_S / 2, self.slots.host_busy
-        self.slots.patrol()
         if self.scavenger:
             self.scavenger.look(now)
         else:
             self.slots.give_way(None)
+        self.slots.patrol()
         if self.slots.host_busy != cause:
             self.must_say_so = True
             self.post.tell("the host is calm again" if cause else f"giving way to the host: {self.slots.host_busy}")

@@ -135,12 +135,14 @@ class Slots:
             self.yielded.clear()
 
     def patrol(self) -> None:
-        """Relieve the spawners that their users have got at."""
+        """See that spawners can obey, and relieve those that their users have got at."""
         for spawner, begun in list(self.busy.items()):
             if spawner.is_deposed and not spawner.is_alive():  # A child that has not got to its exec holds the pipe.
                 self._bury(spawner)
             elif spawner.is_exposed and spawner.is_failing(begun):
                 spawner.depose()
+            elif spawner.confinement.is_scavenging and spawner.control.has_signalled:
+                spawner.hasten()
         self.confiner.clear_up()
 
     def needs_patrol(self) -> bool:

@@ -39,7 +39,7 @@ class Spawner:
         self.deferred: list[tuple[str, Targets]] = []  # Orders that wait until it is known how far the stint has got.
         self.tasks_left = 0
         self.is_exposed = bool(confinement.user)  # To a user's signals.
-        self.is_deposed = False
+        self.is_deposed = self._is_hastened = False
         self._born_at = time.monotonic()
 
     @classmethod
@@ -121,6 +121,17 @@ class Spawner:
             return True
         overrun_s = time.time() - begun.started_at - self.control.paused_s() - begun.time_s if begun.time_s else 0
         return self.control.is_disobeyed() or (overrun_s > supervisor.GRACE_S + PATIENCE_S and bool(self.task_pids()))
+
+    def hasten(self) -> None:
+        """A scavenger's orders come when the host is busy, which is when its idle priority would starve it."""
+        if self.writer and not self._is_hastened and self.task_pids():  # Or its task would be born privileged.
+            self._is_hastened = True
+            with contextlib.suppress(OSError):
+                if self.cell:
+                    self.cell.release(self.writer[0], "cpu")
+                if self.is_alive():
+                    os.sched_setscheduler(self.writer[0], os.SCHED_OTHER, os.sched_param(0))
+                    os.setpriority(os.PRIO_PROCESS, self.writer[0], 0)
 
     def depose(self) -> None:
         """Its task then passes to a guardian, which is out of the user's reach."""
