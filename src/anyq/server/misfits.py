@@ -62,7 +62,8 @@ def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str
 def _pool_obstacle(shape: Shape, pool: Pool, obstacle: Obstacle) -> str:
     demand = shape.demand
     if obstacle.what == "pool":
-        return f"the job asks for pool {' or '.join(demand.pools)}"
+        asker = f"the job, or its route {demand.route}," if demand.route else "the job"
+        return f"{asker} asks for pool {' or '.join(demand.pools)}"
     if obstacle.what == "lease":
         return f"the job asks for lease {demand.lease}, which is over or in another pool"
     if obstacle.what == "system":
