@@ -130,6 +130,7 @@ class Agent:
         self.kept_since: float | None = None  # That a drained slot has been passing from one wide task to the next.
         self.pilot: Attempt | None = None
         self.is_draining = False
+        self.yields_to: Account | None = None  # For whose work its pilot is being emptied.
         self.idle_since: float | None = None
         self.lag_s = 0.0  # From its report to our answer.
 
@@ -178,6 +179,9 @@ class Pool:
         self.pilots: dict[int, Job] = {}  # Leases too.
         self.piloted: set[str] = set()  # Shapes that wait for its pilots, rather than being forwarded.
         self.surplus_since: dict[int, float] = {}
+        self.promised_rows = 0  # Those on which pilots are yielding, as bits...
+        self.promised_to: set[Account] = set()  # ...and to whom.
+        self.room_made_at: dict[Account, float] = {}  # For whom a pilot has left, until a job of theirs starts.
         self.direct: dict[tuple[str, str], Claim] = {}  # By group and user: what runs there without anyq.
         self.direct_at = 0.0
 
@@ -329,6 +333,7 @@ class State(Struct):
     fed: dict[Lane, None] = {}  # The lanes that may have a surplus.
     settling_until: float = 0.0  # Until then, Rank waits for pools that have not described themselves.
     provision_at: float = 0.0
+    yielding_at: float = 0.0
     hosts: dict[tuple[str, str], Record] = {}  # By public pool name and host.
     records_of: dict[int, dict[int, Record]] = {}  # By job, those that know of it.
     suspects: dict[tuple[str, str], Record] = {}  # Those of them that are barred.
