@@ -16,8 +16,8 @@ class Express(Rules):
     def is_express(self, job: Demand) -> bool:
         return job.owner in self.users and job.request.get("time_s", math.inf) <= self.max_s
 
-    def delay_s(self, job: Demand, past: Sequence[float], width: float) -> float:
-        return -7 * 86400 if self.is_express(job) else super().delay_s(job, past, width)
+    def delay_s(self, job: Demand, past: Sequence[float], width: float, scale: float) -> float:
+        return -7 * 86400 if self.is_express(job) else super().delay_s(job, past, width, scale)
 
     def may_evict(self, waiting: Demand, running: Demand) -> bool:
         return self.is_express(waiting) and running.preemptible and not self.is_express(running)

@@ -61,7 +61,7 @@ class Service:
         self.root("token", invitation := by.work / "agent.pyz")
         shutil.chown(invitation, by.account)
         process = by.start(
-            "agent", invitation, "--folder", by.root / "agent", "--cpus", 4, *options, stderr=subprocess.DEVNULL
+            "agent", invitation, "--folder", by.home / "agent", "--cpus", 4, *options, stderr=subprocess.DEVNULL
         )
         self.stack.enter_context(process)
         self.stack.callback(_end, process)

@@ -137,7 +137,7 @@ def test_files_go_to_and_from_a_remote_pool_as_their_owner(make_service, slurm, 
     there.chmod(0o1777)
     way = {
         "ssh": "cluster",
-        "ssh_options": ["-F", sshd.env["TESTBED_SSH_CONFIG"], "-i", str(key), "-oControlPersist=5"],
+        "ssh_options": ["-F", sshd.env["TESTBED_SSH_CONFIG"], "-i", str(key)],
     }
     exports = slurm.env | {"ANYQ_HOME": site.server.env["ANYQ_HOME"]}
     way |= {"setup": [f"export {name}={shlex.quote(value)}" for name, value in exports.items()], "deputy": DEPUTY}

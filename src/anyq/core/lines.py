@@ -17,6 +17,7 @@ from anyq.core.accounts import PLENTY, TASKS, Account
 from anyq.core.model import Job
 from anyq.core.state import Arena, Line, Shape, State, Turn
 
+# These are for a site of long tasks, and shrink with `State.time_scale`.
 SHARE_WORTH_S = 12 * 3600  # Having had all of a group's usage delays a user's jobs by this much.
 EXCESS_WORTH_S = 2 * 86400  # And likewise holding that much more than the other waiting users, with a backlog.
 HOGS_SHARE = 0.5
@@ -84,7 +85,8 @@ def _precedence(job: Job, shape: Shape) -> tuple[bool, float, int]:
 
 def turn_of(state: State, job: Job, shape: Shape) -> Turn:
     width = shape.load[0] / max(shape.reach.cpus, shape.load[0])
-    due_at = job.submitted_at + state.books.terms.rules.delay_s(shape.demand, forecast.loose_past(state, shape), width)
+    past, rules = forecast.loose_past(state, shape), state.books.terms.rules
+    due_at = job.submitted_at + rules.delay_s(shape.demand, past, width, state.time_scale)
     return (*_precedence(job, shape), due_at, job.id, job.queued.get(shape.key, [0])[0], shape.key, shape)
 
 
@@ -146,8 +148,8 @@ def user_key(state: State, line: Line, turn: Turn, peers: Peers | None, now: flo
         if (job := state.jobs.get(number)) and job.submitted_at <= line.served_at:
             excess = max(0, _appetite(state, line, now) - peers.mean_appetite) / peers.usage
             if excess or share > HOGS_SHARE:  # The age of a backlog earns nothing for one who has more than others.
-                score = max(due_at, line.served_at) + EXCESS_WORTH_S * excess
-        score += SHARE_WORTH_S * share
+                score = max(due_at, line.served_at) + EXCESS_WORTH_S * excess * state.time_scale
+        score += SHARE_WORTH_S * share * state.time_scale
     return (nice, -member.terms.priority, order, score, due_at, number)
 
 

@@ -48,14 +48,19 @@ class Rules:
         limit_s = job.request.get("time_s")
         if past and not is_overdue:
             return min(*list(past)[-RUNS_USED:], limit_s or math.inf)
+        if len(past) >= RUNS_USED:
+            return min(max(past), limit_s or math.inf)
         return limit_s or max(past, default=0) or self.run_s(job, past, 0)
 
-    def delay_s(self, job: Demand, past: Sequence[float], width: float) -> float:
-        """A job goes in line as if it had been submitted this much later. `width` is its share of the cores."""
+    def delay_s(self, job: Demand, past: Sequence[float], width: float, scale: float) -> float:
+        """A job goes in line as if it had been submitted this much later.
+
+        `width` is its share of the cores. `scale` is 1 at a site of long tasks, and less as they are shorter.
+        """
         if not past and "time_s" not in job.request:
             return 0
         area = width * max(0, self.run_s(job, past, 0) - BRIEF_S) / 3600
-        return min(MAX_DELAY_S, FULL_HOUR_DELAY_S * math.sqrt(area))
+        return min(MAX_DELAY_S * scale, FULL_HOUR_DELAY_S * math.sqrt(area * scale))
 
     def may_evict(self, waiting: Demand, running: Demand) -> bool:
         """Beside the grounds that the configuration gives."""
@@ -83,7 +88,7 @@ class Easy(Rules):
     def gap_s(self, job: Demand, past: Sequence[float], is_overdue: bool) -> float:
         return self.run_s(job, past, 0)
 
-    def delay_s(self, job: Demand, past: Sequence[float], width: float) -> float:
+    def delay_s(self, job: Demand, past: Sequence[float], width: float, scale: float) -> float:
         return 0
 
 

@@ -203,6 +203,7 @@ class Reservation:
     def __init__(self, purpose: Purpose, job: Job | None, shape: Shape, needs: dict[int, Amounts]) -> None:
         self.purpose, self.job, self.shape, self.needs = purpose, job, shape, needs  # By row.
         self.at = math.inf  # When it is expected to be ready.
+        self.sure_at: float | None = None  # When it must be ready, by stated limits. Good for one pass.
         self.promised_at = math.inf  # After that, only what is all but sure to end in time may use them.
         self.review_at = math.inf
         self.spare: dict[int, Amounts] = {}  # By row, what will be free then and is not needed. Good for one pass.
@@ -311,6 +312,8 @@ class State(Struct):
     holders: dict[str, Shape] = {}  # The shapes that have slots on agents.
     books: Books = field(default_factory=lambda: Books(SiteTerms()))
     adrift: dict[int, Claim] = {}  # By attempt: what runs on agents that have not called since the server started.
+    run_sums: tuple[float, float] = (0, 0)  # Of all tasks' run times and of their squares, the latest counting most.
+    time_scale: float = 1  # From 0 to 1: how long the site's tasks are, against a site of long ones.
     histories: dict[object, History] = {}
     reserved: dict[int, list[Reservation]] = {}  # By row: one of any purpose, or any number of pledges.
     vacated: dict[Agent, Lane] = {}  # Where a wide slot has just closed.

@@ -81,9 +81,13 @@ class Driver:
         if user not in self.tenancies:
             place, courier = self.place, None
             if self.engine.is_shared:
-                place = places.of_deputy(
-                    user, self._folder, config.command_timeout, config.deputy, self.ssh, place.runner
+                # A connection of their own, since sshd allows one only ten sessions.
+                ssh = (
+                    Ssh(self.name, config.ssh, config.ssh_options, f"{self.engine.paths.state}/{user}")
+                    if config.ssh
+                    else None
                 )
+                place = places.of_deputy(user, self._folder, config.command_timeout, config.deputy, ssh, place.runner)
             if config.is_away and isinstance(place, places.Afar):
                 on_news = partial(self.on_news, "folders")
                 courier = Courier(self.engine, place, self.homes.of(user), not config.shares_software, on_news)
