@@ -31,7 +31,7 @@ FOR_EVERYONE |= {f"GET /{name}" for name in ("pools", "nodes", "shares", "usage"
 FOR_EVERYONE |= {
     f"GET /{name}" for name in ("jobs", "leases", "history", "tokens", "credentials")
 }  # Each sees their own.
-GROUPS = f'[groups.a]\nusers = ["{ANA}"]\n[groups.a.x]\n[groups.b]\nusers = ["@{BO}"]\n'
+GROUPS = f'[groups.a]\nusers = ["{ANA}"]\n[groups.a.x]\n[groups.b.y]\nusers = ["@{BO}"]\n'
 
 
 def calls(routes):
@@ -108,7 +108,7 @@ def test_nobody_can_charge_or_pose_as_another(site, options, words):
     for command in (["submit", *options, "--", "true"], ["plan", *options, "--", "true"], ["edit", job, *options]):
         assert words in site.ana(*command, status=None).stderr
     assert [each["id"] for each in site.ana.json("jobs")] == [job]
-    assert site.bo.json("plan", "--", "true")["group"] == "b"  # By his Unix group.
+    assert site.bo.json("plan", "--", "true")["group"] == "b.y"  # By his Unix group.
 
 
 def test_leases_and_history_are_their_owners(make_service, slurm):

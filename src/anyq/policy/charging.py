@@ -29,7 +29,10 @@ def names_of(user: str, memberships: Iterable[str]) -> set[str]:
 
 def _is_member(config: Config, group: str, demand: Demand) -> bool:
     users = config.groups[group].users
-    return users is None or "*" in users or not names_of(demand.runs_as, demand.memberships).isdisjoint(users)
+    if users is None:  # A parent that is only a heading must not be a way round its subgroups' lists.
+        below = [name for name in config.groups if name.rpartition(".")[0] == group]
+        return not below or any(_is_member(config, each, demand) for each in below)
+    return "*" in users or not names_of(demand.runs_as, demand.memberships).isdisjoint(users)
 
 
 def home_group(config: Config, user: str, memberships: Iterable[str] = ()) -> str:
