@@ -69,4 +69,5 @@ def played(text, *batches, **options):
     simulation = Watched(text, *batches, **options)
     simulation.result = simulation.run()
     assert not simulation.result.never_ran, simulation.result.never_ran
+    assert not simulation.result.never_finished, simulation.result.never_finished
     return simulation

@@ -1,11 +1,15 @@
 """`anyq simulate`, as a user types it."""
 
 import json
+import re
 import subprocess
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from anyq.cli import simulating
 from tests.simulation.sites import nodes
 from tests.system.user import ANYQ
 
@@ -53,6 +57,10 @@ def test_configurations_are_compared_in_a_table_and_a_report(simulate, tmp_path)
     lines = simulate("trace", "--config", "calm.toml", "--config", "harsh.toml", "--report", "out.html").splitlines()
     assert lines[0].split() == ["calm.toml", "harsh.toml"]
     assert ["preemptions", "0", "1"] in [line.split() for line in lines]
+    by_group = [line.split() for line in lines[lines.index("") + 1 :]]
+    assert by_group[0][:4] == ["group", "under", "jobs", "core-hours"]
+    assert ["2", "calm.toml", "1", "0.1", "1m", "39s", "1m", "39s"] in by_group
+    assert ["2", "harsh.toml", "1", "0.1", "30s", "30s"] in by_group
     page = (tmp_path / "out.html").read_text()
     assert "harsh.toml" in page and "<svg" in page and "src=" not in page
 
@@ -65,10 +73,40 @@ def test_configurations_are_compared_in_a_table_and_a_report(simulate, tmp_path)
         (["trace", "--config", "none.toml"], "none.toml: there is no such file"),
         (["trace", "--cpus", 4, "--policy", "sjf"], "there are default, easy, fifo"),
         (["trace", "--cpus", 4, "--report", "no/where.html"], "cannot be written"),
+        (["trace", "--cpus", 4, "--report", "trace/where.html"], "cannot be written"),
+        (["trace", "--cpus", 4, "--report", "."], ". is a folder"),
     ],
 )
 def test_bad_input_is_named(simulate, arguments, words):
     assert words in simulate(*arguments, status=2)
+
+
+def test_a_report_overwrites_no_input_under_any_name(simulate, tmp_path):
+    (tmp_path / "site.toml").write_text(nodes(1, 4))
+    (tmp_path / "anyq.toml").write_text(nodes(1, 4))
+    (tmp_path / "link").symlink_to("trace")
+    before = {each: each.read_text() for each in tmp_path.iterdir()}
+    for path in ("trace", "link", "./site.toml", "anyq.toml"):
+        assert "would be overwritten" in simulate("trace", "--config", "site.toml", "--report", path, status=2)
+    assert {each: each.read_text() for each in tmp_path.iterdir()} == before
+
+
+def test_one_of_anything_is_singular_and_no_groups_have_no_table(simulate, tmp_path):
+    said = simulate("trace", "--cpus", 1)
+    assert "1 core: 2 jobs never ran: they fit no pool" in said and "group" not in said
+    assert simulate("trace", "--cpus", 4, "--by-site", "--json")["name"] == "1 site"
+    (tmp_path / "shut.toml").write_text(nodes(1, 4) + "[groups.2]\nlimits = { cpus = 0 }\n")
+    said = simulate("trace", "--config", "shut.toml")
+    assert "1 job never ran: it was kept back by the limit of group 2, which is 0 cores" in said
+
+
+def test_off_a_terminal_progress_is_told_after_some_seconds_and_ever_less_often(monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(simulating, "time", SimpleNamespace(monotonic=count().__next__))
+        with simulating._progress("site", 20) as tell:
+            for ended in range(1, 21):
+                tell(ended)
+    assert re.findall(r"site: (\d+) of 20 jobs ended", capsys.readouterr().err) == ["3", "9"]
 
 
 def test_easy_gives_the_published_result_on_kth_and_the_default_halves_its_slowdown(simulate):

@@ -64,8 +64,10 @@ def test_the_plug_in_puts_short_jobs_first_and_evicts_volunteers(express, preemp
 def test_a_plug_in_that_is_missing_or_does_not_load_is_named(express):
     with pytest.raises(InputError, match="'fast' is not installed; there are default, easy, fifo, express"):
         site(express.replace("express", "fast"))
-    with pytest.raises(InputError, match=r"express does not load: KeyError\('users'\)"):
+    with pytest.raises(InputError, match=r"policy\.options: the plug-in express needs the key 'users'"):
         site(express.replace("users", "people"))
+    with pytest.raises(InputError, match=r"policy\.options: .* does not start with these options: TypeError"):
+        site(express.replace("users", "users = 5, people"))
 
 
 def test_a_plug_in_that_raises_is_logged_once_and_stops_nothing(express, monkeypatch, caplog):

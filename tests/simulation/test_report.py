@@ -53,7 +53,9 @@ def made_up(name="default", cores=None, steps=10, **changes) -> Result:
         utilisation=0.8,
         cpus=100,
         never_ran={},
+        never_finished={},
         preemptions=0,
+        suspensions=0,
         preempted_core_hours=0,
         drained_core_hours=0,
         failed_core_hours=0,
@@ -176,13 +178,23 @@ def test_results_share_colours_and_axes():
 def test_small_groups_are_merged_in_plots_but_not_in_the_table():
     page = report(made_up(cores={f"g{n}": n for n in range(1, 51)}))
     [plot] = plots(page, "Cores in use")
-    assert list(areas(plot, "class")) == ["42 others", *(f"g{n}" for n in range(43, 51))]
+    assert list(areas(plot, "class")) == ["38 others", *(f"g{n}" for n in range(39, 51))]
     assert len(rows(page, "groups")) == 50
 
 
-def test_one_small_group_keeps_its_name():
-    [plot] = plots(report(made_up(cores={"atlas": 90, "tiny": 0.1})), "Cores in use")
-    assert set(areas(plot, "class")) == {"atlas", "tiny"}
+@pytest.mark.parametrize("count", [2, 10, 13])
+def test_a_dozen_groups_and_one_more_have_their_own_names_and_colours_however_small(count):
+    cores = {"atlas": 90} | {f"tiny{n}": 0.1 for n in range(1, count)}
+    page = report(made_up(cores=cores))
+    colours = areas(plots(page, "Cores in use")[0], "class")
+    assert set(colours) == set(cores) and len(set(colours.values())) == count
+    assert all(f".{each} {{ --colour" in page.find(".//style").text for each in colours.values())
+
+
+def test_suspensions_and_jobs_that_never_finished_have_rows():
+    table = rows(report(made_up(suspensions=4, never_finished={"were lost": 2})), "comparison")
+    labels = ("Suspensions", "Jobs that never ran", "Jobs that started but never finished", "were lost")
+    assert [table[each] for each in labels] == [["4"], ["0"], ["2"], ["2"]]
 
 
 def test_without_groups_there_is_no_table_of_them():

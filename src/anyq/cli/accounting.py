@@ -20,6 +20,7 @@ _SHARE_COLUMNS = [
     *("reclaim_s", *_RESOURCES, "borrowed_cpus", "direct_cpus", "recent_cpus", "waiting_tasks"),
     *(f"limit_{name}" for name in (*_RESOURCES, "time_s", "idle_jobs")),
     "idle_jobs",
+    "suspended_tasks",
 ]
 NO_GROUP = "(no group)"
 
@@ -53,7 +54,11 @@ def shares(arguments: Namespace) -> int:
         _print_csv(_SHARE_COLUMNS, rows)
     else:
         heads = ("WHO", "ALLOCATION", "RECLAIM", "WEIGHT", "CORES", "BORROWED", "DIRECT", "MEMORY", "GPUS", "RECENT")
-        text.print_table((*heads, "RUNNING", "WAITING", "LIMITS"), [_share_row(each) for each in rows])
+        has_suspended = any(each["suspended_tasks"] for each in rows)
+        text.print_table(
+            (*heads, "RUNNING", *["SUSPENDED"] * has_suspended, "WAITING", "LIMITS"),
+            [_share_row(each, has_suspended) for each in rows],
+        )
     return 0
 
 
@@ -68,7 +73,7 @@ def _number(value: float | None, form: str = ",") -> str | None:
     return None if value is None else format(value, form)
 
 
-def _share_row(row: Json) -> list[object]:
+def _share_row(row: Json, with_suspended: bool) -> list[object]:
     indent = "  " * (row["group"] or "").count(".")
     names = {"group": indent + (row["group"] or NO_GROUP), "member": f"{indent}  user {row['user']}"}
     priority = f", priority {row['priority']}" if row["priority"] else ""
@@ -83,6 +88,7 @@ def _share_row(row: Json) -> list[object]:
         row["gpus"] or None,
         _number(row["recent_cpus"], ",.1f"),
         _number(row["tasks"]),
+        *[_number(row["suspended_tasks"])] * with_suspended,
         _number(row["waiting_tasks"]),
         _amounts(row, "limit"),
     ]

@@ -38,7 +38,7 @@ def drain(arguments: Namespace) -> int:
     if arguments.json:
         text.print_json(found)
     elif arguments.undo:
-        print(f"{counted(len(nodes), 'node')} may take jobs again")
+        _print_undone(nodes, {each["node"] for each in found}, arguments.pool)
     else:
         rows = [
             (
@@ -57,3 +57,12 @@ def drain(arguments: Namespace) -> int:
     if arguments.evict and (staying := sum(each["forwarded"] for each in found)):
         say(f"only a batch pool can evict its own jobs, so {counted(staying, 'forwarded task')} will run on")
     return 0
+
+
+def _print_undone(named: list[str], undone: set[str], pool: str | None) -> None:
+    if undone:
+        print(f"{counted(len(undone), 'node')} may take jobs again")
+    known = undone | {each.partition(".")[0] for each in undone}
+    if others := [each for each in dict.fromkeys(named) if each not in known]:
+        subject = f"{others[0]} was" if len(others) == 1 else f"{len(others):,} of the nodes were"
+        print(f"{subject} not drained" + (f" in pool {pool}" if pool else ""))

@@ -17,6 +17,15 @@ _ANSWERS |= dict.fromkeys(("may_evict", "may_drain"), bool)
 log = logging.getLogger("anyq")
 
 
+class _MissingOption(KeyError):
+    """Tells a key that the configuration lacks from a plug-in's own KeyError."""
+
+
+class _Options(dict[str, Any]):
+    def __missing__(self, key: str) -> Any:
+        raise _MissingOption(key)
+
+
 def load(name: str, options: Mapping[str, Any]) -> Rules:
     if name in BUILT_IN:
         return BUILT_IN[name](options)
@@ -26,11 +35,17 @@ def load(name: str, options: Mapping[str, Any]) -> Rules:
             f"policy.rules: {name!r} is not installed; there are {', '.join([*BUILT_IN, *installed.names])}"
         )
     try:
-        rules = installed[name].load()(options)
+        kind = installed[name].load()
     except Exception as error:
         raise InputError(f"policy.rules: the plug-in {name} does not load: {error!r}") from error
-    if not isinstance(rules, Rules):
+    if not (isinstance(kind, type) and issubclass(kind, Rules)):
         raise InputError(f"policy.rules: the plug-in {name} is not a subclass of anyq.policy.Rules")
+    try:
+        rules = kind(_Options(options))
+    except _MissingOption as error:
+        raise InputError(f"policy.options: the plug-in {name} needs the key {error}") from error
+    except Exception as error:
+        raise InputError(f"policy.options: the plug-in {name} does not start with these options: {error!r}") from error
     for method in filter(rules.overrides, _ANSWERS):
         setattr(rules, method, _guarded(rules, method))
     return rules

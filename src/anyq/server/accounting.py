@@ -20,14 +20,14 @@ from anyq.store.database import usage_rows
 Column = Literal["group", "user", "pool", "day"]
 
 HISTORY_PAGE = 20_000
-_COUNTED = (*RESOURCES, "direct_cpus", "recent_cpus", "waiting_tasks")
+_COUNTED = (*RESOURCES, "direct_cpus", "recent_cpus", "waiting_tasks", "suspended_tasks")
 
 
 def shares(state: State, config: Config, owner: str) -> list[Json]:
     """Each group, followed by its users and then its subgroups; then limited users and queues, and routes."""
     books, now = state.books, time.time()
     fit.overview(state)
-    waiting, direct = defaultdict[Account, int](int), defaultdict[Account, int](int)
+    waiting, suspended, direct = (defaultdict[Account, int](int) for _ in range(3))
     limits = {("group", name): each.limits for name, each in config.groups.items()}
     limits |= {("queue", name): each.limits for name, each in config.queues.items()}
     people = {owner, *config.users, *(user for _, user in books.members)} - {"*", CHECKER}
@@ -36,6 +36,9 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
         for key, queued in job.queued.items():
             for account in books.payer(state.shapes[key].demand).accounts:
                 waiting[account] += ranges.size(queued)
+        for attempt in state.attempts_of[job.id].values() if job.suspended else ():
+            for account in books.payer(state.shapes[attempt.shape].demand).accounts:
+                suspended[account] += attempt.suspended_at is not None
     for pool in state.batch_pools:
         for attempt in (each.attempt for pending in pool.pending.values() for each in pending.values()):
             for account in books.payer(state.shapes[attempt.shape].demand).accounts:
@@ -62,6 +65,7 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
             "direct_cpus": direct[account],
             "recent_cpus": round(books.cores(account.mean), 3),
             "waiting_tasks": waiting[account],
+            "suspended_tasks": suspended[account],
             "idle_jobs": account.idle if kind == "route" else None,
             "limit_idle_jobs": books.terms.routes[account.name].max_idle if kind == "route" else None,
             **{f"limit_{name}": account.terms.limits.get(name) if kind != "member" else None for name in RESOURCES},
@@ -71,7 +75,11 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
     rows = []
     for name in sorted({*books.groups, *(group for group, _ in books.members)}, key=lambda each: each.split(".")):
         members = [each for (group, _), each in sorted(books.members.items()) if group == name and each.name != CHECKER]
-        members = [each for each in members if waiting[each] or any(each.held) or books.usage(each, now) > 1e-9]
+        members = [
+            each
+            for each in members
+            if waiting[each] or suspended[each] or any(each.held) or books.usage(each, now) > 1e-9
+        ]
         if name in books.groups or members:
             rows.append(view(books.groups.get(name) or books.leaves[name], "group", name, None))
             rows += [view(each, "member", name, each.name) for each in members]
@@ -121,7 +129,9 @@ async def history(engine: Engine, after: int, since: float) -> Json:
 
     def record(attempt: Attempt) -> Json:
         job, demand = jobs[attempt.job], demands[attempt.shape]
-        cpus, memory_mib, gpus, _ = load_of([demand.total()])
+        nodes = demand.request.get("nodes", 1)  # Each has an equal part, rounded up.
+        cpus, memory_mib, gpus = (-(-amount // nodes) * nodes for amount in load_of([demand.total()])[:3])
+        cpus = max(cpus, load_of(attempt.holding().values())[0])
         stated = {name: value for name, value in demand.request.items() if name in ("nodes", "whole_node", "time_s")}
         fields = {"cpus": cpus, "memory_mib": memory_mib, "gpus": gpus, "user": demand.owner, "group": demand.group}
         fields |= {

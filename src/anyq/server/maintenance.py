@@ -47,6 +47,7 @@ def _hosts(state: State, wish: Wish) -> list[tuple[str, str]]:
 
 
 async def carry_out(engine: Engine, wish: Wish) -> list[Json]:
+    """Return the drains that the nodes have now, or those that were undone."""
     now, hosts = time.time(), _hosts(engine.state, wish)
     begins_at = max(now, wish.begins_at or now)
     ends_at = None if wish.for_s is None else (wish.begins_at or now) + wish.for_s
@@ -57,12 +58,13 @@ async def carry_out(engine: Engine, wish: Wish) -> list[Json]:
     if not begins_at < 2**40 or len(wish.reason) > MAX_REASON_CHARS:
         raise InputError(f"the time is out of range, or the reason has over {MAX_REASON_CHARS:,} characters")
     reason = wish.reason.encode(errors="backslashreplace").decode()
+    lifted = [each | {"state": "undone"} for each in listing(engine.state)] if wish.undo else []
     with engine.changing() as state:
         terms = {"ordered_at": now, "begins_at": begins_at, "ends_at": ends_at, "evicts": wish.evicts, "reason": reason}
         orders = [] if wish.undo else [Drain(pool=pool, node=node, **terms) for pool, node in hosts]  # type: ignore[arg-type]
         drains.order(state, orders, hosts if wish.undo else [], now)
     await engine.durable()
-    return [each for each in listing(engine.state) if (each["pool"], each["node"]) in hosts]
+    return [each for each in (lifted if wish.undo else listing(engine.state)) if (each["pool"], each["node"]) in hosts]
 
 
 def listing(state: State) -> list[Json]:

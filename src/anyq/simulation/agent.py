@@ -69,7 +69,7 @@ class Agent:
                 if (run := self.runs.get(number)) and run.stopped_at is not None:
                     self._go_on(run, run.ends_at + now - run.stopped_at, run.outcome)
             for run in [self.runs[number] for number in orders.suspend if number in self.runs]:
-                run.stopped_at = run.stopped_at or now
+                self.world.suspend(run)
                 report.suspended.append(run.attempt.id)
             for number, _, grace_s in orders.evict:  # A task is taken to use all its grace.
                 if run := self.runs.get(number):

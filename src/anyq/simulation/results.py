@@ -36,8 +36,10 @@ class Result(Struct, kw_only=True):
     mean_bounded_slowdown: float
     utilisation: float  # From 0 to 1.
     cpus: int
-    never_ran: dict[str, int]  # By reason.
-    preemptions: int
+    never_ran: dict[str, int]  # By cause, in words that follow "They".
+    never_finished: dict[str, int]  # Likewise, of those that did start.
+    preemptions: int  # Evictions.
+    suspensions: int
     preempted_core_hours: float
     drained_core_hours: float
     failed_core_hours: float  # Of work that was lost with a node or a pilot.

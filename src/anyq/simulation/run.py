@@ -17,6 +17,7 @@ from anyq.errors import InputError
 from anyq.nodes import NodeClass
 from anyq.policy import charging, guarantees, routing, terms
 from anyq.policy.assessor import Assessor
+from anyq.simulation import leftovers
 from anyq.simulation.agent import Agent
 from anyq.simulation.clock import START, Clock
 from anyq.simulation.cluster import Cluster
@@ -28,7 +29,7 @@ from anyq.simulation.world import Run
 
 FIRST_TICK_S = 1  # The server looks twice a second. Here the looks thin out while nothing happens.
 STUCK_AFTER_S = 30 * 86400
-PROGRESS_EVERY = 1000  # Jobs.
+PROGRESS_EVERY = 32  # Steps of the clock.
 _SHAPED = slice(2, None)  # The fields of a PastJob that its shape follows from.
 
 
@@ -54,7 +55,7 @@ class Simulation:
         self._busy_at = START
 
     def run(self, progress: Callable[[int], object] = lambda _: None) -> Result:
-        """`progress` is told how many jobs have been submitted."""
+        """`progress` is told how many jobs have ended or been refused."""
         try:
             self.open()
             self._play(progress)
@@ -62,8 +63,11 @@ class Simulation:
             if self._has_ads:
                 self._loop.run(self._assessor.matcher.close())
             self._loop.close()
-        for _ in self.past_jobs:
-            self.tally.never_ran["were kept waiting to the end"] += 1
+        for job in [self.state.jobs[number] for number in self.past_jobs if number in self.state.jobs]:
+            causes = self.tally.never_ran if job.started_at is None else self.tally.never_finished
+            causes[leftovers.cause(self.state, job)] += 1
+        if given_up := len(self.past_jobs.keys() - self.state.jobs.keys()):
+            self.tally.never_finished["were ended by the scheduler"] += given_up
         return self.tally.result(self.state, self._offset)
 
     def open(self) -> None:
@@ -109,7 +113,7 @@ class Simulation:
             self.clock.at(fails_at + stated.repair, self._plan_failure, pool, node)
 
     def _play(self, progress: Callable[[int], object]) -> None:
-        clock, jobs, index, tick_s = self.clock, self.workload.jobs, 0, math.inf
+        clock, jobs, index, steps, tick_s = self.clock, self.workload.jobs, 0, 0, math.inf
         while index < len(jobs) or (self.state.jobs and clock.now - self._busy_at < STUCK_AFTER_S):
             arrival_at = jobs[index].submitted_at + self._offset if index < len(jobs) else math.inf
             event_at = min(arrival_at, clock.next_moment())
@@ -121,8 +125,9 @@ class Simulation:
             while index < len(jobs) and jobs[index].submitted_at + self._offset <= clock.now:
                 self.submit(jobs[index])
                 index += 1
-                if not index % PROGRESS_EVERY:
-                    progress(index)
+            steps += 1
+            if not steps % PROGRESS_EVERY:
+                progress(index - len(self.past_jobs))
             self._is_awake |= tick_at <= event_at
             while self._is_awake:
                 self.cycle()
@@ -192,6 +197,11 @@ class Simulation:
         limit_s = self.state.shapes[attempt.shape].demand.request.get("time_s", math.inf)
         self._running += 1
         return Run(attempt, now, now + min(run_s, limit_s), Outcome.EXITED if run_s <= limit_s else Outcome.TIMED_OUT)
+
+    def suspend(self, run: Run) -> None:
+        if run.stopped_at is None:
+            run.stopped_at = self.clock.now
+            self.tally.suspensions += 1
 
     def end(self, run: Run) -> End:
         now, number = self.clock.now, run.attempt.job

@@ -21,6 +21,7 @@ from anyq.pools.adapter import PoolUnreachable
 from anyq.pools.runner import LocalRunner
 from anyq.simulation.workload import PastJob, Workload
 from anyq.spec import Request
+from anyq.units import counted
 
 
 class Scenario(Struct):
@@ -49,7 +50,7 @@ class Scenario(Struct):
 
 def of_cores(cpus: int) -> Scenario:
     config = Config({"cores": LocalConfig(kind="local", cpus=cpus)})
-    return Scenario(f"{cpus} cores", config, {"cores": [_cores("cores", cpus)]}, only_cores=True)
+    return Scenario(counted(cpus, "core"), config, {"cores": [_cores("cores", cpus)]}, only_cores=True)
 
 
 def of_sites(cpus: int, workload: Workload) -> Scenario:
@@ -62,7 +63,7 @@ def of_sites(cpus: int, workload: Workload) -> Scenario:
     names = {site: f"site{number}" for number, site in enumerate(sizes)}
     config = Config({names[site]: LocalConfig(kind="local", cpus=size) for site, size in sizes.items()})
     classes = {names[site]: [_cores(names[site], size)] for site, size in sizes.items()}
-    return Scenario(f"{len(sizes)} sites", config, classes, True, names)
+    return Scenario(counted(len(sizes), "site"), config, classes, True, names)
 
 
 def _cores(name: str, cpus: int) -> NodeClass:

@@ -25,7 +25,8 @@ FINISHED, EVICTED, FAILED = range(3)
 class Tally:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
-        self.never_ran = Counter[str]()
+        self.never_ran, self.never_finished = Counter[str](), Counter[str]()
+        self.suspensions = 0
         self.groups: dict[str, int] = {}
         self.runs: list[tuple[float, float, float, float, int, int, int]] = []
         self.idling: list[tuple[float, float, int]] = []
@@ -80,7 +81,9 @@ class Tally:
             utilisation=float(core_hours[done].sum()) * 3600 / capacity / span_s if capacity else 0,
             cpus=capacity,
             never_ran=dict(self.never_ran),
+            never_finished=dict(self.never_finished),
             preemptions=sum(each.preemptions for each in ledgers),
+            suspensions=self.suspensions,
             preempted_core_hours=float(core_hours[ending == EVICTED].sum()),
             drained_core_hours=sum(each.drained_core_s for each in ledgers) / 3600,
             failed_core_hours=float(core_hours[ending == FAILED].sum()),

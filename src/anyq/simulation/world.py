@@ -34,6 +34,8 @@ class World(Protocol):
     def begin(self, attempt: Attempt) -> Run:
         """Only here is the true run time known."""
 
+    def suspend(self, run: Run) -> None: ...
+
     def end(self, run: Run) -> End: ...
 
     def carry(self, action: Callable[..., object], *arguments: object) -> None:

@@ -42,7 +42,16 @@ def compare(results: list[Result]) -> dict[str, list[Row]]:
         rivals = [read(result) for result in results if result.jobs]
         return Row(label, cells, show(pick(rivals)) if len(set(map(show, rivals))) > 1 else None)
 
-    reasons = dict.fromkeys(reason for result in results for reason in result.never_ran)
+    def by_cause(label: str, read: Callable[[Result], dict[str, int]]) -> list[Row]:
+        causes = dict.fromkeys(cause for result in results for cause in read(result))
+        return [
+            ranked(label, lambda result: sum(read(result).values()), _show_count),
+            *(
+                Row(cause, [_show_count(read(result).get(cause, 0)) for result in results], is_detail=True)
+                for cause in causes
+            ),
+        ]
+
     return {
         "Waiting": [
             ranked("Mean wait", lambda result: result.mean_wait_s, show_seconds, needs_jobs=True),
@@ -55,12 +64,10 @@ def compare(results: list[Result]) -> dict[str, list[Row]]:
             Row("Cores", [_show_count(result.cpus) for result in results]),
             ranked("Utilisation", lambda result: result.utilisation, show_share, max),
             Row("Jobs that finished", [_show_count(result.jobs) for result in results]),
-            ranked("Jobs that never ran", lambda result: sum(result.never_ran.values()), _show_count),
-            *(
-                Row(reason, [_show_count(result.never_ran.get(reason, 0)) for result in results], is_detail=True)
-                for reason in reasons
-            ),
+            *by_cause("Jobs that never ran", lambda result: result.never_ran),
+            *by_cause("Jobs that started but never finished", lambda result: result.never_finished),
             ranked("Preemptions", lambda result: result.preemptions, _show_count),
+            ranked("Suspensions", lambda result: result.suspensions, _show_count),
         ],
         "Core-hours lost to": [
             ranked("Draining", lambda result: result.drained_core_hours),

@@ -10,8 +10,7 @@ from anyq.simulation.report.axes import Axis
 from anyq.simulation.results import Result, Timeline
 from anyq.units import counted
 
-_GROUP_COLOURS = 8  # As many as the style sheet has, and as a reader can tell apart.
-_LEAST_VISIBLE_SHARE = 0.01
+_GROUP_COLOURS = 12  # As many as the style sheet has, and as a reader can tell apart.
 
 Stack = dict[str, list[float]]  # Cores at each step, by the class that colours them, from the bottom up.
 
@@ -34,10 +33,7 @@ def rank_groups(results: list[Result]) -> dict[str, float]:
 
 
 def colour_groups(ranked: dict[str, float]) -> dict[str, str]:
-    least = sum(ranked.values()) * _LEAST_VISIBLE_SHARE
-    shown = [group for group, used in ranked.items() if used >= least][:_GROUP_COLOURS]
-    if len(shown) == len(ranked) - 1 < _GROUP_COLOURS:  # Merging one group would only hide its name.
-        shown = list(ranked)
+    shown = list(ranked)[:_GROUP_COLOURS]
     return dict.fromkeys(ranked, "others") | {group: f"group-{index}" for index, group in enumerate(shown)}
 
 
@@ -57,7 +53,7 @@ def plot_use(results: list[Result], colours: dict[str, str], x: Axis) -> Plots:
     for group, colour in colours.items():
         members[colour].append(group)
     legend = {
-        colour: counted(len(groups), "other") if colour == "others" else groups[0] or "no group"
+        colour: counted(len(groups), "other") if len(groups) > 1 else groups[0] or "no group"
         for colour, groups in members.items()
     }
     if list(colours) == [""]:
