@@ -131,6 +131,7 @@ class Agent:
         self.pilot: Attempt | None = None
         self.is_draining = False
         self.yields_to: Account | None = None  # For whose work its pilot is being emptied.
+        self.yielding_since = 0.0
         self.idle_since: float | None = None
         self.lag_s = 0.0  # From its report to our answer.
 
