@@ -1,7 +1,7 @@
 """Who holds how much, and has held lately. Tasks, pilots and what groups run directly are all claims here."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from anyq.core.model import Demand
 from anyq.core.terms import GroupTerms, SiteTerms, Standing
@@ -32,6 +32,8 @@ class Account:
         self.limits = [(RESOURCES.index(each), amount) for each, amount in terms.limits.items()]
         stated = terms.allocation if isinstance(terms, GroupTerms) else {}
         self.allocation = {RESOURCES.index(each): amount for each, amount in stated.items() if amount > 0}
+        self.bounds = dict(self.allocation)  # With the memory that goes with its cores, at a site with guarantees.
+        self.implies_memory = CPUS in self.allocation and "memory_mib" not in stated
         self.reclaim_s = terms.reclaim_s if isinstance(terms, GroupTerms) and self.allocation else None
         self.claimed = [0, 0, 0, 0]  # With what is about to start, and without what is being evicted.
         self.held = [0, 0, 0, 0]
@@ -61,18 +63,22 @@ class Account:
 
     def entitled(self, load: Load) -> int:
         """How many more of `load` its allocation covers. GPUs are in nobody's allocation unless it names them."""
-        counts = [(amount - self.claimed[each]) // load[each] for each, amount in self.allocation.items() if load[each]]
+        counts = [(amount - self.claimed[each]) // load[each] for each, amount in self.bounds.items() if load[each]]
         return max(0, min(counts)) if counts and (not load[GPUS] or GPUS in self.allocation) else 0
 
     def is_borrowing(self, load: Load, less: Load = (0, 0, 0, 0)) -> bool:
         """Whether a task of this load is above the allocation, with `less` given back already."""
-        counted = [each for each in self.allocation if load[each]]
+        counted = [each for each in self.bounds if load[each]]
         if not counted or (load[GPUS] and GPUS not in self.allocation):
             return True
-        return any(self.claimed[each] - less[each] > self.allocation[each] for each in counted)
+        return any(self.claimed[each] - less[each] > self.bounds[each] for each in counted)
 
     def guaranteed(self, resource: int, horizon_s: float) -> int:
-        return self.allocation.get(resource, 0) if self.reclaim_s is not None and self.reclaim_s <= horizon_s else 0
+        return self.bounds.get(resource, 0) if self.reclaim_s is not None and self.reclaim_s <= horizon_s else 0
+
+    def unclaimed(self, resource: int, horizon_s: float) -> int:
+        """What it is guaranteed, less what it keeps for longer and what its subgroups are guaranteed."""
+        return max(0, self.guaranteed(resource, horizon_s) - self.owed[horizon_s][resource])
 
 
 class Payer:
@@ -117,16 +123,38 @@ class Books:
             self.groups[name] = Account("group", name, group, self.groups.get(name.rpartition(".")[0], self.root))
         for account in self.groups.values():
             self.leaves[account.name] = self._own_part(account)
-        guarantors = [each for each in (*self.groups.values(), *self.leaves.values()) if each.reclaim_s is not None]
-        self.horizons = sorted({each.reclaim_s or 0 for each in guarantors})
-        self.guaranteed = sorted({resource for each in guarantors for resource in each.allocation})
+        self._guarantors = [each for each in self.groups.values() if each.reclaim_s is not None]
+        self.horizons = sorted({each.reclaim_s or 0 for each in self._guarantors})
+        self._memory_per_core = 0.0
         self.depth = max((len(self._path(leaf, True)) for leaf in self.leaves.values()), default=0)
-        for account in dict.fromkeys(reversed([self.root, *self.groups.values(), *self.leaves.values()])):
-            for horizon_s in self.horizons:
-                owed = account.owed.setdefault(horizon_s, [0, 0, 0])
-                for each in self.guaranteed if account.parent else ():
-                    above = (account.parent or self.root).owed.setdefault(horizon_s, [0, 0, 0])
-                    above[each] += max(owed[each], account.guaranteed(each, horizon_s))
+        self._count_owed()
+
+    def _count_owed(self) -> None:
+        self.guaranteed = sorted({resource for each in self._guarantors for resource in each.bounds})
+        accounts = dict.fromkeys([self.root, *self.groups.values(), *self.leaves.values()])
+        for account in accounts:
+            account.owed = {horizon_s: [0, 0, 0] for horizon_s in self.horizons}
+        for account in reversed(accounts):
+            for horizon_s, above in account.parent.owed.items() if account.parent else ():
+                for each in self.guaranteed:
+                    above[each] += max(account.owed[horizon_s][each], account.guaranteed(each, horizon_s))
+        for claim in self.claims:
+            self._owe_for(claim, claim.claimed)
+
+    def resize(self, capacity: list[int]) -> None:
+        """Cores are of no use without memory, so an allocation that names none has its part of what no other names."""
+        self.capacity = capacity
+        if not self.horizons:
+            return
+        stated = [each.allocation for each in self.leaves.values() if each.reclaim_s and MEMORY in each.allocation]
+        cpus, memory_mib = (capacity[n] - sum(each.get(n, 0) for each in stated) for n in (CPUS, MEMORY))
+        per_core = max(0, min(capacity[MEMORY] / max(1, capacity[CPUS]), memory_mib / max(1, cpus)))
+        if per_core != self._memory_per_core:
+            self._memory_per_core = per_core
+            for account in (*self.groups.values(), *self.leaves.values()):
+                implied_mib = int(account.allocation[CPUS] * per_core) if account.implies_memory else 0
+                account.bounds = account.allocation | ({MEMORY: implied_mib} if implied_mib else {})
+            self._count_owed()
 
     def guaranteed_in_all(self, resource: int) -> int:
         owed = Books(self.terms).root.owed
@@ -174,6 +202,10 @@ class Books:
             return min(limit_s, preemption.min_run_s + preemption.grace_s)
         return limit_s
 
+    def memory_return_s(self, demand: Demand) -> float:
+        """At the least. A task that is suspended keeps its memory."""
+        return demand.request.get("time_s", math.inf) if self.terms.preemption.suspends else 0
+
     def set(self, claim: Claim, claimed: int, held: int, now: float, suspended: int = 0) -> None:
         counted, load = max(claimed, held) + suspended, claim.load
         more_claimed, more_held, more_counted = claimed - claim.claimed, held - claim.held, counted - claim.counted
@@ -199,11 +231,23 @@ class Books:
                 if amount:
                     account.claimed[each] += amount * more_claimed
                     account.held[each] += amount * more_held
-        if self.horizons and claim.is_kept:
+        if self.horizons:
+            self._owe_for(claim, more_claimed)
+
+    def _owe_for(self, claim: Claim, more: int) -> None:
+        if claim.is_kept:
             return_s = self.return_s(claim.demand, claim.may_be_evicted)
-            for horizon_s in [each for each in self.horizons if each < return_s]:
-                for each in self.guaranteed:
-                    self._owe(payer, horizon_s, each, load[each] * more_claimed)
+            for horizon_s, each in self._at_stake(claim.load, return_s, self.memory_return_s(claim.demand)):
+                self._owe(self.payer(claim.demand), horizon_s, each, claim.load[each] * more)
+
+    def _at_stake(self, load: Load, return_s: float, memory_return_s: float) -> list[tuple[float, int]]:
+        """The reclaim times that this load outlasts, each with a guaranteed resource that it holds."""
+        return [
+            (horizon_s, each)
+            for horizon_s in self.horizons
+            for each in self.guaranteed
+            if load[each] and (horizon_s < return_s or (each == MEMORY and horizon_s < memory_return_s))
+        ]
 
     def _owe(self, payer: Payer, horizon_s: float, resource: int, more: int) -> None:
         for account in (*payer.path, self.root):
@@ -229,16 +273,33 @@ class Books:
             return PLENTY
         return max(0, most - payer.route.idle)
 
-    def lendable(self, payer: Payer, load: Load, return_s: float) -> int:
+    def lendable(self, payer: Payer, load: Load, return_s: float, memory_return_s: float = 0) -> int:
         """How many more of `load` can be kept for `return_s` with every guarantee still good."""
         fewest = PLENTY
-        for horizon_s in self.horizons:
-            for each in self.guaranteed if horizon_s < return_s else ():
-                if load[each]:
-                    slack = sum(max(0, a.guaranteed(each, horizon_s) - a.owed[horizon_s][each]) for a in payer.path)
-                    slack += max(0, self.capacity[each] - self.root.owed[horizon_s][each])
-                    fewest = min(fewest, slack // load[each])
+        for horizon_s, each in self._at_stake(load, return_s, memory_return_s):
+            slack = sum(account.unclaimed(each, horizon_s) for account in payer.path)
+            slack += max(0, self.capacity[each] - self.root.owed[horizon_s][each])
+            fewest = min(fewest, slack // load[each])
         return fewest
+
+    def lendable_to(self, demand: Demand, load: Load, may_be_evicted: bool) -> int:
+        return self.lendable(
+            self.payer(demand), load, self.return_s(demand, may_be_evicted), self.memory_return_s(demand)
+        )
+
+    def debts(self, payer: Payer, horizon_s: float) -> Iterator[tuple[Account, float, int]]:
+        """The cores and GPUs that each other group could yet ask for. Memory counts as the cores that it goes with."""
+        for account in [each for each in self._guarantors if each not in payer.path]:
+            bounds, cores = account.bounds, float(account.unclaimed(CPUS, horizon_s))
+            if MEMORY in bounds:
+                whole = bounds.get(CPUS) or bounds[MEMORY] * self.cores_per[MEMORY]
+                by_memory = whole * account.unclaimed(MEMORY, horizon_s) / bounds[MEMORY]
+                cores = min(cores, by_memory) if CPUS in bounds else by_memory
+            yield account, cores, account.unclaimed(GPUS, horizon_s)
+
+    def slow_cpus(self, horizon_s: float) -> int:
+        """Those that are kept for longer than this, in all pools that keep guarantees."""
+        return self.root.owed[horizon_s][CPUS] - sum(each.unclaimed(CPUS, horizon_s) for each in self._guarantors)
 
     def cores(self, amounts: list[int] | list[float] | Load) -> float:
         """The dominant resource, as the cores that are the same share of the site."""

@@ -153,7 +153,7 @@ def overview(state: State) -> Overview:
         view.time_limits = sorted({kind.max_time_s or 0 for pool in state.pools.values() for kind in pool.classes})
         columns = [table.total.get(name, np.zeros(len(table), np.int64)) for name in RESOURCES[:3]]
         totals = [int(column[is_machine].sum()) for column in columns]
-        state.books.capacity = [int(column[is_machine & is_kept].sum()) for column in columns]
+        state.books.resize([int(column[is_machine & is_kept].sum()) for column in columns])
         state.books.cores_per = [1.0, *(totals[0] / total if total else 0 for total in totals[1:])]
     return state.overview
 

@@ -8,6 +8,7 @@ import numpy as np
 from anyq.core import budget, fit, forecast, forwarding, pilots, placement, reservations, tasks
 from anyq.core.accounts import IN_A_PILOT, PLENTY, TASKS, Account, Load, load_of
 from anyq.core.capacity import Mask, Numbers, Scores
+from anyq.core.havens import Havens
 from anyq.core.model import Job
 from anyq.core.placement import Holding
 from anyq.core.state import Pool, Purpose, Shape, State
@@ -20,7 +21,7 @@ def allowance(state: State, shape: Shape, pool: Pool, load: Load) -> int:
     books, payer = state.books, state.books.payer(shape.demand)
     allowed = books.within_limits(payer, IN_A_PILOT if pool.is_crew else load)[0]
     if books.horizons and pool.keeps_guarantees:
-        allowed = min(allowed, books.lendable(payer, load, books.return_s(shape.demand, not pool.terms.forwards)))
+        allowed = min(allowed, books.lendable_to(shape.demand, load, not pool.terms.forwards))
     return min(allowed, books.idle_room(payer)) if pool.terms.forwards else allowed
 
 
@@ -33,6 +34,7 @@ class Openings:
             if agent.pilot and agent.pilot.stop:
                 self.usable[agent.node.row] = False
         self.has_deadlines = self.view.has_deadlines or bool(state.counters.drains)
+        self.havens = Havens(state, self.usable) if state.books.horizons else None
         self.contested = 0  # The agents' rows that more deserving work is waiting for, as bits.
         self.rationed: set[tuple[Account, int]] = set()  # Limits that more deserving work is waiting under.
         self.due_back_at: dict[int, float] = {}  # By rows: when borrowed capacity there is owed.
@@ -78,7 +80,7 @@ class Openings:
             for bits, due_at in self.due_back_at.items():
                 if back_at > due_at and not (is_evictable and due_at < self.now):
                     rows = rows[~table.mask_of(bits)[rows]]
-        return rows
+        return self.havens.permitted(shape, rows) if self.havens else rows
 
     def _pools(self, rows: Numbers) -> list[Pool]:
         return [self.view.pools[each] for each in set(self.view.pool_of[rows].tolist())]
@@ -132,6 +134,8 @@ class Openings:
         if len(rows) and not shape.may_span and (len(shape.need) > 1 or shape.takes_all):
             rows = rows[placement.room_in(state, shape, rows, shape.need) > 0]
         ordered = placement.best_first(state, shape, rows, self.delay_s() if shape.reach.batch_pools else None)
+        if self.havens and not (shape.verdict and shape.verdict.rank is not None):
+            ordered = self.havens.packed(shape, ordered)
         if state.reserved and len(ordered) > 1 and not (shape.verdict and shape.verdict.rank is not None):
             ordered.sort(key=state.reserved.__contains__, reverse=True)  # A gap is of use to few, so it goes first.
         seen: set[tuple[str, float]] = set()
@@ -172,6 +176,8 @@ class Openings:
         room: int = min([free[name].item(row) // amount for name, amount in need.items() if amount])
         if room > 0 and state.books.terms.restrains:
             room = min(room, self.allowance(shape, pool, load_of([need], shape.load[TASKS]), row))
+        if room > 0 and self.havens:
+            room = min(room, self.havens.room(shape, row))
         if room > 0 and (row in state.reserved or state.dozing):
             room = min(room, reservations.room(state, state.agent_at(row), job, shape, need, self.now))
         return max(0, room)

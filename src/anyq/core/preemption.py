@@ -7,7 +7,7 @@ from heapq import heapify, heappop, heappush
 from msgspec import Struct
 
 from anyq.core import fit, forecast
-from anyq.core.accounts import Account, Load
+from anyq.core.accounts import GPUS, Account, Load
 from anyq.core.model import Attempt, Job, Stop
 from anyq.core.state import Agent, Purpose, Reservation, Shape, State
 from anyq.nodes import Amounts
@@ -24,6 +24,7 @@ class Victim(Struct):
     gives: Amounts
     how: Stop
     is_reclaimed: bool  # On no other ground.
+    is_moved: bool = False  # It may be inside its own allocation.
 
 
 Ways = Iterator[tuple[list[int], list[Victim]]]
@@ -35,6 +36,20 @@ def is_possible(state: State) -> bool:
 
 def may_preempt(state: State, job: Job, shape: Shape) -> bool:
     return is_possible(state) and not job.nice and not shape.demand.is_pilot
+
+
+def has_any_ground(state: State, shape: Shape) -> bool:
+    """False if it is plain, without a look at what runs, that the shape can evict nothing."""
+    books = state.books
+    terms, payer = books.terms, books.payer(shape.demand)
+    if terms.preemption.grounds - {"allocation"} or books.has_volunteers or has_own_rules(state):
+        return True
+    is_clearing = shape.whole_node and payer.whole_node_evicts != "nothing"
+    return is_clearing or any(each.entitled(shape.load) for each in payer.allocated)
+
+
+def has_own_rules(state: State) -> bool:
+    return state.books.terms.preemption.has_expression or state.books.terms.rules.overrides("may_evict")
 
 
 def _outranks(state: State, job: Job, shape: Shape, other_job: Job, other: Shape) -> bool | None:
@@ -78,6 +93,25 @@ def due_back_at(state: State, job: Job, shape: Shape) -> float:
     return min((max(job.submitted_at, each.full_at) + (each.reclaim_s or 0) for each in owed), default=math.inf)
 
 
+def last_call_at(state: State, job: Job, shape: Shape) -> float:
+    """When eviction must begin, if the task's guarantee is to be kept."""
+    return due_back_at(state, job, shape) - state.books.terms.preemption.grace_s if state.books.horizons else math.inf
+
+
+def _may_move(state: State, shape: Shape, other: Shape) -> bool:
+    """Whether, at the last call, the other must go elsewhere although it has not borrowed.
+
+    Tasks inside their allocations can be so spread out that no node has room. Only smaller ones go, so none comes back
+    to do the same.
+    """
+    books, terms = state.books, state.books.terms.preemption
+    ours, theirs = books.payer(shape.demand), books.payer(other.demand)
+    if terms.suspends or ours.group is theirs.group or not (other.demand.preemptible or "allocation" in terms.grounds):
+        return False
+    our_size, their_size = ((each.load[GPUS] > 0, books.cores(each.load)) for each in (shape, other))
+    return their_size < our_size or all(each.reclaim_s is None for each in theirs.allocated)
+
+
 def _ground(state: State, job: Job, shape: Shape, other_job: Job, other: Shape, now: float) -> tuple[float, bool]:
     """From when the job may evict the other, and whether only because that one has borrowed.
 
@@ -89,7 +123,7 @@ def _ground(state: State, job: Job, shape: Shape, other_job: Job, other: Shape, 
     if not _reclaims(state, shape, other):
         return math.inf, False
     if is_outranked or job.displaced:
-        return due_back_at(state, job, shape) - state.books.terms.preemption.grace_s, True
+        return last_call_at(state, job, shape), True
     return now, True
 
 
@@ -136,6 +170,9 @@ class Search:
         self.suspends = state.books.terms.preemption.suspends and not shape.whole_node
         self.grounds: dict[tuple[str, bool, int], tuple[float, bool]] = {}
 
+    def _is_last_call(self) -> bool:
+        return last_call_at(self.state, self.job, self.shape) <= self.now + 1e-6
+
     def _ground(self, attempt: Attempt) -> tuple[float, bool]:
         other = self.state.jobs[attempt.job]
         key = (attempt.shape, other.nice, other.priority)
@@ -145,9 +182,9 @@ class Search:
 
     def rows(self) -> set[int]:
         """Those that have something that the job may evict, or that is leaving anyway."""
-        found = set()
+        found, is_last_call = set(), self._is_last_call()
         for other in self.state.holders.values():
-            if self._may_concern(other):
+            if self._may_concern(other) or (is_last_call and _may_move(self.state, self.shape, other)):
                 for lane in other.lanes:
                     found.add(lane.agent.node.row)
                     for attempt in lane.attempts.values() if "nodes" in lane.shape.demand.request else ():
@@ -161,30 +198,38 @@ class Search:
         attempt = next((each for lane in other.lanes for each in lane.attempts.values()), None)
         return attempt is not None and self._ground(attempt)[0] < math.inf
 
-    def _victims(self, agent: Agent) -> list[Victim]:
+    def _victims(self, agent: Agent, moves: bool) -> list[Victim]:
         state, victims = self.state, []
         for attempt, held in forecast.occupants(agent):
             how = Stop.SUSPEND if self.suspends and attempt and not attempt.nodes else Stop.EVICT
             if attempt is None or attempt.started_at is None or attempt.stop in (how, Stop.EVICT, Stop.CANCEL):
                 continue
             (at, is_reclaimed), job = self._ground(attempt), state.jobs[attempt.job]
+            shape = state.shapes[attempt.shape]
+            is_moved = (
+                moves and job.rerunnable and (at > self.now or is_reclaimed) and _may_move(state, self.shape, shape)
+            )
+            at = self.now if is_moved else at
             if (at := max(at, _ripe_at(state, attempt, self.now) if attempt.stop is None else 0)) > self.now + 1e-6:
                 state.wake_at = min(state.wake_at, at)
                 continue
-            shape = state.shapes[attempt.shape]
             is_lost = not job.rerunnable and how is Stop.EVICT
             is_ours = shape.demand.owner == self.shape.demand.owner
-            rank = (is_lost, not job.nice, *state.books.payer(shape.demand).priority, job.priority * is_ours)
+            priority = state.books.payer(shape.demand).priority
+            rank = (moves, is_lost, is_moved and not is_reclaimed, not job.nice, *priority, job.priority * is_ours)
             core_s = shape.load[0] * (RESTART_S + attempt.ran_s(self.now) * (how is Stop.EVICT))
             gives = (
                 {"cpus": held["cpus"]} if how is Stop.SUSPEND else held | {"cpus": held["cpus"] * (not attempt.stop)}
             )
-            victims.append(Victim(rank, core_s, attempt, gives, how, is_reclaimed))
+            victims.append(Victim(rank, core_s, attempt, gives, how, is_reclaimed and not is_moved, is_moved))
         return sorted(victims, key=lambda each: (each.core_s, -each.attempt.id))
 
     def plan(self, row: int) -> tuple[Cost, list[Victim]] | None:
+        return self._plan(row, False) or (self._plan(row, True) if self._is_last_call() else None)
+
+    def _plan(self, row: int, moves: bool) -> tuple[Cost, list[Victim]] | None:
         agent = self.state.agent_at(row)
-        need, victims = fit.need_on_agent(self.state, self.shape, agent.node), self._victims(agent)
+        need, victims = fit.need_on_agent(self.state, self.shape, agent.node), self._victims(agent, moves)
         free = unpledged(self.state, agent, need)
         missing = {name: amount - free[name] for name, amount in need.items() if amount > free[name]}
         if self.shape.whole_node:  # Nothing may be left, not even what is suspended and holds no core.

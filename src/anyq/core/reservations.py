@@ -141,8 +141,11 @@ def work_out(state: State, reservation: Reservation, now: float) -> None:
         for row, need in reservation.needs.items()
     ]
     at = reservation.at = max(forecast.ready_at(free, need, leaving, now) for _, need, free, leaving in futures)
+    needed_at = min(at, reservation.due_back_at) if reservation.purpose is Purpose.DRAIN else at
     for row, need, free, leaving in futures:
-        reservation.spare[row] = {name: n - need[name] for name, n in forecast.free_at(free, leaving, at).items()}
+        reservation.spare[row] = {
+            name: n - need[name] for name, n in forecast.free_at(free, leaving, needed_at).items()
+        }
     if reservation.job is not None and reservation.promised_at == math.inf:
         shape, job = reservation.shape, reservation.job
         if shape.promise is None or shape.promise[0] != job.id or reservation.purpose is Purpose.DRAIN:
@@ -155,10 +158,17 @@ def _times(spare: Amounts, need: Amounts) -> int:
     return max(0, min([amount // need[name] for name, amount in spare.items() if need.get(name)], default=PLENTY))
 
 
+def _is_owed_to_another(state: State, reservation: Reservation, shape: Shape) -> bool:
+    """Such a drain holds even against work that is inside its own allocation, which has other nodes."""
+    if reservation.due_back_at == math.inf or reservation.purpose is not Purpose.DRAIN:
+        return False
+    return state.books.payer(shape.demand).group is not state.books.payer(reservation.shape.demand).group
+
+
 def _binds(state: State, reservation: Reservation, job: Job, shape: Shape, need: Amounts, row: int) -> bool:
     if reservation.shape is shape and reservation.purpose is not Purpose.KEPT:
         return False
-    if reservation.has_had_turn:
+    if reservation.has_had_turn or _is_owed_to_another(state, reservation, shape):
         return True
     if _is_as_wide(need["cpus"], reservation.needs[row]["cpus"]) and not job.nice:
         return False
@@ -180,6 +190,8 @@ def _is_timely(state: State, reservation: Reservation, job: Job, shape: Shape, n
     if holder and 0 < gap_s >= terms.preemption.min_run_s and preemption.would_evict(state, reservation, job, shape):
         return True
     if reservation.due_back_at < math.inf and not state.books.payer(shape.demand).group.entitled(shape.load):
+        return False
+    if _is_owed_to_another(state, reservation, shape):
         return False
     if reservation.purpose is Purpose.DRAIN:  # One wrong guess would undo all the draining so far.
         needs_s = terms.rules.gap_s(shape.demand, forecast.longest(state, shape), False)

@@ -1,6 +1,7 @@
 """What a job does in its turn when it has no room: it evicts or reserves, and keeps lesser work from its nodes."""
 
 import math
+from itertools import chain
 
 import numpy as np
 
@@ -21,7 +22,7 @@ class Waiting:
         self.preemptions = 0
         self._searches: dict[str, tuple[int, preemption.Ways]] = {}
         self._served: set[tuple[Reach, object]] = set()  # Sizes for which enough is being drained.
-        self._fruitless: set[object] = set()
+        self._worth_trying: dict[object, set[int]] = {}  # Rows that may have victims, for jobs that are alike.
 
     def _wanted_rows(self, job: Job, shape: Shape) -> Numbers:
         rows = shape.reach.agent_rows
@@ -32,6 +33,8 @@ class Waiting:
         state = self.state
         if not preemption.may_preempt(state, job, shape) or not len(shape.reach.agent_rows):
             return False
+        if not preemption.has_any_ground(state, shape):
+            return False
         for _ in range(at_most):
             pledged = sum(each.purpose is Purpose.PLEDGE for each in shape.reservations)
             if self.preemptions >= MAX_PREEMPTIONS or tasks.waiting_count(state, shape, pledged + 1, job) <= pledged:
@@ -41,24 +44,36 @@ class Waiting:
                 return False
             for victim in victims:
                 cause = "its group had borrowed the capacity" if victim.is_reclaimed else "it was preempted"
+                cause = "another group's guarantee needed its node" if victim.is_moved else cause
                 lanes.preempt(state, victim.attempt, victim.how, f"{cause}, for job {job.id}", self.now)
             reservations.pledge(state, job, shape, rows, self.now)
             self.preemptions += 1
         return True
 
     def _ways(self, job: Job, shape: Shape) -> preemption.Ways:
-        state, terms = self.state, self.state.books.terms
         if self._searches.get(shape.key, (0,))[0] != job.id:
-            has_own_rules = terms.preemption.has_expression or terms.rules.overrides("may_evict")
-            rank = (state.books.payer(shape.demand), job.priority, bool(job.displaced), shape.demand.preemptible)
-            alike = (shape.key if has_own_rules else None, shape.size, shape.reach, *rank)
-            search, rows = preemption.Search(state, job, shape, self.now), []
-            if alike not in self._fruitless and (found := search.rows()):
-                rows = [row for row in self._wanted_rows(job, shape).tolist() if row in found]
-            elif not state.books.terms.restrains:
-                self._fruitless.add(alike)
-            self._searches[shape.key] = (job.id, search.ways(rows))
+            self._searches[shape.key] = (job.id, self._search(job, shape))
         return self._searches[shape.key][1]
+
+    def _search(self, job: Job, shape: Shape) -> preemption.Ways:
+        """Shapes that differ only in their time limits have the same victims, so no row is tried in vain twice."""
+        state = self.state
+        last_call_at = preemption.last_call_at(state, job, shape)
+        if is_early := last_call_at > self.now + 1e-6:
+            state.wake_at = min(state.wake_at, last_call_at)
+        rank = (state.books.payer(shape.demand), job.priority, bool(job.displaced), shape.demand.preemptible, is_early)
+        alike = (shape.key if preemption.has_own_rules(state) else None, shape.size, shape.reach, *rank)
+        search = preemption.Search(state, job, shape, self.now)
+        if alike not in self._worth_trying:
+            self._worth_trying[alike] = search.rows()
+        if not (untried := self._worth_trying[alike]):
+            return iter(())
+        rows = [row for row in self._wanted_rows(job, shape).tolist() if row in untried]
+        ways = search.ways(rows)
+        if first := next(ways, None):
+            return chain([first], ways)
+        untried.difference_update(() if shape.may_span else rows)
+        return ways
 
     def contest(self, job: Job, shape: Shape) -> None:
         openings = self.openings
@@ -79,7 +94,7 @@ class Waiting:
         if tightest and not allowed and shape.load[tightest[1]] <= dict(tightest[0].limits)[tightest[1]]:
             self.openings.rationed.add(tightest)
         if allowed and books.horizons and len(shape.reach.agent_rows):
-            allowed = books.lendable(payer, shape.load, books.return_s(shape.demand, True))
+            allowed = books.lendable_to(shape.demand, shape.load, True)
             if not allowed and not job.nice and payer.group.entitled(shape.load):
                 self.openings.rationed.add((books.root, CPUS))
         reservations.trim(state, shape, self.now, allowed)
@@ -91,10 +106,12 @@ class Waiting:
         due_back_at = preemption.due_back_at(state, job, shape) if state.books.horizons else math.inf
         for each in shape.reservations:
             each.has_had_turn, each.job = True, job
-        if not has_free_cores or job.nice or not len(reach.agent_rows):
-            return False
         is_wide = shape.takes_all or shape.need != {"cpus": 1}
-        if is_wide and rules.drains and len(reach.agent_rows) > 1 and not shape.may_span:
+        # Then even other groups' allocations must keep off its node, and only a drain outlasts the pass.
+        is_urgent = is_wide and due_back_at < math.inf and len(state.agents) > 1
+        if not (has_free_cores or is_urgent) or job.nice or not len(reach.agent_rows):
+            return False
+        if is_wide and rules.drains and (len(reach.agent_rows) > 1 or is_urgent) and not shape.may_span:
             if self._drain(job, shape, due_back_at):
                 return True
         elif (is_wide or not rules.drains) and not reach.bits & self.passed_over:
@@ -128,7 +145,7 @@ class Waiting:
             is_owed = state.books.payer(shape.demand).group.entitled(shape.load) > count
         if not is_wanted or not (late or is_owed or self._may_drain_more(shape)):
             return False
-        rows = [row for row in self._candidates(job, shape) if row not in state.reserved]
+        rows = [row for row in self._candidates(job, shape) if _may_take(state.reserved.get(row), is_owed)]
         for promised_at in [each.promised_at for each in late] or [math.inf]:
             if not (best := reservations.soonest(state, job, shape, rows, self.now, is_owed)):
                 return False
@@ -136,7 +153,8 @@ class Waiting:
             reservation = self._hold(Purpose.DRAIN, job, shape, best, due_back_at if is_owed else math.inf)
             reservation.promised_at = promised_at
             reservations.work_out(state, reservation, self.now)
-            reservation.review_at = max(reservation.at, self.now + reservations.REVIEW_S)
+            is_too_late = reservation.at > reservation.due_back_at
+            reservation.review_at = max(0 if is_too_late else reservation.at, self.now + reservations.REVIEW_S)
         return True
 
     def _may_drain_more(self, shape: Shape) -> bool:
@@ -166,6 +184,11 @@ class Waiting:
             if not agent.suspended:
                 del state.dozing[agent]
         return has_resumed
+
+
+def _may_take(held: list[Reservation] | None, is_owed: bool) -> bool:
+    """A task with a guarantee may take over a node that is being drained for one without."""
+    return not held or (is_owed and held[0].purpose is not Purpose.PLEDGE and held[0].due_back_at == math.inf)
 
 
 def _is_held(held: list[Reservation] | None) -> bool:

@@ -91,7 +91,10 @@ def _group(config: Config, name: str) -> GroupTerms:
     for pool in group.accounts:
         if config.pools and not isinstance(config.pools.get(pool), BatchConfig):
             raise InputError(f"groups.{name}.accounts.{pool}: there is no batch pool of that name")
-    allocation = _allocation(config, name)
+    allocation, parent = _allocation(config, name), config.groups.get(name.rpartition(".")[0])
+    is_inherited = parent is not None and parent.reclaim == group.reclaim
+    if group.reclaim and not is_inherited and not any(allocation.values()):
+        raise InputError(f"groups.{name}.reclaim: the group has no allocation to get back; give it one, or remove this")
     return GroupTerms(
         weight=group.weight or 1,
         priority=group.priority or 0,

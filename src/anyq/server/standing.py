@@ -4,9 +4,9 @@ import math
 import time
 from collections.abc import Iterator
 
-from anyq.core import fit, forecast, openings, outlook, preemption
-from anyq.core.accounts import RESOURCES, Account, Claim
-from anyq.core.model import Job, host_name
+from anyq.core import fit, forecast, openings, outlook, preemption, reservations
+from anyq.core.accounts import MEMORY, RESOURCES, Account, Claim
+from anyq.core.model import Job, Stop, host_name
 from anyq.core.state import Pool, Purpose, Shape, State
 from anyq.matching.ads import CHECKER
 from anyq.server.misfits import listed
@@ -24,7 +24,7 @@ def restraint(state: State, shape: Shape, pool: Pool) -> str | None:
     if any(each.purpose is Purpose.PLEDGE for each in shape.reservations) or openings.allowance(
         state, shape, pool, shape.load
     ):
-        return None
+        return _kept_nodes(state, shape, pool)
     allowed, tightest = books.within_limits(payer, shape.load)
     if tightest and not allowed:
         account, resource = tightest[0], RESOURCES[tightest[1]]
@@ -39,16 +39,36 @@ def restraint(state: State, shape: Shape, pool: Pool) -> str | None:
         idle, cap = counted(payer.route.idle, "job"), books.terms.routes[payer.route.name].max_idle
         return f"route {payer.route.name} has {idle} idle in batch pools, and its limit is {cap}"
     horizon_s = min(each for each in books.horizons if not books.lendable(payer, shape.load, each + 1e-3))
-    eviction_s = books.terms.preemption.min_run_s + books.terms.preemption.grace_s
-    other_way = ", or with --preemptible" if not pool.terms.forwards and eviction_s <= horizon_s else ""
+    is_memory = books.lendable(payer, (shape.load[0], 0, *shape.load[2:]), horizon_s + 1e-3) > 0
+    return _how_to_borrow(state, pool, "memory" if is_memory else "capacity", horizon_s)
+
+
+def _how_to_borrow(state: State, pool: Pool, what: str, horizon_s: float) -> str:
+    terms = state.books.terms.preemption
+    is_quick = terms.min_run_s + terms.grace_s <= horizon_s and not (terms.suspends and what == "memory")
+    other_way = ", or with --preemptible" if not pool.terms.forwards and is_quick else ""
     return (
-        f"other groups must be able to have the capacity back within {show_seconds(horizon_s)}; "
+        f"other groups must be able to have the {what} back within {show_seconds(horizon_s)}; "
         f"it may borrow with --time {show_seconds(horizon_s).replace(' ', '')} or less{other_way}"
     )
 
 
+def _kept_nodes(state: State, shape: Shape, pool: Pool) -> str | None:
+    """There is enough to lend, but not on the nodes that fit."""
+    if not state.books.horizons or pool.terms.forwards:
+        return None
+    found = openings.Openings(state, time.time())
+    rows = pool.rows[(fit.fitting(state, shape) & found.usable)[pool.rows]]
+    if not len(rows) or found.havens is None or len(found.havens.permitted(shape, rows)):
+        return None
+    return _how_to_borrow(state, pool, "nodes", state.books.horizons[0])
+
+
 def held_for_others(state: State, shape: Shape, rows: list[int]) -> str | None:
     """Why it does not start on these rows, although they have room."""
+    havens = openings.Openings(state, time.time()).havens if state.books.horizons else None
+    if havens and rows and not any(havens.room(shape, row) for row in rows):
+        return _how_to_borrow(state, state.pools[state.nodes[rows[0]].pool], "nodes", state.books.horizons[0])
     for held in [each for row in rows for each in state.reserved.get(row, ())]:
         if held.shape is not shape and held.job is not None:
             gap_s = held.at - time.time()
@@ -67,9 +87,15 @@ def _share(state: State, account: Account, shape: Shape) -> str:
     if account.name in state.books.groups and account is not state.books.groups[account.name]:
         whose += ", apart from its subgroups,"
     held = show_amount("cpus", account.held[0]) if account.held[0] else "no cores"
+    if not state.books.depth:
+        return f"{whose} is using {held}."
     if not account.allocation:
         return f"{whose} is using {held} and has no allocation, so this job would borrow."
     allocation = " and ".join(show_amount(RESOURCES[each], amount) for each, amount in account.allocation.items())
+    if account.implies_memory and MEMORY in account.bounds and shape.load[MEMORY]:
+        in_use, most = (show_amount("memory_mib", each[MEMORY]) for each in (account.held, account.bounds))
+        held += f" and {in_use}" if account.held[MEMORY] else ""
+        allocation += f", with {most}"
     standing = "fits inside it" if account.entitled(shape.load) else "would borrow"
     return f"{whose} is using {held}, and its allocation is {allocation}; this job {standing}."
 
@@ -103,10 +129,39 @@ def lines(state: State, job: Job, shape: Shape) -> list[str]:
             names = list(dict.fromkeys(host_name(state.nodes[row].name) for each in own for row in each.needs))
             subject = f"Node {names[0]} is" if len(names) == 1 else f"Nodes {listed(names)} are"
             found.append(f"{subject} {words} for it.")
+    if shape.whole_node and (clearing := _clearing(state, job, shape, now)):
+        found.append(clearing)
     is_lent = any(each.is_borrowing(claim.load) for claim, each in _others(state, payer.group))
-    if is_lent and now < (due_at := preemption.due_back_at(state, job, shape)) < math.inf:
+    if (due_at := preemption.due_back_at(state, job, shape)) < now:
+        found.append(f"Its group's guarantee is overdue: it should have started by {moment(due_at)}.")
+    elif is_lent and due_at < math.inf:
         found.append(f"What others have borrowed of the allocation comes back by {moment(due_at)}.")
     return found
+
+
+def _clearing(state: State, job: Job, shape: Shape, now: float) -> str | None:
+    """What must leave the node that a whole-node job is to have."""
+    rows = [row for each in shape.reservations if each.job is job for row in each.needs]
+    if not rows:
+        found = openings.Openings(state, now)
+        usable = found.permitted(job, shape, shape.reach.agent_rows[found.usable[shape.reach.agent_rows]])
+        rows = reservations.soonest(state, job, shape, usable.tolist(), now)
+    if len(rows) != 1:
+        return None
+    there = [each for each, _ in forecast.occupants(state.agent_at(rows[0])) if each]
+    staying, may_preempt = [], preemption.may_preempt(state, job, shape)
+    for attempt in [each for each in there if each.stop not in (Stop.EVICT, Stop.CANCEL)]:
+        if not may_preempt or preemption.evictable_at(state, job, shape, attempt, now) == math.inf:
+            staying.append(attempt)
+    victims = sum(each.stop not in (Stop.EVICT, Stop.CANCEL) for each in there) - len(staying)
+    name, steps = host_name(state.nodes[rows[0]].name), []
+    if staying:
+        numbers = [str(each) for each in sorted({each.job for each in staying})]
+        steps.append(f"waits for {'job' if len(numbers) == 1 else 'jobs'} {listed(numbers)} to end")
+    if victims:
+        ripe = "" if staying else " once preemption.min_run allows" * bool(state.books.terms.preemption.min_run_s)
+        steps.append(f"will evict {counted(victims, 'other task' if staying else 'task')}{ripe}")
+    return f"On node {name} it {', and then '.join(steps)}." if steps else None
 
 
 def _others(state: State, group: Account) -> Iterator[tuple[Claim, Account]]:

@@ -1,0 +1,202 @@
+"""The agents' nodes that guaranteed allocations would come back to, and so where slow work may start.
+
+Work is slow if it cannot be had back within a reclaim time. The books keep enough from it in all, but maybe a core
+here and a core there. So what other groups are owed is also laid on particular nodes, as few as will hold it, and slow
+work gets the rest. It is laid in slices: a core with its part of the node's memory. Nothing is stored between passes.
+"""
+
+import numpy as np
+
+from anyq.core import fit
+from anyq.core.accounts import CPUS, GPUS, MEMORY, PLENTY, RESOURCES, Account, Payer, load_of
+from anyq.core.capacity import Mask, Numbers, Scores
+from anyq.core.state import Purpose, Shape, State
+
+NOBODY, SEVERAL = -1, -2
+ROUNDING = 1e-6
+
+
+class Tenancy:
+    """The work on each row that is slow for one reclaim time."""
+
+    def __init__(self, state: State, horizon_s: float) -> None:
+        self.state, self.horizon_s = state, horizon_s
+        self.held = np.zeros((3, len(state.nodes)))
+        self.tenant = np.full(len(state.nodes), NOBODY)  # The number of the one group whose work it is.
+        self.numbers: dict[Account, int] = {}
+        self._tenants: dict[Shape, int] = {}
+
+    def number(self, group: Account) -> int:
+        return self.numbers.setdefault(group, len(self.numbers))
+
+    def _tenant_of(self, shape: Shape) -> int:
+        if shape not in self._tenants:
+            books = self.state.books
+            is_slow = books.return_s(shape.demand, True) > self.horizon_s
+            self._tenants[shape] = self.number(books.payer(shape.demand).group) if is_slow else NOBODY
+        return self._tenants[shape]
+
+    def count(self, row: int) -> None:
+        node = self.state.nodes[row]
+        if (agent := self.state.agents.get((node.pool, node.name))) is None:
+            return
+        work = [(lane.shape, lane.need) for lane in agent.lanes.values() for _ in range(lane.claim.claimed)]
+        work += [(self.state.shapes[attempt.shape], need) for attempt, need in agent.guests.values()]
+        slow = [(tenant, need) for shape, need in work if (tenant := self._tenant_of(shape)) != NOBODY]
+        if slow:
+            self.held[:, row] = load_of(need for _, need in slow)[:3]
+            self.tenant[row] = slow[0][0] if all(tenant == slow[0][0] for tenant, _ in slow) else SEVERAL
+
+
+class Havens:
+    def __init__(self, state: State, usable: Mask) -> None:
+        self.state, self.usable = state, usable
+        self._tenancies: dict[float, Tenancy] = {}
+        self._free: Numbers | None = None  # Cores, when the tenancies were counted.
+        self._answers: dict[object, tuple[Numbers, Mask]] = {}
+
+    def _horizons(self, shape: Shape) -> list[float]:
+        return_s = self.state.books.return_s(shape.demand, True)
+        return [each for each in self.state.books.horizons if each < return_s and len(shape.reach.agent_rows)]
+
+    def room(self, shape: Shape, row: int) -> int:
+        """How many more of its tasks may be on the row."""
+        if not (horizons := self._horizons(shape)) or row in _pledged(shape):
+            return PLENTY
+        return int(self._answer(shape, horizons)[0][row])
+
+    def permitted(self, shape: Shape, rows: Numbers) -> Numbers:
+        """Those on which a task may start, now or when other slow work has left."""
+        if not len(rows) or not (horizons := self._horizons(shape)):
+            return rows
+        is_open = self._answer(shape, horizons)[1][rows]
+        return rows[is_open | np.isin(rows, pledged) if (pledged := _pledged(shape)) else is_open]
+
+    def packed(self, shape: Shape, rows: list[int]) -> list[int]:
+        """Slow work joins its group's, and that of different groups is kept apart if one of them has a guarantee.
+
+        Only agents' rows change places, and only those that the site ranks alike.
+        """
+        if len(rows) < 2 or not (horizons := self._horizons(shape)):
+            return rows
+        self._catch_up()
+        tenancy, group = self._tenancy(horizons[0]), self.state.books.payer(shape.demand).group
+        order = {NOBODY: 2, tenancy.number(group): 0}
+        if group.reclaim_s is None:
+            order = {n: 1 for each, n in tenancy.numbers.items() if each.reclaim_s is None} | {SEVERAL: 1} | order
+        ranks = shape.verdict.site_rank if shape.verdict else None
+        kept = [row for row in rows if self._is_kept[row]]
+        kept.sort(key=lambda row: (0 if ranks is None else -ranks[row], order.get(tenancy.tenant.item(row), 3)))
+        places = iter(kept)
+        return [next(places) if self._is_kept[row] else row for row in rows]
+
+    def _catch_up(self) -> None:
+        """Within a pass, work only arrives, so the rows that have changed are those with fewer free cores."""
+        table = self.state.nodes
+        if self._free is None:
+            view = fit.overview(self.state)
+            self._is_kept = view.on_agent & np.array([each.keeps_guarantees for each in view.pools])[view.pool_of]
+            self._total = np.array([table.total.get(name, np.zeros(len(table))) for name in RESOURCES[:3]], float)
+            self._is_kept &= self._total[CPUS] > 0
+            self._free = table.free["cpus"].copy()
+        elif changed := np.flatnonzero(self._free != table.free["cpus"]).tolist():
+            self._free, self._answers = table.free["cpus"].copy(), {}
+            for tenancy in self._tenancies.values():
+                for row in [row for row in changed if self._is_kept[row]]:
+                    tenancy.count(row)
+
+    def _tenancy(self, horizon_s: float) -> Tenancy:
+        if horizon_s not in self._tenancies:
+            tenancy = self._tenancies[horizon_s] = Tenancy(self.state, horizon_s)
+            for row in np.flatnonzero(self._is_kept & (self._free != self._total[CPUS])).tolist():
+                tenancy.count(row)
+        return self._tenancies[horizon_s]
+
+    def _answer(self, shape: Shape, horizons: list[float]) -> tuple[Numbers, Mask]:
+        self._catch_up()
+        payer = self.state.books.payer(shape.demand)
+        key = (payer.group, shape.reach, shape.size, len(horizons))
+        if key not in self._answers:
+            self._answers[key] = self._work_out(shape, payer, horizons)
+        return self._answers[key]
+
+    def _work_out(self, shape: Shape, payer: Payer, horizons: list[float]) -> tuple[Numbers, Mask]:
+        table, rows = self.state.nodes, shape.reach.agent_rows
+        rows = rows[(self._is_kept & self.usable)[rows]]
+        if shape.may_span or shape.takes_all:
+            needs = [load_of([fit.need_on_agent(self.state, shape, table[row])])[:3] for row in rows.tolist()]
+        else:
+            needs = [shape.load[:3]]
+        need = np.array(needs, float).reshape(-1, 3).T
+        counts, is_open = np.full(len(table), PLENTY), np.ones(len(table), np.bool_)
+        is_unwanted = np.ones(len(rows), np.bool_)
+        for horizon_s in horizons:
+            tenancy = self._tenancy(horizon_s)
+            aside = self._set_aside(shape, payer, tenancy)[:, rows]
+            left = (self._total - tenancy.held)[:, rows] - aside
+            counts[rows] = np.minimum(counts[rows], _times(need, left))
+            is_unwanted &= ~aside.any(axis=0)
+        is_open[rows] = counts[rows] > 0
+        if not any(each.reclaim_s is not None and each.entitled(shape.load) for each in payer.allocated):
+            is_open[rows] |= is_unwanted
+        elif not fit.first_gang(self.state, shape, rows[is_open[rows]].tolist()):
+            # It has a guarantee too, and no other place. It spares the nodes that are still whole, if it can.
+            held = self._tenancy(horizons[0]).held[:, rows]
+            broken = rows[held.any(axis=0) & (_times(need, self._total[:, rows] - held) > 0)]
+            rows = broken if fit.first_gang(self.state, shape, broken.tolist()) else rows
+            counts[rows], is_open[rows] = 1, True
+        return counts, is_open
+
+    def _set_aside(self, shape: Shape, payer: Payer, tenancy: Tenancy) -> Scores:
+        """For each resource and row, what is kept for the groups that the payer is not in."""
+        books, total = self.state.books, self._total
+        room = (total - tenancy.held) * (self._is_kept & self.usable)
+        memory_per_core = total[MEMORY] / np.maximum(total[CPUS], 1)
+        slices = np.where(total[MEMORY] > 0, room[MEMORY] / np.maximum(memory_per_core, ROUNDING), np.inf)
+        slices = np.maximum(np.minimum(slices, room[CPUS]), 0)
+        cores, gpus, bare_cores = np.zeros((3, len(slices)))
+        ties = (self.state.nodes.free["cpus"], -slices, shape.reach.mask)
+        is_fixed = np.zeros(len(slices), np.bool_)  # A node that may not be drained is of little use to wide tasks.
+        if shape.verdict and shape.verdict.drainable is not None:
+            is_fixed[shape.reach.agent_rows] = ~shape.verdict.drainable[shape.reach.agent_rows]
+        homeless = []
+        for account, owed_cores, owed_gpus in books.debts(payer, tenancy.horizon_s):
+            if owed_gpus:
+                usable_gpus = (room[GPUS] - gpus) * (slices - cores > ROUNDING)
+                order = np.lexsort((*ties, -np.minimum(usable_gpus, owed_gpus), is_fixed))
+                taken = _poured(owed_gpus, usable_gpus, order)
+                beside = np.minimum(slices - cores, total[CPUS] * taken / np.maximum(total[GPUS], 1))
+                if CPUS in account.allocation and beside.sum() > owed_cores:
+                    beside *= owed_cores / beside.sum()
+                gpus, cores, owed_cores = gpus + taken, cores + beside, owed_cores - beside.sum()
+            if account in tenancy.numbers:
+                home = np.flatnonzero(tenancy.tenant == tenancy.numbers[account])
+                taken = _poured(owed_cores, slices - cores, home)
+                cores, owed_cores = cores + taken, owed_cores - taken.sum()
+                # Its tasks have taken these cores' memory. When they end, the node must be whole again.
+                stranded = account.unclaimed(CPUS, tenancy.horizon_s) - taken.sum() - owed_cores
+                bare_cores += _poured(stranded, room[CPUS] - slices, home)
+            homeless.append(max(0, owed_cores))
+        in_batch_pools = books.capacity[CPUS] - total[CPUS][self._is_kept].sum()
+        if in_batch_pools:
+            in_batch_pools -= books.slow_cpus(tenancy.horizon_s) - tenancy.held[CPUS].sum()
+        if (owed_cores := sum(homeless) - max(0, in_batch_pools)) > ROUNDING:
+            order = np.lexsort((*ties, -np.minimum(slices - cores, max(homeless)), is_fixed))
+            cores += _poured(owed_cores, slices - cores, order)
+        return np.array([cores + bare_cores, cores * memory_per_core, gpus])
+
+
+def _pledged(shape: Shape) -> list[int]:
+    return [row for each in shape.reservations if each.purpose is Purpose.PLEDGE for row in each.needs]
+
+
+def _times(need: Scores, room: Scores) -> Numbers:
+    times = np.where(need > 0, (room + ROUNDING) // np.maximum(need, 1), np.inf).min(axis=0)
+    return np.maximum(times, 0).astype(np.int64)  # type: ignore[no-any-return]
+
+
+def _poured(amount: float, room: Scores, order: Numbers) -> Scores:
+    """How much of the amount each row gets, if they are filled in this order."""
+    taken, sizes = np.zeros(len(room)), room[order]
+    taken[order] = np.maximum(0, np.minimum(sizes, amount - (sizes.cumsum() - sizes)))
+    return taken
