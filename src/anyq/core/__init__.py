@@ -7,6 +7,8 @@ lanes         work on agents
 forwarding    work on batch pools
 pilots        the life of pilots
 provision     how many to ask for
+yielding      pilots that leave for more deserving work
+standings     who holds how much, backlogs aside
 budget        core-hours spent and promised
 health        nodes that fail everything
 terms, rules  a site's policy

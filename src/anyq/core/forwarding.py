@@ -73,6 +73,13 @@ def outranks(state: State, job: Job, shape: Shape, rival: Job, other: Shape, riv
     return rival_borrows and is_entitled and ours.group is not theirs.group
 
 
+def betters(state: State, pool: Pool, job: Job, shape: Shape) -> list[Shape]:
+    """Those that wait for the pool's backlog, and keep this job out of it."""
+    borrows = not state.books.payer(shape.demand).group.entitled(shape.load)
+    rivals = (each for each in pool.suitors.values() if each[1].reach.bits & shape.reach.bits)
+    return [each[1] for each in rivals if outranks(state, *each, job, shape, borrows)]
+
+
 def backlog_vacancies(pool: Pool, shape: Shape, now: float) -> int:
     """A pool earns a longer backlog by starting jobs."""
     earned = MIN_BACKLOG + int(_recent_starts(pool, now))
@@ -198,6 +205,8 @@ def started(state: State, pool: Pool, attempt: Attempt, node: str, at: float, no
         pool.backlog_wait_s = wait_s if pool.backlog_wait_s is None else (3 * pool.backlog_wait_s + wait_s) / 4
     pool.recent_starts, pool.last_start_at, pool.setbacks = _recent_starts(pool, now) + 1, now, 0
     pool.stalled.discard(shape.key)
+    if pool.room_made_at:
+        pool.room_made_at.pop(state.books.payer(shape.demand).member, None)
     _no_longer_pending(state, pool, forward)
     if node in pool.rows_by_name and fit.layout(shape.demand, pool).pieces == 1:
         row = pool.rows_by_name[node][0]

@@ -12,6 +12,8 @@ SHORT_S = 900
 MAX_FAILURES = 5  # In a row. After that, one pilot is tried now and then.
 LONG_PAUSE_S = 1800
 BRIEF_LIFE_S = 60
+WORTHWHILE_S = 30  # Of work for each further slot, once it is known how long tasks take.
+MAX_COUNTED = 100_000
 
 
 def life_needed_s(shape: Shape) -> float:
@@ -68,6 +70,18 @@ def choose_ways(state: State, now: float) -> None:
                 pool.piloted.intersection_update(state.waiting)
             for shape in state.waiting.values():
                 choose_way(state, pool, shape, now)
+
+
+def slots_wanted(state: State, shape: Shape, at_most: int) -> tuple[int, int]:
+    """How many tasks wait, and for how many of them a further slot is worthwhile. Both stop at `at_most`."""
+    slots = sum(lane.slots for lane in shape.lanes)
+    if shape.longest_s is None or not slots:
+        waiting = tasks.waiting_count(state, shape, min(at_most, MAX_COUNTED))
+        return waiting, waiting
+    enough = math.ceil((at_most + slots) * max(1, WORTHWHILE_S / max(shape.longest_s, 1e-6)))
+    waiting = tasks.waiting_count(state, shape, min(enough, MAX_COUNTED))
+    worthwhile = math.ceil(waiting * shape.longest_s / WORTHWHILE_S) - slots
+    return min(waiting, at_most), min(waiting, worthwhile, at_most)
 
 
 def request(state: State, pool: Pool, demand: Demand, count: int, pilot: Pilot, now: float) -> Job:
@@ -146,6 +160,8 @@ def ended(
     for name in sorted(name for name in names if name.endswith(f"#{attempt.id}")):
         lanes.remove(state, (pool.name + CREW, name), begun, f"its pilot ended ({fate})", now)
     forwarding.ended(state, pool, end, now)
+    if pool.promised_rows:
+        state.yielding_at = now
 
     ledger = state.ledger(pool)
     ledger.fates[fate] = ledger.fates.get(fate, 0) + 1

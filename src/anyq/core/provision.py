@@ -10,8 +10,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from anyq.core import budget, control, fit, forwarding, inventory, lines, openings, pilots, tasks
+from anyq.core.accounts import Account
 from anyq.core.capacity import UNSTATED, Mask
 from anyq.core.model import Demand, Job, Pilot
+from anyq.core.standings import Standings
 from anyq.core.state import Pool, Shape, State
 from anyq.errors import InputError
 from anyq.nodes import Amounts, NodeClass
@@ -20,9 +22,7 @@ from anyq.spec import Request
 FIRST_WAVE = 4  # Pilots that may be on their way at once. There may be as many more as are connected.
 MAX_BACKLOG = 2
 BACKLOG_CPUS = 8  # On a full cluster, a small pilot starts sooner than a whole node.
-WORTHWHILE_S = 30  # Of work for each further slot, once it is known how long tasks take.
 SURPLUS_S = 3
-MAX_COUNTED = 100_000
 
 
 class Imagined(Struct):
@@ -65,13 +65,16 @@ class _Plan:
         self.backlog: list[Imagined] = []
         self.free = {name: column.copy() for name, column in state.nodes.free.items()}
         self.budget_s = budget.left_core_s(state, pool)
+        self.standings = Standings(state.books, now)
         self.is_stalled = False
+        self.kept_out = 0  # Pilots that may not join the pool's backlog...
+        self.preferred: set[Account] = set()  # ...while these users' work waits for it.
         self.is_behind = False  # A pilot's room and cost are not in the accounts yet.
         in_touch = {agent.pilot.job for agent in state.agents.values() if agent.pilot}
         for job in pool.pilots.values():
             if job.id not in in_touch and not job.is_finished:
                 self._imagine(job)
-        ledger, coming = state.ledger(pool), len(self.soon) + len(self.backlog)
+        ledger, coming = state.ledger(pool), len(self.soon) + len(self.backlog) - self.kept_out
         wave = 1 if ledger.failures else FIRST_WAVE + len(in_touch & pool.pilots.keys())
         is_open = forwarding.vacancies(pool, now) and now >= ledger.paused_until and not self.is_behind
         self.may_add = min(pool.terms.max_pilots - len(pool.pilots), wave - coming) if is_open else 0
@@ -88,11 +91,21 @@ class _Plan:
         request = shape.demand.request
         room, nodes = fit.layout(shape.demand, pool).piece, request.get("nodes", 1) * job.size
         charge, life_s = fit.charge_of(shape.demand, pool.terms), request.get("time_s", math.inf)
-        is_soon = all(each.started_at or pool.forwards[each.id].holding for each in attempts)
+        is_ready = job.queued and pool.suitors and inventory.is_current(state, shape, 0)
+        betters = forwarding.betters(state, pool, job, shape) if is_ready else []
+        is_soon = not betters and all(each.started_at or pool.forwards[each.id].holding for each in attempts)
+        if not is_soon and job.pilot and job.pilot.origin and self._promised_to_others(shape):
+            control.cancel(state, job, (0, job.size), self.now)
+            return
         imagined = Imagined(shape, charge, fit.fitting(state, shape), room, nodes, life_s, job)
         (self.soon if is_soon else self.backlog).append(imagined)
+        if is_soon:
+            unstarted = job.size - sum(each.started_at is not None for each in attempts)
+            self.standings.add(state.books.payer(shape.demand), shape.load, unstarted)
         self.is_stalled |= shape.key in pool.stalled
-        self.is_behind |= bool(job.queued)
+        self.is_behind |= bool(job.queued) and not betters
+        self.kept_out += bool(betters)
+        self.preferred.update(state.books.payer(each.demand).member for each in betters)
 
     def carry_out(self) -> None:
         state, pool = self.state, self.pool
@@ -101,12 +114,12 @@ class _Plan:
         ]
         if not all(inventory.is_current(state, shape, 0) for job, shape in waiting if job):
             return  # A pilot has just connected, and may be about to take these tasks.
-        places = {shape.key: lines.place_of(state, job, shape, self.now) for job, shape in waiting if job}
+        places = {shape.key: self._place(job, shape) for job, shape in waiting if job}
         payers = len({state.books.payer(state.shapes[key].demand) for key in places})
         for key in sorted(places, key=places.__getitem__):  # With others waiting, each gets one pilot at a time.
             for_others = max(0, self.may_add - 1) * (payers > 1)
             self.may_add -= for_others
-            self._provide(state.shapes[key])
+            self._provide(state.shapes[key], payers > 1)
             self.may_add += for_others
         surplus = {}
         for each in self.soon + self.backlog:
@@ -125,25 +138,33 @@ class _Plan:
                     control.cancel(state, each.job, (0, 1), self.now)
         pool.surplus_since = surplus
 
-    def _provide(self, shape: Shape) -> None:
+    def _place(self, job: Job, shape: Shape) -> tuple[object, ...]:
+        """Pilots in the backlog must not cost a group the room that is free now."""
+        among_groups = self.standings.place(self.state.books.payer(shape.demand), shape.load, job.nice)
+        return (among_groups, lines.place_of(self.state, job, shape, self.now))
+
+    def _provide(self, shape: Shape, has_rivals: bool) -> None:
         state, pool = self.state, self.pool
-        left = waiting = tasks.waiting_count(state, shape, MAX_COUNTED)
-        worthwhile, books = waiting, state.books
+        books = state.books
         payer, load = books.payer(shape.demand), (*shape.load[:3], 0)
         allowed = books.within_limits(payer, load)[0] * (books.idle_room(payer) > 0)
         if pool.keeps_guarantees:
             allowed = min(allowed, books.lendable(payer, load, pool.terms.pilot_time_s))
+        is_rationed = has_rivals and not shape.demand.nice and books.terms.rules.keeps_shares
+        owed = self.standings.of(payer.group).entitled(load) if is_rationed else 0
         if shape.longest_s is not None:
             lanes = [agent.lanes[shape.key] for agent in state.agents.values() if shape.key in agent.lanes]
             oldest = (next(iter(lane.attempts.values())) for lane in lanes if lane.attempts)
             shape.longest_s = max(
                 [shape.longest_s, *(self.now - each.started_at for each in oldest if each.started_at)]
             )
-            slots = sum(lane.slots for lane in lanes)
-            worthwhile = math.ceil(waiting * shape.longest_s / WORTHWHILE_S) - slots if slots else waiting
+        waiting, worthwhile = pilots.slots_wanted(state, shape, self._most_cpus(shape) // shape.need["cpus"])
+        left = waiting
         for group, is_soon in ((self.soon, True), (self.backlog, False)):
             for each in group:
                 left -= each.take(state, pool, shape, left)
+            if owed:  # Room that is made for it must not be borrowed too, or it would be asked back at once.
+                allowed = min(allowed, owed if is_soon else payer.group.entitled(load))
             while (wanted := min(left, allowed, worthwhile - (waiting - left))) > 0 and (
                 new := self._new(shape, wanted, is_soon)
             ):
@@ -151,12 +172,31 @@ class _Plan:
                 taken = new.take(state, pool, shape, min(left, allowed))
                 left, allowed = left - taken, allowed - taken
 
+    def _most_cpus(self, shape: Shape) -> int:
+        """Of all the pilots that are imagined for its owner, or may yet be."""
+        pool, charge = self.pool, fit.charge_of(shape.demand, self.pool.terms)
+        largest = max((kind.capacity["cpus"] for kind in pool.classes), default=0) * pool.terms.pilot_nodes
+        free = int(self.free["cpus"][pool.rows].clip(0).sum())
+        more = min(max(0, self.may_add) * largest, free + MAX_BACKLOG * largest)
+        return more + sum(each.room["cpus"] * each.nodes for each in self.soon + self.backlog if each.charge == charge)
+
+    def _promised_to_others(self, shape: Shape) -> int:
+        """The rows, as bits, that it could take although pilots are leaving them for somebody else."""
+        if not self.pool.promised_rows or self.state.books.payer(shape.demand).member in self.pool.promised_to:
+            return 0
+        return self.pool.promised_rows & fit.reach(self.state, shape).bits
+
     def _new(self, shape: Shape, count: int, is_soon: bool) -> Imagined | None:
         """On the node that has room for the most tasks: now, or when it is empty."""
         state, terms, table = self.state, self.pool.terms, self.state.nodes
-        if self.may_add <= 0 or (self.is_stalled if is_soon else len(self.backlog) >= MAX_BACKLOG):
+        backlog = len(self.backlog) - self.kept_out * (state.books.payer(shape.demand).member in self.preferred)
+        if self.may_add <= 0 or (self.is_stalled if is_soon else backlog >= MAX_BACKLOG):
             return None
         fits, columns = fit.fitting(state, shape) & ~table.barred, self.free if is_soon else table.total
+        if promised := self._promised_to_others(shape):
+            if not is_soon:
+                return None
+            fits &= ~table.mask_of(promised)
         best: tuple[int, bool, int] | None = None
         for kind, rows in zip(self.pool.classes, self.pool.class_rows, strict=True):
             rows = rows[(fits & table.up)[rows] if is_soon else fits[rows]]

@@ -30,6 +30,7 @@ from anyq.core import (
     provision,
     reservations,
     tasks,
+    yielding,
 )
 from anyq.core.capacity import EVERY_ROW
 from anyq.core.model import Job
@@ -63,6 +64,8 @@ def run(state: State, now: float) -> None:
         is_at_work = any(pool.pilots or pool.piloted for pool in state.batch_pools)
         state.provision_at = now + PROVISION_EVERY_S * is_at_work + len(state.waiting) / 1000
         pilots.tend(state, now)
+        if is_at_work:
+            yielding.run(state, now)
         provision.run(state, now)
 
 
@@ -121,7 +124,9 @@ class _Pass:
             for each in forwarding.movable(state, pool, key, self.now)
         ]
         moves.sort(key=lambda each: state.jobs[each.attempt.job].order)
-        is_late = {each: self._is_outranked(each) for each in moves}
+        kinds = {each: (each.attempt.shape, *state.jobs[each.attempt.job].order[:2]) for each in moves}
+        outranked = {kind: self._is_outranked(each) for kind, each in {v: k for k, v in kinds.items()}.items()}
+        is_late = {each: outranked[kind] for each, kind in kinds.items()}
         for each in [each for each in moves if not is_late[each]]:
             self._move(each)
         for arena in arenas:
@@ -268,12 +273,12 @@ class _Pass:
     def _join_backlogs(self, job: Job, shape: Shape, at_most: int) -> bool:
         """Say whether the job got all that it may have in this turn."""
         state, left = self.state, {}
-        would_borrow = not state.books.payer(shape.demand).group.entitled(shape.load)
         for pool in sorted(shape.reach.batch_pools, key=lambda pool: pool.backlog_wait_s or 0):
-            if not any(_outranks(state, *each, job, shape, would_borrow) for each in pool.suitors.values()):
+            if not forwarding.betters(state, pool, job, shape):
                 if self.openings.allowance(shape, pool, shape.load):
                     forwarding.overtake(state, pool, job, shape)
-                left[pool] = forwarding.backlog_vacancies(pool, shape, self.now)
+                count = forwarding.backlog_vacancies(pool, shape, self.now)
+                left[pool] = count if count and self.openings.may_forward(shape, pool) else 0
         for turn in range(max(left.values(), default=0)):
             for pool, count in left.items():
                 if turn < count and self.openings.may_forward(shape, pool):
