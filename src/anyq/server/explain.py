@@ -140,8 +140,8 @@ def _delay(state: State, shape: Shape, pool: Pool) -> str:
         return f"it is paused for {show_seconds(pool.paused_until - now)}: {pool.pause_reason}"
     if now < (pause := pool.paused_users.get(shape.demand.runs_as, (0, "")))[0]:
         return f"it takes no more of your jobs for {show_seconds(pause[0] - now)}: {pause[1]}"
-    if not len(rows) and (busy := [why for row, why in state.nodes.busy_hosts.items() if row in pool.rows]):
-        return f"its nodes have other work: {busy[0]}"
+    if len(rows) and all(row in state.nodes.busy_hosts for row in rows.tolist()):
+        return f"its hosts are busy: {state.nodes.busy_hosts[rows[0]]}"
     if not len(rows):
         return "the nodes that fit are down, drained, quarantined or out of contact"
     if pool.terms.forwards and len(pool.forwards) >= forwarding.max_jobs(pool):
