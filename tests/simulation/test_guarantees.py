@@ -165,3 +165,13 @@ def test_why_names_what_a_whole_node_job_waits_for_and_will_evict(why):
     )
     assert "On node farm-0 it waits for job 1 to end, and then will evict 3 other tasks." in said
     assert "borrow" not in said
+
+
+def test_an_owners_task_among_others_does_not_cost_it_its_whole_node():
+    """Its first task starts beside long ones, since short ones have the rest. More long ones want the rest next."""
+    first = (
+        jobs(4, group="c", **LONG) + jobs(at=1, group="c", cpus=8, **SHORT) + jobs(at=2, run_s=4000, cpus=4, group="a")
+    )
+    back = returning(cpus=8)
+    site = played(nodes(2, 8) + policy("cpus = 8"), first, jobs(4, at=3, group="c", **LONG), back)
+    assert wait_s(site, back) == 0

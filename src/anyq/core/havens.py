@@ -8,7 +8,7 @@ work gets the rest. It is laid in slices: a core with its part of the node's mem
 import numpy as np
 
 from anyq.core import fit
-from anyq.core.accounts import CPUS, GPUS, MEMORY, PLENTY, RESOURCES, Account, Payer, load_of
+from anyq.core.accounts import CPUS, GPUS, MEMORY, PLENTY, RESOURCES, Account, Load, Payer, load_of
 from anyq.core.capacity import Mask, Numbers, Scores
 from anyq.core.state import Purpose, Shape, State
 
@@ -24,6 +24,7 @@ class Tenancy:
         self.held = np.zeros((3, len(state.nodes)))
         self.tenant = np.full(len(state.nodes), NOBODY)  # The number of the one group whose work it is.
         self.numbers: dict[Account, int] = {}
+        self.held_by: dict[int, dict[int, Load]] = {}  # By group's number, and row.
         self._tenants: dict[Shape, int] = {}
 
     def number(self, group: Account) -> int:
@@ -45,7 +46,10 @@ class Tenancy:
         slow = [(tenant, need) for shape, need in work if (tenant := self._tenant_of(shape)) != NOBODY]
         if slow:
             self.held[:, row] = load_of(need for _, need in slow)[:3]
-            self.tenant[row] = slow[0][0] if all(tenant == slow[0][0] for tenant, _ in slow) else SEVERAL
+            tenants = {tenant for tenant, _ in slow}
+            self.tenant[row] = SEVERAL if len(tenants) > 1 else slow[0][0]
+            for each in tenants:
+                self.held_by.setdefault(each, {})[row] = load_of(need for tenant, need in slow if tenant == each)
 
 
 class Havens:
@@ -151,9 +155,7 @@ class Havens:
         """For each resource and row, what is kept for the groups that the payer is not in."""
         books, total = self.state.books, self._total
         room = (total - tenancy.held) * (self._is_kept & self.usable)
-        memory_per_core = total[MEMORY] / np.maximum(total[CPUS], 1)
-        slices = np.where(total[MEMORY] > 0, room[MEMORY] / np.maximum(memory_per_core, ROUNDING), np.inf)
-        slices = np.maximum(np.minimum(slices, room[CPUS]), 0)
+        slices = _slices(room, total)
         cores, gpus, bare_cores = np.zeros((3, len(slices)))
         ties = (self.state.nodes.free["cpus"], -slices, shape.reach.mask)
         is_fixed = np.zeros(len(slices), np.bool_)  # A node that may not be drained is of little use to wide tasks.
@@ -169,8 +171,10 @@ class Havens:
                 if CPUS in account.allocation and beside.sum() > owed_cores:
                     beside *= owed_cores / beside.sum()
                 gpus, cores, owed_cores = gpus + taken, cores + beside, owed_cores - beside.sum()
-            if account in tenancy.numbers:
-                home = np.flatnonzero(tenancy.tenant == tenancy.numbers[account])
+            if own := tenancy.held_by.get(tenancy.numbers.get(account, NOBODY)):
+                home = self._homes(account, own, room)
+                if not len(home) and not owed_gpus:  # Its tasks would leave only scraps.
+                    owed_cores = max(owed_cores, min(account.allocation.get(CPUS, 0), total[CPUS][list(own)].max()))
                 taken = _poured(owed_cores, slices - cores, home)
                 cores, owed_cores = cores + taken, owed_cores - taken.sum()
                 # Its tasks have taken these cores' memory. When they end, the node must be whole again.
@@ -183,7 +187,20 @@ class Havens:
         if (owed_cores := sum(homeless) - max(0, in_batch_pools)) > ROUNDING:
             order = np.lexsort((*ties, -np.minimum(slices - cores, max(homeless)), is_fixed))
             cores += _poured(owed_cores, slices - cores, order)
-        return np.array([cores + bare_cores, cores * memory_per_core, gpus])
+        return np.array([cores + bare_cores, cores * total[MEMORY] / np.maximum(total[CPUS], 1), gpus])
+
+    def _homes(self, account: Account, own: dict[int, Load], room: Scores) -> Numbers:
+        """Of the rows that have its slow work, those on which it could have all the node, or all its allocation."""
+        rows = np.array(list(own))
+        total, held = self._total[:, rows], np.array(list(own.values())).T[:3]
+        widest = np.minimum(total[CPUS], account.allocation.get(CPUS, 0))
+        return rows[_slices(room[:, rows] + held, total) + ROUNDING >= widest]  # type: ignore[no-any-return]
+
+
+def _slices(room: Scores, total: Scores) -> Scores:
+    """How many cores each row has room for, each with its part of the memory."""
+    by_memory = np.where(total[MEMORY] > 0, total[CPUS] * room[MEMORY] / np.maximum(total[MEMORY], 1), np.inf)
+    return np.maximum(np.minimum(by_memory, room[CPUS]), 0)
 
 
 def _pledged(shape: Shape) -> list[int]:
