@@ -172,14 +172,12 @@ class Havens:
                     beside *= owed_cores / beside.sum()
                 gpus, cores, owed_cores = gpus + taken, cores + beside, owed_cores - beside.sum()
             if own := tenancy.held_by.get(tenancy.numbers.get(account, NOBODY)):
-                home = self._homes(account, own, room)
-                if not len(home) and not owed_gpus:  # Its tasks would leave only scraps.
-                    owed_cores = max(owed_cores, min(account.allocation.get(CPUS, 0), total[CPUS][list(own)].max()))
-                taken = _poured(owed_cores, slices - cores, home)
+                # When its tasks end they must leave it one piece as wide as can be, wherever the others are.
+                homes, short_of, bare_short_of = self._homes(account, own, room)
+                owed_cores = owed_cores if owed_gpus else max(owed_cores, short_of)
+                taken = _poured(owed_cores, slices - cores, homes)
                 cores, owed_cores = cores + taken, owed_cores - taken.sum()
-                # Its tasks have taken these cores' memory. When they end, the node must be whole again.
-                stranded = account.unclaimed(CPUS, tenancy.horizon_s) - taken.sum() - owed_cores
-                bare_cores += _poured(stranded, room[CPUS] - slices, home)
+                bare_cores += _poured(bare_short_of - taken.sum(), room[CPUS] - slices, homes)
             homeless.append(max(0, owed_cores))
         in_batch_pools = books.capacity[CPUS] - total[CPUS][self._is_kept].sum()
         if in_batch_pools:
@@ -189,12 +187,19 @@ class Havens:
             cores += _poured(owed_cores, slices - cores, order)
         return np.array([cores + bare_cores, cores * total[MEMORY] / np.maximum(total[CPUS], 1), gpus])
 
-    def _homes(self, account: Account, own: dict[int, Load], room: Scores) -> Numbers:
-        """Of the rows that have its slow work, those on which it could have all the node, or all its allocation."""
-        rows = np.array(list(own))
-        total, held = self._total[:, rows], np.array(list(own.values())).T[:3]
+    def _homes(self, account: Account, own: dict[int, Load], room: Scores) -> tuple[Numbers, float, float]:
+        """Of the rows that have its slow work, those on which it could have all the node, or all its allocation.
+
+        With how much of that it lacks on the best: in slices, and in cores, whose memory its tasks may have already.
+        """
+        rows = np.array(sorted(own, key=own.__getitem__, reverse=True))
+        total, held = self._total[:, rows], np.array([own[row][:3] for row in rows.tolist()]).T
         widest = np.minimum(total[CPUS], account.allocation.get(CPUS, 0))
-        return rows[_slices(room[:, rows] + held, total) + ROUNDING >= widest]  # type: ignore[no-any-return]
+        vacated = _slices(room[:, rows] + held, total)
+        if not len(good := np.flatnonzero(vacated + ROUNDING >= widest)):
+            return rows[good], widest.max(), 0
+        taken = vacated - _slices(room[:, rows], total)
+        return rows[good], (widest - taken)[good[0]], (widest - held[CPUS])[good[0]]
 
 
 def _slices(room: Scores, total: Scores) -> Scores:
