@@ -68,7 +68,7 @@ class Service:
         wait_until(lambda: len(self.root.json("nodes")) > known)
 
     def audit(self):
-        return [json.loads(line) for line in (self.server.home / "state/audit.log").read_text().splitlines()]
+        return [json.loads(line) for line in (self.server.home / "state/audit.log").read_text().splitlines() if line]
 
 
 def _end(agent):

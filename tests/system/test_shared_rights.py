@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import anyq.server
-from tests.system.service import ANA, BO, FARM
+from tests.system.service import ANA, BO, FARM, SERVER
 from tests.system.user import GATED, LOCAL, batch_pool
 from tests.testbed import wait_until
 
@@ -81,7 +82,11 @@ def test_an_overseer_can_stop_a_job_but_neither_read_its_output_nor_change_what_
     assert "only its owner may edit the container" in site.bo("edit", inside, "--container", "x", status=1).stderr
     assert "only its owner" in site.bo("logs", inside, status=1).stderr
     assert site.bo.call("GET", f"/jobs/{inside}/output?task=0&attempt=1&stream=stdout")[0] == 403
+    site.bo("hold", inside)
+    assert f"{BO} has held" in site.ana("release", inside, status=1).stderr
+    site.bo("release", inside)
     site.bo("cancel", inside)
+    assert f"cancelled: {BO} asked" in site.ana("why", inside).stdout
     site.bo("cancel", outside, status=int(role == "manager"))
     site.bo("server", "reload", status=int(role == "manager"))
     done = [
@@ -99,7 +104,7 @@ def test_an_overseer_can_stop_a_job_but_neither_read_its_output_nor_change_what_
         (["--account", "GROUP_B"], "is that of group b"),
         *(
             (["--set", f'{name}="{BO}"'], "cannot be set")
-            for name in ("Owner", "AcctGroup", "anyqorganisation", "x509UserProxyVOName")
+            for name in ("Owner", "AcctGroup", "anyqorganisation", "x509UserProxyVOName", "MY", "target")
         ),
     ],
 )
@@ -109,6 +114,50 @@ def test_nobody_can_charge_or_pose_as_another(site, options, words):
         assert words in site.ana(*command, status=None).stderr
     assert [each["id"] for each in site.ana.json("jobs")] == [job]
     assert site.bo.json("plan", "--", "true")["group"] == "b.y"  # By his Unix group.
+
+
+def test_no_native_option_or_retry_charges_a_group_that_the_user_is_not_in(site):
+    spec = {"format": "command", "name": "x", "parts": [{"count": 1, "command": {"argv": ["true"], "cwd": "/"}}]}
+    for kind, line in (
+        ("slurm", "--qos=x --acco b"),
+        ("slurm", "-HAb"),
+        ("htcondor", "Accounting_Group = b"),
+        ("pbs", "-A b"),
+    ):
+        assert site.ana.call("POST", "/jobs", spec | {"native": {kind: [line]}})[0] == 403
+    assert site.ana.call("POST", "/jobs", spec | {"native": {"slurm": ["--acctg-freq=1"]}})[0] == 200
+    site.ana("cancel", 1)
+    site.configure(FARM + GROUPS.replace(ANA, "nobody"))
+    site.root("server", "reload")
+    assert "is not in group a" in site.ana("retry", 1, status=2).stderr
+
+
+def test_only_the_listed_users_own_jobs_and_a_token_for_edits_cannot_change_what_runs(make_service):
+    site = make_service(settings=f'users = ["{ANA}"]').start()
+    assert "cannot own jobs here" in site.bo("submit", "--", "true", status=1).stderr
+    job, token = site.ana.submit("--", "true"), site.ana("token", "create", "--scope", "modify").stdout.strip()
+    site.ana("edit", job, "--priority", 1, env={"ANYQ_TOKEN": token})
+    assert "'create'" in site.ana("edit", job, "--container", "x", env={"ANYQ_TOKEN": token}, status=1).stderr
+
+
+def test_no_secret_is_given_out_unrecorded(site):
+    log = site.server.home / "state/audit.log"
+    log.touch()
+    shutil.chown(log, SERVER)
+    log.chmod(0o400)
+    assert "audit log cannot be written" in site.root("token", "agent.pyz", status=1).stderr
+    log.chmod(0o600)
+    site.root("token", "agent.pyz")
+    assert site.audit()[-1]["lines_lost_before"] == 1
+
+
+def test_a_user_cannot_hold_much_of_the_servers_memory(site):
+    large = b"POST /plans HTTP/1.1\r\nContent-Length: 130000000\r\n\r\n"
+    with socket.socket(socket.AF_UNIX) as stalled:
+        stalled.connect(str(site.socket))
+        stalled.sendall(large)
+        site.root("jobs")
+        assert ask(site.socket, large) == 429
 
 
 def test_leases_and_history_are_their_owners(make_service, slurm):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import grp
 import os
 import pwd
 import re
@@ -11,6 +12,7 @@ import time
 
 from anyq.agent import processes
 
+USERS_GROUP = "anyq-users"
 _REMEMBERED_S = 30
 _HARMLESS_VARIABLE = re.compile(
     r"PATH|LANG|LC_\w+|TZ|TMPDIR|LD_LIBRARY_PATH|CONTAINERS_\w*CONF|DOCKER_HOST|APPTAINER_(BIND|BINDPATH|CONFIG_FILE)"
@@ -32,6 +34,8 @@ def switch_for(user: str | None, is_shared: bool, node: str) -> str | None:
         raise Refusal(f"{node} has no account named {user}")
     if uid == 0 and is_shared:
         raise Refusal("a shared server's jobs never run as root")
+    if is_shared and own == 0 and not _is_ordinary(user or "", int(time.monotonic() / _REMEMBERED_S)):
+        raise Refusal(f"{user} is a system account on {node}, or is not in its group {USERS_GROUP}")
     if own not in (0, uid):
         raise Refusal(f"the agent on {node} runs only the jobs of the user who started it, not those of {user}")
     return None if uid == own else user
@@ -43,6 +47,16 @@ def _uid_of(user: str, _period: int) -> int | None:
         return pwd.getpwnam(user).pw_uid
     except (KeyError, ValueError):
         return None
+
+
+@functools.lru_cache(1024)
+def _is_ordinary(user: str, _period: int) -> bool:
+    """The node decides this, so that even its server cannot have a service's account."""
+    account = pwd.getpwnam(user)
+    try:
+        return grp.getgrnam(USERS_GROUP).gr_gid in os.getgrouplist(user, account.pw_gid)
+    except KeyError:
+        return account.pw_uid >= 1000 and not 60_000 <= account.pw_uid < 2**16  # Distributions keep those.
 
 
 def harmless_environment() -> dict[str, str]:

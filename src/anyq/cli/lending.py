@@ -49,7 +49,7 @@ def lease(arguments: Namespace) -> int:
     if arguments.json:
         text.print_json(found)
     else:
-        columns = ("id", "pool", "state", "cpus", "connected_cpus", "busy_cpus")
+        columns = ("id", "owner", "pool", "state", "cpus", "connected_cpus", "busy_cpus")
         rows = [(*map(each.get, columns), text.moment(each["ends_at"]), each["note"]) for each in found]
-        text.print_table(("ID", "POOL", "STATE", "CORES", "CONNECTED", "BUSY", "ENDS", "NOTE"), rows)
+        text.print_table(("ID", "OWNER", "POOL", "STATE", "CORES", "CONNECTED", "BUSY", "ENDS", "NOTE"), rows)
     return 0

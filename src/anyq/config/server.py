@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from anyq.config.values import Count, Positive
 from anyq.paths import SHARED_SOCKET
@@ -23,5 +23,6 @@ class ServerConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     socket: str = SHARED_SOCKET
     https: Https | None = None
     administrators: list[str] = []
+    users: list[str] = field(default_factory=lambda: ["@anyq-users"])
     min_uid: Positive = 1000
     requests_per_second: Count = 200

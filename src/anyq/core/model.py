@@ -142,6 +142,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     begin_at: float | None = None
     after: list[tuple[int, Condition]] = []  # Those not yet met.
     on_hold: bool = False
+    held_by: str = ""  # An overseer, whose hold its owner cannot undo.
     pilot: Pilot | None = None
     touched_after: int = 0  # The last attempt, of any job, before its owner last cancelled or retried tasks.
     note: str = ""  # Why anyq itself held or cancelled tasks.

@@ -20,7 +20,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
 _DEPTH = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
-_SCOPES = {"my", "target", "other", "parent", "self", "root", "toplevel"}
+SCOPES = {"my", "target", "other", "parent", "self", "root", "toplevel"}
 _KEYWORDS = {"true", "false", "undefined", "error", "is", "isnt"}
 _COMPUTED_NAMES = {"eval", "unparse", "unresolved"}
 _VOLATILE = {"time", "currenttime", "random", "formattime", "abstime", "daytime", "timezoneoffset", "userhome"}
@@ -61,7 +61,7 @@ def aimed_at_target(text: str, mine: Collection[str]) -> str:
     words = ["", *(token[0].lower() for token in tokens), ""]
     for index in reversed(range(len(tokens))):
         previous, word, following = words[index : index + 3]
-        is_attribute = (word.isidentifier() or word[0] == "'") and word not in {*_KEYWORDS, *_SCOPES, "currenttime"}
+        is_attribute = (word.isidentifier() or word[0] == "'") and word not in {*_KEYWORDS, *SCOPES, "currenttime"}
         if is_attribute and previous != "." and following != "(" and word.strip("'") not in mine:
             text = f"{text[: tokens[index].start()]}TARGET.{text[tokens[index].start() :]}"
     return text
@@ -72,7 +72,7 @@ def reads(text: str) -> Reads:
     words = [token[0].lower() for token in _tokens(text)]
     names = {word.strip("'") for word in words if word[0].isalpha() or word[0] in "_'"}
     whole_ad = any(
-        word in _SCOPES and following != "." for word, following in zip(words, [*words[1:], ""], strict=False)
+        word in SCOPES and following != "." for word, following in zip(words, [*words[1:], ""], strict=False)
     )
     anything = whole_ad or not names.isdisjoint(_COMPUTED_NAMES) or any("\\" in name for name in names)
     return Reads(frozenset(names), anything, anything or not names.isdisjoint(_VOLATILE))

@@ -58,7 +58,7 @@ def choose_group(config: Config, demand: Demand) -> str:
 
 def check_account(config: Config, demand: Demand) -> None:
     """A native account that is a group's is only for its members."""
-    account = (demand.account or "").lower()
+    account = (demand.account or "").strip().lower()
     holders = [
         name
         for name, group in config.groups.items()

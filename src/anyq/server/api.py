@@ -115,7 +115,7 @@ def create(engine: Engine, site: Site) -> Any:
         force: FromQuery[bool] = False,
     ) -> Reply:
         require_scope(request.user, "cancel" if verb == "cancel" else "modify")
-        return reply(await desk.act(verb, overseen(request, job), task, force))
+        return reply(await desk.act(verb, overseen(request, job), task, force, request.user))
 
     @get("/pools", opt=READ)
     async def pools() -> Reply:

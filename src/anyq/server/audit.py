@@ -1,15 +1,18 @@
 """A shared server's record of who changed what, and of what was refused: one JSON object a line."""
 
 import json
-import logging
 from datetime import UTC, datetime
-from logging.handlers import WatchedFileHandler
 from typing import Any
 
+from litestar.datastructures import Headers
+
+from anyq.server.engine import log
 from anyq.server.guard import BY_SOCKET, Guard
 from anyq.server.web import DETAIL
 
 MAX_TEXT_CHARS = 500
+_GIVING_SECRETS = ("/invitations", "/tokens", "/server/backups")
+_NOT_RECORDED = b'{"error": "the audit log cannot be written, so nothing secret is given out"}'
 _REFUSED, _TOO_OFTEN = (401, 403), 429
 
 
@@ -17,22 +20,32 @@ class Audited:
     """An ASGI application, around another."""
 
     def __init__(self, app: Any, guard: Guard, path: str) -> None:
-        self.app, self.guard, self._file = app, guard, WatchedFileHandler(path, encoding="ascii")
+        self.app, self.guard, self.path = app, guard, path
+        self._lost = 0
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        is_withheld = False
+
         async def noting(message: dict[str, Any]) -> None:
-            if message["type"] == "http.response.start":
-                self._note(scope, path, message["status"])
-            await send(message)
+            nonlocal is_withheld
+            if message["type"] == "http.response.start" and not self._note(scope, path, message["status"]):
+                is_withheld = message["status"] < 400 and path.startswith(_GIVING_SECRETS)
+                if is_withheld:
+                    length = [(b"content-length", b"%d" % len(_NOT_RECORDED))]
+                    await send({"type": "http.response.start", "status": 503, "headers": length})
+                    await send({"type": "http.response.body", "body": _NOT_RECORDED})
+            if not is_withheld:
+                await send(message)
 
         path = scope["path"]
         try:
             await self.app(scope, receive, noting)
         finally:
             if person := scope.get("user"):
-                self.guard.leave(person.user)
+                self.guard.leave(person.user, Headers.from_scope(scope))  # type: ignore[arg-type]
 
-    def _note(self, scope: dict[str, Any], path: str, status: int) -> None:
+    def _note(self, scope: dict[str, Any], path: str, status: int) -> bool:
+        """False if there should be a line, and it could not be written."""
         person, (address, uid) = scope.get("user"), scope["client"] or ("", 0)
         is_change = person is not None and scope["method"] != "GET" and path != "/plans"
         if status in _REFUSED or ((is_change or DETAIL in scope) and status != _TOO_OFTEN):
@@ -46,4 +59,13 @@ class Audited:
                 **scope.get(DETAIL, {}),
             }
             cut = {name: each[:MAX_TEXT_CHARS] if isinstance(each, str) else each for name, each in record.items()}
-            self._file.handle(logging.makeLogRecord({"msg": json.dumps(cut)}))
+            try:  # Opened each time, so that it may be rotated.
+                with open(self.path, "a") as file:
+                    lost = {"lines_lost_before": self._lost} if self._lost else {}
+                    file.write("\n" * bool(lost) + json.dumps(cut | lost) + "\n")  # The last may be torn.
+            except OSError as error:
+                self._lost += 1
+                log.error("cannot write to %s: %s", self.path, error.strerror)
+                return False
+            self._lost = 0
+        return True

@@ -71,7 +71,11 @@ class Keeper:
         ]
         problems = await home.wallet.deliver_everywhere({c.place for c in map(self.site.courier_for, running) if c})
         now = time.time()
-        if held := [job for job in self._carriers(user) if job.note.endswith(EXPIRED) and not self._expired(job, now)]:
+        if held := [
+            job
+            for job in self._carriers(user)
+            if job.note.endswith(EXPIRED) and not job.held_by and not self._expired(job, now)
+        ]:
             with self.engine.changing() as state:
                 for job in held:
                     control.release(state, job, (0, job.size), now)

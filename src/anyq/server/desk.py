@@ -17,6 +17,7 @@ from anyq.core.state import Shape
 from anyq.errors import AnyqError, ForbiddenError, InputError, NotFoundError
 from anyq.limits import MAX_SHAPES_PER_JOB
 from anyq.matching import ads
+from anyq.matching.clauses import SCOPES
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
 from anyq.policy import charging, routing
@@ -165,7 +166,7 @@ class Desk:
         if written := {name: text for name, text in stated.items() if text is not None} | demand.attributes:
             await self.site.matcher.inspect(written)
         for name in demand.attributes:
-            if name.lower() in ("requirements", "rank", "owner") or name.lower().startswith("anyq"):
+            if name.lower() in ("requirements", "rank", "owner", *SCOPES) or name.lower().startswith("anyq"):
                 raise InputError(f"the attribute {name} cannot be set this way" + _INSTEAD.get(name.lower(), ""))
         asked = [name for name in demand.attributes if name.lower() in _REQUEST_ATTRIBUTES]
         if not asked:
@@ -290,15 +291,24 @@ class Desk:
             )
         return warnings
 
-    async def act(self, verb: Verb, number: int, index: int | None, force: bool) -> dict[str, object]:
-        engine = self.engine
+    async def act(self, verb: Verb, number: int, index: int | None, force: bool, person: Person) -> dict[str, object]:
+        engine, config = self.engine, self.site.config
+        job = engine.job(number)
+        if verb in ("release", "retry") and job.held_by and not rights.is_overseer(config, person, job):
+            raise ForbiddenError(f"{job.held_by} has held job {number}; ask a manager or an administrator")
+        by = "" if rights.owns(config, person, job) else person.user
+        if verb == "retry" and engine.is_shared:
+            demand = engine.shape(job.parts[0][1]).demand
+            stated = Demand(group=demand.group, checker=demand.checker)
+            charging.choose_group(config, self.whose(stated, await rights.owner_now(demand)))
         if verb == "retry":
             async with self._retrying:  # Failed tasks are looked up in the store, and must be taken only once.
                 await engine.durable()
-                return await self._act(verb, number, index, force)
-        return await self._act(verb, number, index, force)
+                return await self._act(verb, number, index, force, by)
+        return await self._act(verb, number, index, force, by)
 
-    async def _act(self, verb: Verb, number: int, index: int | None, force: bool) -> dict[str, object]:
+    async def _act(self, verb: Verb, number: int, index: int | None, force: bool, by: str) -> dict[str, object]:
+        """`by` is who asks, if that is not the job's owner."""
         engine = self.engine
         job, now = engine.job(number), time.time()
         span = engine.cookbook(job).span_of(index)
@@ -318,6 +328,10 @@ class Desk:
                 )
             if verb == "hold" and job.note.endswith(EXPIRED):  # A refresh must not undo this.
                 job.note = ""
+            if by and verb in ("hold", "cancel") and not (job.is_finished and not count):
+                job.note, job.held_by = f"{by} asked for that", by if verb == "hold" else job.held_by
+            elif verb == "release" and not job.held:
+                job.held_by = ""
             if force:
                 given_up = control.give_up(state, job, span, now)
                 count += given_up if verb == "retry" else 0
@@ -333,10 +347,10 @@ class Desk:
         if not rights.owns(self.site.config, person, before) and (theirs := changes.keys() - rights.EDITABLE_BY_OTHERS):
             raise ForbiddenError(f"only its owner may edit the {min(theirs)} of job {number}")
         spec, first = apply_edit(engine.cookbook(before).spec, changes), engine.shape(before.parts[0][1]).demand
+        if changes.keys() & {"container", "attributes"} and "create" not in person.scopes:
+            raise ForbiddenError("that can change what the job runs, so your token needs the scope 'create'")
         if engine.is_shared and (person.user != before.owner or "group" not in changes):
-            person = Person(
-                user=before.owner, how="", organisation=first.organisation, memberships=(*first.memberships,)
-            )
+            person = await rights.owner_now(first)
         shaped = await self.shaped(spec, person)
         job = engine.job(number)
         if job.revision != revision:

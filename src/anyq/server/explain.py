@@ -182,7 +182,8 @@ def holds(state: State, job: Job, span: tuple[int, int], shapes: list[Shape]) ->
     lines = []
     if held := ranges.size(ranges.remove(list(job.held), *span)):
         whose = "It is" if span[1] - span[0] == 1 else f"{counted(held, 'task')} {'is' if held == 1 else 'are'}"
-        lines.append(f"{whose} held: {job.note or 'somebody asked for that'}. `anyq release {job.id}` lets it go on.")
+        remedy = "" if job.held_by or job.note.endswith("go on") else f" `anyq release {job.id}` lets it go on."
+        lines.append(f"{whose} held: {job.note or 'somebody asked for that'}.{remedy}")
     lines += [f"It waits for job {parent} to {_UNTIL[until]}." for parent, until in job.after[:MAX_LISTED]]
     if job.begin_at is not None:
         lines.append(f"It may not begin before {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(job.begin_at))}.")

@@ -5,10 +5,12 @@ import time
 from typing import Any
 
 from litestar.connection import ASGIConnection
+from litestar.datastructures import Headers
 from litestar.handlers import BaseRouteHandler
 from msgspec.structs import replace
 
 from anyq.errors import ForbiddenError, SignInError, TooManyRequestsError
+from anyq.limits import MAX_REQUEST_BYTES
 from anyq.policy import charging
 from anyq.server import unix_accounts
 from anyq.server.signin.person import Person
@@ -17,6 +19,7 @@ from anyq.server.site import Site
 BURST_S = 10  # A caller may use this many seconds' worth of requests at once.
 MAX_CALLERS = 10_000
 MAX_AT_ONCE = 500  # Of one user's requests. Most of those wait for jobs.
+SMALL_BYTES, MAX_BYTES_EACH, MAX_BYTES = 2**17, MAX_REQUEST_BYTES + 2**25, 2**30
 BY_SOCKET = "uid"  # In place of a client's address; its port is then the uid.
 
 
@@ -30,7 +33,7 @@ class Guard:
         self.site = site
         self._owner = Person(user=site.owner, how="socket", is_administrator=True)
         self._booked_until: dict[str, float] = {}
-        self.under_way: dict[str, int] = {}
+        self._under_way: dict[str, list[int]] = {}  # By user, the sizes of their requests.
 
     async def check(self, connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
         scope, (address, uid) = connection.scope, connection.scope["client"] or ("", -1)
@@ -40,10 +43,12 @@ class Guard:
             scope["user"] = self._owner
             return
         person = scope["user"] = await self._identify(address, uid, connection.headers.get("authorization"))
-        self.under_way[person.user] = self.under_way.get(person.user, 0) + 1
+        self._under_way.setdefault(person.user, []).append(size := _size(connection.headers))
         self.charge(person.user)
-        if self.under_way[person.user] > MAX_AT_ONCE:
+        if len(own := self._under_way[person.user]) > MAX_AT_ONCE:
             raise TooManyRequestsError(f"you have over {MAX_AT_ONCE} requests under way")
+        if size > SMALL_BYTES and (sum(own) > MAX_BYTES_EACH or sum(map(sum, self._under_way.values())) > MAX_BYTES):
+            raise TooManyRequestsError("too many large requests are under way")
         needed = handler.opt.get("scope", "administer")  # None if the route itself sees to it.
         if needed:
             require_scope(person, needed)
@@ -88,5 +93,11 @@ class Guard:
         """For a request that has kept others waiting."""
         self._booked_until[user] = max(time.monotonic(), self._booked_until.get(user, 0)) + seconds
 
-    def leave(self, user: str) -> None:
-        self.under_way[user] -= 1
+    def leave(self, user: str, headers: Headers) -> None:
+        self._under_way[user].remove(_size(headers))
+
+
+def _size(headers: Headers) -> int:
+    """The most that the server will read of its body."""
+    stated = headers.get("content-length") or (MAX_REQUEST_BYTES if "transfer-encoding" in headers else 0)
+    return min(int(stated), MAX_REQUEST_BYTES)

@@ -1,5 +1,7 @@
 """What a user, a group's manager and an administrator may do with a job."""
 
+import re
+
 from anyq.config import Config
 from anyq.core.model import Demand, Job
 from anyq.errors import ForbiddenError
@@ -11,6 +13,11 @@ from anyq.server.signin.person import Person
 EDITABLE_BY_OTHERS = frozenset(("priority", "nice", "throttle", "request", "pools", "queues"))
 _IDENTIFYING = ("user", "acctgroup", "acctgroupuser", "accountinggroup", "osuser", "ntdomain")
 _IDENTIFYING_PREFIXES = ("x509userproxy", "authtoken", "orig_authtoken")
+_CHARGING = {
+    "slurm": re.compile(r"(^|\s)(-[A-Za-z]*A|--acco)"),
+    "htcondor": re.compile(r"accounting_?group|acctgroup", re.IGNORECASE),
+    "other": re.compile(r"(^|\s)-[APG]|group_list|Account_Name"),
+}
 
 
 def managed_groups(config: Config, person: Person) -> list[str]:
@@ -25,7 +32,11 @@ def owns(config: Config, person: Person, job: Job) -> bool:
 
 
 def oversees(config: Config, person: Person, job: Job) -> bool:
-    return owns(config, person, job) or person.is_administrator or job.group in managed_groups(config, person)
+    return owns(config, person, job) or is_overseer(config, person, job)
+
+
+def is_overseer(config: Config, person: Person, job: Job) -> bool:
+    return person.is_administrator or job.group in managed_groups(config, person)
 
 
 def require(config: Config, person: Person, job: Job, only_owner: bool = False) -> None:
@@ -34,8 +45,19 @@ def require(config: Config, person: Person, job: Job, only_owner: bool = False) 
 
 
 def may_own_jobs(config: Config, user: str) -> bool:
+    if not config.server.shared:
+        return True
     account = unix_accounts.last_known(user)
-    return not config.server.shared or bool(account and unix_accounts.may_own_jobs(account, config.server.min_uid))
+    if account is None or not unix_accounts.may_own_jobs(account, config.server.min_uid):
+        return False
+    return not {"*", *charging.names_of(user, account.groups)}.isdisjoint(config.server.users)
+
+
+async def owner_now(demand: Demand) -> Person:
+    """With today's Unix groups. Those of a token, which are paths, cannot be asked for again."""
+    account = await unix_accounts.fresh(demand.runs_as)
+    memberships = (*(each for each in demand.memberships if each.startswith("/")), *(account.groups if account else ()))
+    return Person(user=demand.runs_as, how="", organisation=demand.organisation, memberships=memberships)
 
 
 def check_demand(config: Config, demand: Demand) -> None:
@@ -43,10 +65,15 @@ def check_demand(config: Config, demand: Demand) -> None:
     if not config.server.shared:
         return
     if not may_own_jobs(config, demand.runs_as):
-        raise ForbiddenError(f"{demand.runs_as} is a system account, and cannot own jobs here; use an ordinary one")
+        admitted = ", ".join(config.server.users)
+        raise ForbiddenError(f"{demand.runs_as} cannot own jobs here; that takes an ordinary account among {admitted}")
     for name in demand.attributes:
         if name.lower() in _IDENTIFYING or name.lower().startswith(_IDENTIFYING_PREFIXES):
             raise ForbiddenError(
                 f"the attribute {name} says whose a job is, and cannot be set; --group chooses a group"
             )
+    for kind, lines in demand.native.items():
+        for line in lines:
+            if _CHARGING.get(kind, _CHARGING["other"]).search(re.sub(r"""["'\\]""", "", line)):
+                raise ForbiddenError(f"the native option {line!r} says who is charged; use --account or --group")
     charging.check_account(config, demand)

@@ -2,7 +2,7 @@
 
 import os
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from anyq.config import AgentsConfig, BatchConfig, Config, LocalConfig
 from anyq.config.server import ServerConfig
@@ -26,7 +26,7 @@ def prepare(config: Config, paths: Paths) -> None:
         if isinstance(pool, BatchConfig) and not (pool.folder.startswith("~/") or "{user}" in pool.folder):
             raise InputError(f"pools.{name}.folder: each user needs their own; start it with ~/, or put {{user}} in it")
         if isinstance(pool, LocalConfig):  # Only root can change user, so root must start its agent.
-            config.pools[name] = AgentsConfig(**asdict(pool) | {"kind": "agents"}, shares_software=True)
+            config.pools[name] = replace(AgentsConfig(**asdict(pool)), kind="agents", shares_software=True)
 
 
 def check_reload(old: ServerConfig, new: ServerConfig) -> None:

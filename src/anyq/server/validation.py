@@ -26,6 +26,8 @@ def check(spec: JobSpec) -> None:
     _within("the array's throttle", spec.get("throttle", 1), 1, MAX_AMOUNT)
     _within("the umask", spec.get("umask", 0), 0, 0o777)
     _within("the length of the key", len(spec.get("key", "-")), 1, 1000)
+    if not 0 <= spec.get("begin_at", 0) < 2**37:
+        raise InputError("the time at which it may begin is out of range")
     if not 1 < spec.get("growth", 2) <= 100:
         raise InputError("the factor by which a retry grows must be above 1, and at most 100")
     if "notice" in spec:

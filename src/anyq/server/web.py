@@ -1,5 +1,6 @@
 """Requests and replies as JSON."""
 
+import asyncio
 import json
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from litestar import Request, Response
 from anyq.errors import InputError
 from anyq.server.signin.person import Person
 
+BODY_S = 120
 DETAIL = "anyq.audit"  # In a request's scope: what its route or its failure adds to the audit log.
 
 Body = TypeVar("Body")
@@ -23,7 +25,10 @@ def reply(content: object, status: int = 200, headers: dict[str, str] | None = N
 
 async def body(request: AnyRequest, kind: type[Body]) -> Body:
     try:
-        return msgspec.convert(json.loads(await request.body()), kind)
+        async with asyncio.timeout(BODY_S):
+            return msgspec.convert(json.loads(await request.body()), kind)
+    except TimeoutError as error:
+        raise InputError(f"the request has not arrived within {BODY_S} s") from error
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"the request is malformed: {error}") from error
 
