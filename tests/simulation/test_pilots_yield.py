@@ -4,10 +4,12 @@ import random
 
 import pytest
 
-from anyq.core import tasks
+from anyq.core import inventory, tasks
 from anyq.core.model import Outcome
+from anyq.policy import terms
 from anyq.simulation.clock import START
 from tests.simulation.sites import HOUR, Watched, jobs, played
+from tests.simulation.sites import site as site_of
 
 LONGEST_S = 600
 ARRIVAL_S = 1000
@@ -125,3 +127,14 @@ def test_a_long_queue_is_not_counted_to_its_end(monkeypatch):
     monkeypatch.setattr(tasks, "waiting_count", lambda *arguments: counts.append(count(*arguments)) or counts[-1])
     played(cluster(), backlog(400, user="ana"))
     assert 0 < max(counts) < 100
+
+
+def test_a_guarantee_that_is_due_evicts_from_a_pilot_that_was_lent_before_it_was_given():
+    text = cluster(more="dedicated = true") + allocations()
+    waiting = jobs(16, at=100, run_s=600, time_s=900, group="b", user="bo")
+    site = Watched(text, jobs(64, run_s=2 * HOUR, group="a", user="ana"), waiting)
+    guaranteed = terms.site_terms(site_of(text + 'reclaim = "20m"\n').config)
+    site.clock.at(START + 50, inventory.set_policy, site.state, guaranteed, START + 50)
+    site.run()
+    assert len(site.evicted()) == 16
+    assert 1100 < max(site.starts(waiting)) <= 100 + 1200

@@ -161,8 +161,8 @@ class _Review:
         state, pool = self.state, self.pool
         crews = {crew[0].pilot.id: crew for crew in self.crews if crew[0].pilot}
         pending = [each for found in pool.pending.values() for each in found.values() if each.holding]
-        for forward in pending:
-            self.standings.add(state.books.payer(forward.claim.demand), forward.claim.load, 1)
+        for claim in (each.claim for each in pending):
+            self.standings.add(state.books.payer(claim.demand), claim.load, 1)
         for job in pool.pilots.values():
             for attempt in state.attempts_of.get(job.id, {}).values():
                 forward = pool.forwards.get(attempt.id)
