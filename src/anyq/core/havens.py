@@ -205,7 +205,7 @@ class Havens:
 def _slices(room: Scores, total: Scores) -> Scores:
     """How many cores each row has room for, each with its part of the memory."""
     by_memory = np.where(total[MEMORY] > 0, total[CPUS] * room[MEMORY] / np.maximum(total[MEMORY], 1), np.inf)
-    return np.maximum(np.minimum(by_memory, room[CPUS]), 0)
+    return np.maximum(np.minimum(by_memory, room[CPUS]), 0)  # type: ignore[no-any-return]
 
 
 def _pledged(shape: Shape) -> list[int]:

@@ -174,7 +174,10 @@ def resume(state: State, lane: Lane, attempt: Attempt, now: float) -> None:
     attempt.stop = attempt.detail = None
     tasks.resume(state, attempt, now)
     _end_preemption(state, lane, attempt, now)
-    state.outbox.for_agent(lane.agent.key).resume.append(attempt.id)
+    orders = state.outbox.for_agent(lane.agent.key)
+    orders.resume.append(attempt.id)
+    if attempt.id in orders.suspend:  # Repeated when the agent reconnected. It would be obeyed last.
+        orders.suspend.remove(attempt.id)
 
 
 def _end_preemption(state: State, lane: Lane, attempt: Attempt, now: float) -> None:
