@@ -150,3 +150,16 @@ def test_the_sites_order_comes_before_age():
 def test_the_sites_rank_chooses_the_node():
     text = nodes(3, 4) + "[policy]\nrank = 'TARGET.Machine == \"farm-1\"'\n"
     assert {each["node"] for each in played(text, jobs(4)).log} == {"farm-1"}
+
+
+@pytest.mark.parametrize("is_predictable", [True, False])
+def test_at_a_site_of_short_jobs_full_width_ones_do_not_starve_and_idle_no_cores(is_predictable):
+    chance, work, at = random.Random(9), [], 0
+    for _ in range(600):
+        user, cpus = chance.randint(1, 20), chance.choice([1, 1, 1, 2, 4, 8, 32, 64])
+        run_s = 30 * user * chance.uniform(0.9, 1.1) if is_predictable else chance.uniform(10, 600)
+        work += jobs(at=(at := at + chance.expovariate(1 / 85)), run_s=run_s, cpus=cpus, time_s=900, user=str(user))
+    easy, default = (played(f'{nodes(1, 64)}[policy]\nrules = "{each}"\n', work).result for each in ("easy", "default"))
+    allowed = 0.7 if is_predictable else 1.25  # Where nothing can be learnt, reordering costs a little.
+    assert default.mean_bounded_slowdown < allowed * easy.mean_bounded_slowdown
+    assert default.max_wait_s < 2 * easy.max_wait_s and default.utilisation > 0.98 * easy.utilisation

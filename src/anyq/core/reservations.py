@@ -61,7 +61,7 @@ def review(state: State, bits: int, now: float) -> None:
         fits = fit.reach(state, shape).bits
         if shape.arena is not None and shape.arena.bits & fits and not fits & bits:
             continue
-        each.spare, each.has_had_turn = {}, False
+        each.spare, each.sure_at, each.has_had_turn = {}, None, False
         if each.purpose is not Purpose.PASSING and all(
             fits >> row & 1 and table.up[row] and not table.barred[row] and not table.leaving[row] for row in each.needs
         ):
@@ -150,7 +150,7 @@ def work_out(state: State, reservation: Reservation, now: float) -> None:
         shape, job = reservation.shape, reservation.job
         if shape.promise is None or shape.promise[0] != job.id or reservation.purpose is Purpose.DRAIN:
             late_at = at if reservation.purpose is Purpose.DRAIN else at + max(at - now, now - job.submitted_at)
-            shape.promise = (job.id, min(late_at, job.submitted_at + OVERDUE_S))
+            shape.promise = (job.id, min(late_at, job.submitted_at + OVERDUE_S * state.time_scale))
         reservation.promised_at = shape.promise[1]
 
 
@@ -196,6 +196,13 @@ def _is_timely(state: State, reservation: Reservation, job: Job, shape: Shape, n
     if reservation.purpose is Purpose.DRAIN:  # One wrong guess would undo all the draining so far.
         needs_s = terms.rules.gap_s(shape.demand, forecast.longest(state, shape), False)
         return needs_s <= min(reservation.at, reservation.promised_at) - now
+    limit_s = shape.demand.request.get("time_s")
+    if holder and limit_s and terms.rules.drains:  # Forecasts must not rule out what stated limits alone would let in.
+        if reservation.sure_at is None:
+            rows = list(reservation.needs)
+            reservation.sure_at = max(ready_times(state, holder, reservation.shape, rows, now, True).values())
+        if limit_s <= reservation.sure_at - now < math.inf:
+            return True
     is_overdue = now >= reservation.promised_at
     gap_s = reservation.at - now if is_overdue else min(reservation.at, reservation.promised_at) - now
     return terms.rules.gap_s(shape.demand, forecast.past(state, shape), is_overdue) <= gap_s < math.inf
