@@ -19,7 +19,7 @@ from anyq.agent.posts import Post
 from anyq.agent.recipe import Json
 from anyq.agent.scavenger import Scavenger
 from anyq.agent.slots import Slots
-from anyq.agent.supervisor import End
+from anyq.agent.supervisor import INTERRUPTED, End
 
 PROTOCOL = 2
 REPORT_EVERY_S = 0.05
@@ -198,6 +198,8 @@ class Service:
 
     def _report(self, link: Link, now: float) -> None:
         slots = self.slots
+        if slots.site.is_pilot and any(end[1] == "lost" and end[6].startswith(INTERRUPTED) for end in slots.ended):
+            self._drain()  # The pool signals one process after another, and our turn is coming.
         report = {"started": list(slots.started.items()), "returned": slots.returned, "closed": slots.closed}
         report["suspended"], slots.suspended = sorted(slots.suspended), set()
         report |= {

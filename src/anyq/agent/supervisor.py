@@ -21,6 +21,7 @@ from anyq.agent.recipe import Json, Task
 
 End = list[Any]  # The fields of anyq.core.model.End.
 
+INTERRUPTED = "it was interrupted from outside"
 GRACE_S = 10.0  # Between SIGTERM and SIGKILL.
 LINGER_S = 1.0  # For helpers such as `tee` to finish after the first process has.
 CANCEL = signal.SIGRTMIN + 1
@@ -130,12 +131,12 @@ def _until_exit(
         elif number == CANCEL and not is_over:
             return "cancelled", "it was cancelled"
         elif number in _ENDINGS and not (is_over and child.wait_status == 0):
-            return "lost", f"it was interrupted from outside by {signal.Signals(number).name}"
+            return "lost", f"{INTERRUPTED} by {signal.Signals(number).name}"
         if is_over:
             if preemption.is_evicted:
                 return _EVICTED
             if child.wait_status and (late := signal.sigtimedwait(_ENDINGS, _time_to_hear_s(child.wait_status))):
-                return "lost", f"it was interrupted from outside by {signal.Signals(late.si_signo).name}"
+                return "lost", f"{INTERRUPTED} by {signal.Signals(late.si_signo).name}"
             return "exited", None
         if received and number in ORDERS:
             preemption.obey(child, number, received.si_status)
