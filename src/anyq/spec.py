@@ -20,7 +20,7 @@ optional zero-padded width, as in `{task:04}`:
 from typing import Literal, Required, TypedDict
 
 Template = str
-Format = Literal["command", "slurm", "htcondor"]
+Format = Literal["command", "slurm", "htcondor", "pbs", "gridengine", "lsf", "jdl", "jsdl", "dagman"]
 Credential = Literal["kerberos", "token", "x509"]
 Condition = Literal["done", "ended", "failed", "started"]
 
