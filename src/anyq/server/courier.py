@@ -113,6 +113,9 @@ class Courier:
     async def tail(self, attempt: Attempt, stream: str, offset: int) -> bytes:
         return base64.b64decode(await self.place.call("tail", attempt.id, stream, offset))
 
+    async def tail_size(self, attempt: Attempt, stream: str) -> int:
+        return int(await self.place.call("tail_size", attempt.id, stream))
+
     def shares(self, folder: str) -> bool | None:
         """None until it has been seen either way; `on_news` says when it has."""
         verdict, at = self._sharing.get(folder, (None, 0.0))

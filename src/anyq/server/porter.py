@@ -79,6 +79,9 @@ class Porter:
                 return base64.b64encode(file.read(parcel.CHUNK)).decode()
         return ""
 
+    def size(self, path: str) -> int:
+        return os.path.getsize(path) if os.path.isfile(path) else 0
+
 
 def _digest(found: list[parcel.Entry]) -> str:
     digest = hashlib.sha256()
