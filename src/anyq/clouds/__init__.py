@@ -1,0 +1,1 @@
+"""Clouds and hypervisors, each behind the one interface in `cloud`."""
