@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import asdict
 
+from anyq.config.kinds import for_systems, read_pool
 from anyq.config.policy import (
     DrainConfig,
     GroupConfig,
@@ -17,7 +18,7 @@ from anyq.config.policy import (
     read_groups,
     read_users,
 )
-from anyq.config.pools import AgentsConfig, BatchConfig, LocalConfig, MachineConfig, PoolConfig, for_systems, read_pool
+from anyq.config.pools import AgentsConfig, BatchConfig, LocalConfig, MachineConfig, PoolConfig
 from anyq.config.routes import Habit, RouteConfig, check_habits, read_routes
 from anyq.config.server import ServerConfig
 from anyq.config.signin import SignInConfig
