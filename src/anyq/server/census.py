@@ -5,8 +5,10 @@ from collections import Counter
 
 from anyq.agent.recipe import Json
 from anyq.core import budget, health, pilots
+from anyq.core.capacity import Numbers
 from anyq.core.model import CREW, host_name, public_name
 from anyq.core.state import Pool, State
+from anyq.nodes import NodeClass
 from anyq.server import explain
 from anyq.server.admission import ENFORCED
 from anyq.server.misfits import listed
@@ -83,29 +85,33 @@ def _usage(state: State, pool: Pool) -> Json:
 
 def nodes(state: State, site: Site) -> list[Json]:
     return [
-        {
-            "pool": pool.public_name,
-            "class": kind.name if pool.name == pool.public_name else f"pilot on {host_name(kind.name)}",
-            "count": len(rows),
-            "up": int((state.nodes.up & ~state.nodes.barred)[rows].sum()),
-            "nodes": [host_name(name) for name in kind.nodes],
-            "quarantined": [host_name(name) for name in kind.nodes if health.key_of(pool.name, name) in state.suspects],
-            "drained": [host_name(name) for name in kind.nodes if health.key_of(pool.name, name) in state.closed],
-            "cpus": 0,
-            "memory_mib": None,
-            "disk_mib": None,
-            "gpus": 0,
-            **{name: amount for name, amount in kind.capacity.items() if name in _STANDARD},
-            "resources": {name: amount for name, amount in kind.capacity.items() if name not in _STANDARD},
-            "free_cpus": _capacity(state, rows.tolist())["free_cpus"],
-            "max_time_s": kind.max_time_s,
-            "enforced": [each for each in kind.ad.get(ENFORCED, "").strip('"').split(",") if each],
-            "host_busy": next(filter(None, map(state.nodes.busy_hosts.get, rows.tolist())), None),
-            "attributes": site.assessor.class_ad(pool.name, kind),
-        }
+        node_class(state, site, pool, kind, rows)
         for pool in state.pools.values()
         for kind, rows in zip(pool.classes, pool.class_rows, strict=True)
     ]
+
+
+def node_class(state: State, site: Site, pool: Pool, kind: NodeClass, rows: Numbers) -> Json:
+    return {
+        "pool": pool.public_name,
+        "class": kind.name if pool.name == pool.public_name else f"pilot on {host_name(kind.name)}",
+        "count": len(rows),
+        "up": int((state.nodes.up & ~state.nodes.barred)[rows].sum()),
+        "nodes": [host_name(name) for name in kind.nodes],
+        "quarantined": [host_name(name) for name in kind.nodes if health.key_of(pool.name, name) in state.suspects],
+        "drained": [host_name(name) for name in kind.nodes if health.key_of(pool.name, name) in state.closed],
+        "cpus": 0,
+        "memory_mib": None,
+        "disk_mib": None,
+        "gpus": 0,
+        **{name: amount for name, amount in kind.capacity.items() if name in _STANDARD},
+        "resources": {name: amount for name, amount in kind.capacity.items() if name not in _STANDARD},
+        "free_cpus": _capacity(state, rows.tolist())["free_cpus"],
+        "max_time_s": kind.max_time_s,
+        "enforced": [each for each in kind.ad.get(ENFORCED, "").strip('"').split(",") if each],
+        "host_busy": next(filter(None, map(state.nodes.busy_hosts.get, rows.tolist())), None),
+        "attributes": site.assessor.class_ad(pool.name, kind),
+    }
 
 
 def _capacity(state: State, rows: list[int]) -> Json:
