@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 
+WAY_HOME = "ANYQ_WAY_HOME"  # A job that has this variable gets `Site.way_home` in it.
+
 
 class Task(NamedTuple):
     attempt: int
@@ -30,6 +32,7 @@ class Site(NamedTuple):
     node: str
     folder: str  # For copies of scripts, and host files.
     is_pilot: bool = False
+    way_home: str = ""  # To the server: the path of its socket or of a file of its addresses, or those as JSON.
 
 
 def fields(recipe: Json, task: Task, pool: str, node: str, script: str) -> Json:
