@@ -23,6 +23,8 @@ from anyq.paths import Paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import socket
+    from collections.abc import Iterator
     from typing import Any
 
     from anyq.spec import JobSpec, Overrides
@@ -32,9 +34,11 @@ if TYPE_CHECKING:
 ANSWER_TIMEOUT_S = 300
 LONGEST_WAIT_S = 60
 MAX_TRIES = 8
+PAGE_SIZE = 1000
 LONGEST_PAUSE_S = 30
 RESTART_S = 60  # How long a command that is under way waits for a shared server to come back.
 FINAL_STATES = ("done", "failed", "cancelled")
+_PLAIN = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-._~"
 _ERRORS = {
     error.http_status: error
     for error in (InputError, SignInError, ForbiddenError, NotFoundError, TooManyRequestsError, UnavailableError)
@@ -62,6 +66,11 @@ def _pause(retry_after: bytes) -> None:
     """The spread keeps commands that were refused together from coming back together."""
     seconds = min(int(retry_after), LONGEST_PAUSE_S) if retry_after.isdigit() else 1
     time.sleep(seconds * (1 + os.urandom(1)[0] / 512))
+
+
+def _quoted(text: str) -> str:
+    """Importing `urllib.parse` would slow every submission."""
+    return "".join(chr(byte) if byte in _PLAIN else f"%{byte:02X}" for byte in text.encode(errors="backslashreplace"))
 
 
 class Client:
@@ -107,20 +116,29 @@ class Client:
         return start_server(self.paths)
 
     def call(self, method: str, path: str, body: object = None, **query: object) -> Any:
-        """If the server finds us too quick, slow down."""
-        target = (
-            path
-            + "?"
-            + "&".join(
-                f"{name}={each}"
-                for name, value in query.items()
-                for each in (value if isinstance(value, list) else [value])
-                if each is not None
-            )
+        pairs = (
+            f"{name}={_quoted(str(each))}"
+            for name, value in query.items()
+            for each in (value if isinstance(value, list) else [value])
+            if each is not None
         )
         content = b"" if body is None else json.dumps(body).encode()
         if len(content) > MAX_REQUEST_BYTES:
             raise InputError(f"the job's description is larger than {MAX_REQUEST_BYTES // 2**20} MiB; split it")
+        return self.request(method, f"{path}?{'&'.join(pairs)}", content)
+
+    def pages(self, path: str, **query: object) -> Iterator[Json]:
+        """The items of a listing, over all its pages."""
+        query = {"limit": PAGE_SIZE, **query}
+        while True:
+            page = self.call("GET", path, **query)
+            yield from page["items"]
+            if page["next"] is None:
+                return
+            query["cursor"] = page["next"]
+
+    def request(self, method: str, target: str, content: bytes = b"") -> Any:
+        """`target` is encoded already. If the server finds us too quick, slow down."""
         for tries_left in reversed(range(MAX_TRIES)):
             status, headers, reply = self._exchange(method, target, content)
             try:
@@ -151,6 +169,12 @@ class Client:
         if self._named:
             raise UnavailableError(f"the shared server at {self._named.address} keeps closing the connection")
         raise UnavailableError(f"the server keeps going away; see {self.paths.log}")
+
+    def line(self, credentials: Json) -> socket.socket:
+        """A connection of its own, which carries no HTTP. `credentials` are as for the server's door."""
+        connection = self._connect().detach()
+        connection.sendall(json.dumps(credentials).encode() + b"\n")
+        return connection
 
     def submit(self, spec: JobSpec, wait_s: float | None = None) -> Json:
         """With `wait_s`, the receipt has the job's `status` too. A key of our own makes a lost answer harmless."""

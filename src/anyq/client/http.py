@@ -34,6 +34,10 @@ class Connection:
             raise ConnectionResetError("the server closed the connection")
         return int(status[0]), headers, content
 
+    def detach(self) -> socket.socket:
+        self._replies.close()
+        return self._socket
+
     def close(self) -> None:
         self._replies.close()
         self._socket.close()
