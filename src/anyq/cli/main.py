@@ -37,6 +37,7 @@ COMMANDS = {
     "token": ("tokens", "create, list or revoke sign-in tokens; or write a one-file agent that joins a pool"),
     "credentials": ("credentials", "show or refresh the ticket, token or proxy that your jobs carry"),
     "login": ("lending", "open a pool's SSH connection, when that needs a password or second factor"),
+    "compat": ("compatible", "make a folder of sbatch, squeue, condor_submit and their like, and print it for PATH"),
     "init": ("setup", "write a configuration for the batch systems on this host"),
     "check": ("checking", "validate the configuration, put it in force, and run a small job in each pool"),
     "server": ("serving", "start, stop, reload, back up or restore the server, or show its status"),
