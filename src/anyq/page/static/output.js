@@ -1,0 +1,88 @@
+// A task's output, as it grows.
+
+import { get } from "./api.js";
+import { h } from "./dom.js";
+import { choice, empty, faint, link, prose } from "./parts.js";
+import { size } from "./words.js";
+
+const EVERY_MS = 1000;
+const SHOWN_BYTES = 2 ** 17;
+const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))/g;
+
+// As a terminal would leave it: without colour codes, and with only the last state of a progress bar.
+function plain(text) {
+  const last = (line) => line.split("\r").findLast(Boolean) ?? "";
+  return text.replace(ESCAPES, "").split("\n").map(last).join("\n");
+}
+
+class Tail {
+  constructor(pane) {
+    this.pane = pane;
+    this.begin(null, 0);
+  }
+
+  begin(source, offset) {
+    Object.assign(this, { source, offset, skipped: offset, decoder: new TextDecoder(), open: "" });
+    this.lines = new Text();
+    this.lastLine = new Text();
+    this.pane.replaceChildren(this.lines, this.lastLine);
+  }
+
+  async catchUp(id, query) {
+    const source = JSON.stringify(query);
+    const end = await get(`jobs/${id}/output/size`, query);
+    if (source !== this.source || end < this.offset || end - this.skipped > 4 * SHOWN_BYTES) {
+      this.begin(source, Math.max(0, end - SHOWN_BYTES));
+    }
+    if (end > this.offset) this.add(atob(await get(`jobs/${id}/output`, { ...query, offset: this.offset })));
+  }
+
+  add(binary) {
+    const { pane } = this;
+    const isAtEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 30;
+    const bytes = Uint8Array.from(binary, (each) => each.charCodeAt(0));
+    const text = this.open + this.decoder.decode(bytes, { stream: true });
+    const cut = text.lastIndexOf("\n") + 1;
+    this.offset += bytes.length;
+    this.open = text.slice(cut);
+    this.lines.appendData(plain(text.slice(0, cut)));
+    this.lastLine.data = plain(this.open);
+    if (isAtEnd) pane.scrollTop = pane.scrollHeight;
+  }
+}
+
+// Of an array, one task's: the first that runs, or else has failed, or else is done.
+async function telling(id) {
+  for (const states of ["running", "failed", "done"]) {
+    const { items } = await get(`jobs/${id}/tasks`, { states, limit: 1 });
+    if (items.length) return items[0].task;
+  }
+  return null;
+}
+
+export function output(visit, id, chosen, isMany) {
+  const pane = h("pre", { class: "output", tabindex: 0, role: "region", "aria-label": "Output", hidden: true });
+  const tail = new Tail(pane);
+  let task = chosen;
+  const draw = async () => {
+    if (isMany) task ??= await telling(id);
+    const { attempt, is_own } = await get(`jobs/${id}/status`, { task });
+    const streams = ["stdout", "stderr"].filter((each) => attempt?.[each] && attempt[each] !== "/dev/null");
+    pane.hidden = !is_own || !streams.length;
+    if (!is_own) return empty("Only its owner may read its output.");
+    if (!streams.length) return empty(attempt?.started_at ? "Its output is discarded." : "Nothing has started yet.");
+    const stream = streams.includes(visit.query.stream) ? visit.query.stream : streams[0];
+    await tail.catchUp(id, { task: attempt.task, attempt: attempt.attempt, stream });
+    const label = isMany || chosen !== null ? `${id}.${task}` : id;
+    const hasTwo = streams.length > 1 && attempt.stdout !== attempt.stderr;
+    return h(
+      "div",
+      { class: "filters" },
+      hasTwo && choice("Stream", { stdout: "Output", stderr: "Errors" }, stream, (each) => visit.set({ stream: each })),
+      isMany && faint("Of task ", link(`/jobs/${label}`, label), "; choose another below."),
+      tail.skipped > 0 && faint(prose(`Only the end of ${size(tail.offset / 2 ** 20)}; \`anyq logs ${label}\` prints all.`)),
+      !tail.offset && faint("It has written nothing."),
+    );
+  };
+  return h("section", null, h("h2", null, "Output"), visit.live(draw, EVERY_MS), pane);
+}

@@ -1,0 +1,61 @@
+// Numbers, sizes and times as people read them.
+
+export const now = () => Date.now() / 1000;
+
+export function number(value, digits = 0) {
+  return value?.toLocaleString("en", { maximumFractionDigits: digits });
+}
+
+export const roughly = (value) => number(value, value >= 100 ? 0 : value >= 1 ? 1 : 3);
+
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+export const sum = (items, amount) => items.reduce((total, item) => total + amount(item), 0);
+
+export const percent = (part, whole) => (whole ? `${roughly((100 * part) / whole)}%` : null);
+
+export function size(mib) {
+  if (!mib) return null;
+  const [unit, mibEach] = mib >= 2 ** 20 ? ["TiB", 2 ** 20] : mib >= 1024 ? ["GiB", 1024] : ["MiB", 1];
+  return `${number(mib / mibEach, 1)} ${unit}`;
+}
+
+export function duration(seconds) {
+  let left = Math.max(0, Math.round(seconds));
+  const terms = Object.entries({ d: 86400, h: 3600, m: 60, s: 1 }).flatMap(([unit, length]) => {
+    const count = Math.floor(left / length);
+    left %= length;
+    return count ? `${count}${unit}` : [];
+  });
+  return terms.slice(0, 2).join(" ") || "0s";
+}
+
+export const runTime = (thing) => thing?.started_at && duration((thing.ended_at ?? now()) - thing.started_at);
+
+export function moment(at) {
+  const date = new Date(at * 1000);
+  const today = new Date();
+  const day = date.toDateString() === today.toDateString() ? {} : { day: "numeric", month: "short" };
+  const year = date.getFullYear() === today.getFullYear() ? {} : { year: "numeric" };
+  return date.toLocaleString(undefined, { ...year, ...day, hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
+}
+
+export function relative(at) {
+  const gap = duration(Math.abs(at - now()));
+  return at > now() ? `in ${gap}` : `${gap} ago`;
+}
+
+export function sentence(text) {
+  return text.replace(/^\p{Ll}/u, (first) => first.toUpperCase()).replace(/(?<![.?])$/, ".");
+}
+
+export function tally(counts) {
+  return Object.entries(counts)
+    .filter(([, count]) => count)
+    .map(([name, count]) => `${number(count)} ${name}`)
+    .join(", ");
+}
+
+export function listed(names, most = 4) {
+  return names.slice(0, most).join(", ") + (names.length > most ? ` and ${number(names.length - most)} more` : "");
+}
