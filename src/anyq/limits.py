@@ -1,6 +1,8 @@
 """Sizes past which input is refused. docs/commands.md lists them."""
 
 MAX_TASKS = 10_000_000
+MAX_DAG_TASKS = 1_000_000
+MAX_DAG_LINKS = 10_000_000  # Names in all PARENT and CHILD lists.
 MAX_PARTS = 100_000
 MAX_SHAPES_PER_JOB = 10_000
 MAX_SCRIPT_BYTES = 4 * 2**20

@@ -15,9 +15,18 @@ optional zero-padded width, as in `{task:04}`:
     script      the path of a copy of `JobSpec.script`
     logs        the job's folder for output that names no file
     workdir     the folder that the task starts in (in `env` and `imitated` only)
+
+In a job with a `graph`, `alias` is the node's own, and the server also fills in these:
+
+    dag           the job's imitated id
+    retry         how many of its retries the node has used
+    return        for a POST script, the status of the node's job; minus the signal, if one ended it
+    success       "True" if that is 0, or else "False"
+    dag_status    0; 2 once a node has failed; 3 after an abort
+    failed_count  how many nodes have failed
 """
 
-from typing import Literal, Required, TypedDict
+from typing import Literal, NotRequired, Required, TypedDict
 
 Template = str
 Format = Literal["command", "slurm", "htcondor", "pbs", "gridengine", "lsf", "jdl", "jsdl", "dagman"]
@@ -61,11 +70,25 @@ class Command(TypedDict, total=False):
     stdout: Template
     stderr: Template
     append: bool
+    log: Template  # An event log in HTCondor's format, which the server appends to. See `JobSpec.has_log`.
     env: dict[str, Template]
     imitated: dict[str, Template]  # The format's variables that the real system sets itself, when the task is there.
     staging: Staging
     own_program: bool  # In a container: argv[0] is the user's file, not the image's.
     via_entrypoint: bool  # In a container: argv goes to the image's entry point, as it does after an empty argv[0].
+
+
+class Own(TypedDict, total=False):
+    """Keys of a JobSpec that differ between the nodes of a DAG. The job's, where it has them, win."""
+
+    container: str
+    account: str
+    nice: bool
+    system: str
+    system_reason: str
+    software: list[str]
+    software_here: list[str]
+    native: dict[str, list[str]]
 
 
 class Part(TypedDict, total=False):
@@ -79,6 +102,39 @@ class Part(TypedDict, total=False):
     requirements: str  # ClassAd expressions, as text.
     rank: str
     attributes: dict[str, str]  # RequestCpus, RequestMemory, RequestDisk or RequestGpus here is evaluated once.
+    own: Own
+    inherits: list[str]  # The names in the job's environment that its tasks get. Absent: all.
+    is_script: bool  # A DAG's PRE and POST scripts, which take no part in what the job asks for.
+
+
+class Node(TypedDict, total=False):
+    """A step of a DAG: its PRE script, then the tasks of its job, then its POST script. Tasks are counted from 0."""
+
+    name: Required[str]
+    first: Required[int]  # Of its job's tasks.
+    count: int  # Default 1.
+    pre: int
+    post: int
+    retries: int  # Of the whole node.
+    job_retries: int  # Of each of its job's tasks.
+    unless_exit: int  # A status that is not retried.
+    pre_skip: int  # A status of the PRE script with which the node passes at once.
+    abort_on: tuple[int, int]  # A status that ends the whole DAG, and the DAG's status then.
+    category: str
+    hold: bool
+    is_noop: bool  # Its job counts as done when its turn comes.
+    is_done: bool  # It has passed already.
+
+
+class Graph(TypedDict, total=False):
+    """Each task belongs to one node. Nodes are referred to by their place in `nodes`."""
+
+    nodes: Required[list[Node]]
+    edges: Required[list[tuple[list[int], list[int]]]]  # All of the first must pass before any of the second starts.
+    final: int  # It runs when nothing else can, and decides whether the DAG has succeeded.
+    limits: dict[str, int]  # By category: how many nodes' jobs may be under way at once.
+    file: str  # The DAG file's absolute path. Rescue files are written beside it.
+    log: str  # An event log for the DAG as a whole.
 
 
 class Dependency(TypedDict):
@@ -91,6 +147,7 @@ class Notice(TypedDict):
 
     signal: int
     before_s: int
+    for_steps: NotRequired[bool]  # For the processes that srun has started instead.
 
 
 class JobSpec(TypedDict, total=False):
@@ -99,6 +156,8 @@ class JobSpec(TypedDict, total=False):
     parts: Required[list[Part]]
     indices: list[tuple[int, int, int]]  # First, last, step: ascending and apart. Absent: from 0, one for each task.
     throttle: int
+    graph: Graph
+    has_log: bool  # Without this, no command's `log` is written.
     environment: dict[str, str]  # Captured, after the format's export rule. Not templates.
     umask: int
     script: str
@@ -118,6 +177,8 @@ class JobSpec(TypedDict, total=False):
     after: list[Dependency]
     singleton: bool  # Wait for earlier jobs of the same name.
     notice: Notice
+    comment: str
+    own_steps: bool  # It came through anyq's sbatch: it gets anyq's srun, and sees imitated ids even on a Slurm pool.
     key: str
     pools: list[str]
     queues: list[str]  # Slurm partitions.

@@ -23,10 +23,22 @@ def add(ranges: Ranges, start: int, stop: int) -> None:
     ranges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
 
 
+def within(ranges: Ranges, start: int, stop: int) -> Ranges:
+    low, high = bisect_right(ranges, start), bisect_left(ranges, stop)
+    return [start] * (low % 2) + ranges[low:high] + [stop] * (high % 2)
+
+
+def without(ranges: Ranges, others: Ranges) -> Ranges:
+    left: Ranges = []
+    for start, stop in spans(ranges):
+        gaps = [start, *within(others, start, stop), stop]
+        left += (edge for gap in spans(gaps) if gap[0] < gap[1] for edge in gap)
+    return left
+
+
 def remove(ranges: Ranges, start: int, stop: int) -> Ranges:
     """Take out the positions from `start` up to `stop`, and return those that were there."""
-    low, high = bisect_right(ranges, start), bisect_left(ranges, stop)
-    removed = [start] * (low % 2) + ranges[low:high] + [stop] * (high % 2)
+    removed = within(ranges, start, stop)
     low, high = bisect_left(ranges, start), bisect_right(ranges, stop)
     ranges[low:high] = [start] * (low % 2) + [stop] * (high % 2)
     return removed
