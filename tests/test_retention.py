@@ -15,6 +15,7 @@ from anyq.paths import Paths
 from anyq.server import retention
 from anyq.server.engine import Engine
 from anyq.store.database import Batch, JobGone, Store
+from anyq.store.finding import JobFilter
 from anyq.store.pruning import ROWS_PER_COMMIT, Pruning
 
 LONG_AGO = 1000.0
@@ -86,7 +87,7 @@ def test_a_large_array_goes_a_little_at_a_time_and_is_hidden_meanwhile(store):
     add(store, 1, tasks=3 * ROWS_PER_COMMIT)
     store.commit(Batch(counters="{}", pruning=Pruning(to_mark=[1], ended_before=time.time(), to_delete=[1])))
     assert len(store.attempts_of(1, (0, 1), None)) == 2 * ROWS_PER_COMMIT
-    assert (store.job(1), store.jobs(["done"]), store.ended_attempts(0, 0, 10)) == (None, [], [])
+    assert (store.job(1), store.jobs(JobFilter()), store.ended_attempts(0, 0, 10)) == (None, [], [])
     assert (prune(store), store.attempts_of(1, (0, 1), None)) == (1, [])  # As after a crash halfway.
 
 

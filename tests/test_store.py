@@ -14,6 +14,7 @@ from anyq.core.state import Outbox
 from anyq.errors import AnyqError
 from anyq.store import schema
 from anyq.store.database import Batch, Deposed, Store
+from anyq.store.finding import JobFilter
 
 
 def batch_of(job, *attempts):
@@ -48,6 +49,14 @@ def test_what_is_committed_comes_back_whole(tmp_path):
     assert (store.unfinished_jobs(), store.spec(1), store.job_with_key("k")) == ([JOB], spec, 1)
     assert (store.attempts_of(1, (0, 9), None), store.open_attempts()) == (attempts, attempts[1:])
     assert (store.counters(), store.epoch) == (Counters(1, 2, 9), 2)
+
+
+def test_letters_wait_in_order_until_they_are_delivered(tmp_path):
+    store = Store(str(tmp_path / "db"))
+    store.commit(Batch(letters=[("ana", 1, "a"), ("bo", 2, "b"), ("ana", 1, "c")]))
+    assert (store.addressees(), store.letters("ana", 9)) == (["ana", "bo"], [(1, 1, "a"), (3, 1, "c")])
+    store.commit(Batch(delivered=[(1,), (2,)]))
+    assert (store.addressees(), store.letters("ana", 9)) == (["ana"], [(3, 1, "c")])
 
 
 def test_an_earlier_epoch_cannot_commit(tmp_path):
@@ -123,7 +132,8 @@ def test_jobs_of_version_0002_get_their_owner_and_group(tmp_path):
             connection.exec_driver_sql("INSERT INTO blobs VALUES (?, ?)", (f"s{number}", json.dumps(demand)))
             connection.exec_driver_sql("INSERT INTO jobs VALUES (?, 0, 'done', ?)", (number, json.dumps(record)))
     store = Store(str(tmp_path / "db"))
-    found = [(job.name, job.owner, job.group) for job in store.jobs(["done"])]
+    found = [(job.name, job.owner, job.group) for job in store.jobs(JobFilter())]
     assert found == [("ž'", "ana", "atlas.higgs"), ("ž'", "bo", ""), ("ž'", "", "")]
-    assert [job.id for job in store.jobs(["done"], owner="bo")] == [2]
-    assert [job.id for job in store.jobs(["done"], owner="bo", groups=["atlas.higgs"])] == [1, 2]
+    assert [job.id for job in store.jobs(JobFilter(reader="bo"))] == [2]
+    assert [job.id for job in store.jobs(JobFilter(reader="bo", reader_groups=["atlas.higgs"]))] == [1, 2]
+    assert [job.id for job in store.jobs(JobFilter(search="Ž"))] == [1, 2, 3]

@@ -86,6 +86,7 @@ def routes(tmp_path, monkeypatch):
         SimpleNamespace(method=method, path=re.sub(r"{.*?}", "1", route.path), scope=scope_of(handler))
         for route in asyncio.run(application()).routes
         for method, (handler, _) in route.route_handler_map.items()
+        if not handler.opt.get("is_public")
     ]
     assert {"/jobs", "/tokens", "/server/stop"} < {route.path for route in found}
     return found

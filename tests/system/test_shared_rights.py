@@ -29,8 +29,11 @@ FOR_EVERYONE = {
     "PUT /credentials/{kind}",
 }
 FOR_EVERYONE |= {f"GET /{name}" for name in ("pools", "nodes", "shares", "usage", "guarantees", "drains", "server")}
+FOR_EVERYONE |= {"GET /metrics", "GET /openapi.json", "GET /", "GET /static/{name}"}
+FOR_EVERYONE |= {f"GET /page/{name}" for name in ("files", "pools", "classes", "groups", "load", "drains", "clearings")}
 FOR_EVERYONE |= {
-    f"GET /{name}" for name in ("jobs", "leases", "history", "tokens", "credentials")
+    f"GET /{name}"
+    for name in ("jobs", "leases", "history", "tokens", "credentials", "events", "events/next", "page/pilots")
 }  # Each sees their own.
 GROUPS = f'[groups.a]\nusers = ["{ANA}"]\n[groups.a.x]\n[groups.b.y]\nusers = ["@{BO}"]\n'
 

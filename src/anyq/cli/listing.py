@@ -9,28 +9,22 @@ from anyq.cli.text import Json
 from anyq.client.api import FINAL_STATES, Client
 from anyq.units import show_mib, show_seconds
 
-SHOWN_JOBS = 20
+SHOWN_FINISHED = 20
+SHOWN_JOBS = 1000
 SHOWN_ATTEMPTS = 20
 UNFINISHED_STATES = ("queued", "held", "running", "suspended")
 
 
 def jobs_options(parser: ArgumentParser) -> None:
-    parser.add_argument("-a", "--all", action="store_true", help=f"every finished job, not just the last {SHOWN_JOBS}")
+    parser.add_argument("-a", "--all", action="store_true", help="every job, not just the newest")
     parser.add_argument("--all-users", action="store_true", help="also other users' jobs that you oversee")
+    parser.add_argument("--search", metavar="TEXT", help="only those with this in their name, owner or group")
     parser.add_argument("--state", action="append", choices=(*UNFINISHED_STATES, *FINAL_STATES), help="only these")
     options.add_json(parser)
 
 
 def jobs(arguments: Namespace) -> int:
-    client = Client()
-    is_cut = not (arguments.all or arguments.state or arguments.json)
-    found = client.call(
-        "GET",
-        "/jobs",
-        states=arguments.state,
-        finished_limit=SHOWN_JOBS if is_cut else None,
-        of_others=arguments.all_users,
-    )
+    found, is_cut = _find_jobs(arguments)
     if arguments.json:
         text.print_json(found)
         return 0
@@ -47,9 +41,22 @@ def jobs(arguments: Namespace) -> int:
         for job in found
     ]
     text.print_table(("ID", *["OWNER"] * arguments.all_users, "NAME", "STATE", "TASKS", "SUBMITTED", "TIME"), rows)
-    if found and is_cut and sum(job["state"] in FINAL_STATES for job in found) >= SHOWN_JOBS:
+    if is_cut:
         say("--all lists older jobs too")
     return 0
+
+
+def _find_jobs(arguments: Namespace) -> tuple[list[Json], bool]:
+    """Oldest first, and whether any were left out."""
+    client, query = Client(), {"of_others": arguments.all_users, "search": arguments.search}
+    if arguments.all or arguments.json:
+        return list(client.pages("/jobs", states=arguments.state, order="oldest", **query)), False
+    wanted = [(list(UNFINISHED_STATES), SHOWN_JOBS), (list(FINAL_STATES), SHOWN_FINISHED)]
+    if arguments.state or arguments.search:
+        wanted = [(arguments.state, SHOWN_JOBS)]
+    pages = [client.call("GET", "/jobs", states=states, limit=limit, **query) for states, limit in wanted]
+    by_id = {job["id"]: job for page in pages for job in page["items"]}
+    return [by_id[number] for number in sorted(by_id)], any(page["next"] for page in pages)
 
 
 def show_options(parser: ArgumentParser) -> None:
@@ -61,8 +68,10 @@ def show_options(parser: ArgumentParser) -> None:
 
 def show(arguments: Namespace) -> int:
     job, task = arguments.id
-    limit = None if arguments.all or arguments.json else SHOWN_ATTEMPTS + 1
-    view = Client().call("GET", f"/jobs/{job}", task=task, limit=limit, result="failed" if arguments.failed else None)
+    client, query = Client(), {"task": task, "result": "failed" if arguments.failed else None}
+    view = client.call("GET", f"/jobs/{job}", limit=SHOWN_ATTEMPTS, **query)
+    if (cursor := view.pop("next_attempts")) and (arguments.all or arguments.json):
+        view["attempts"] += client.pages(f"/jobs/{job}/attempts", cursor=cursor, **query)
     if arguments.json:
         text.print_json(view)
         return 0
@@ -86,11 +95,11 @@ def show(arguments: Namespace) -> int:
     )
     if attempts:
         print()
-        rows = [_attempt_row(each) for each in attempts[: limit and limit - 1]]
+        rows = [_attempt_row(each) for each in attempts]
         text.print_table(
             ("TASK", "ATTEMPT", "POOL", "NODE", "NATIVE ID", "STATUS", "TIME", "CPU", "PEAK", "REASON"), rows
         )
-    if len(attempts) == limit:
+    if cursor and not arguments.all:
         say("there are more attempts; --all lists them, and --failed the failures")
     return 0
 

@@ -4,6 +4,8 @@ import os
 import sys
 import time
 from argparse import ArgumentParser, Namespace
+from itertools import groupby
+from operator import itemgetter
 
 from anyq.cli import listing, options, text
 from anyq.cli.output import Output
@@ -106,21 +108,26 @@ def logs(arguments: Namespace) -> int:
             following = output.follow(client, job, following)["next_task"]
             if following is None or not is_many:
                 return 0
-    view = client.call("GET", f"/jobs/{job}", task=task)
-    latest = {attempt["task"]: attempt for attempt in view["attempts"] if attempt["started_at"]}
-    for index, attempt in latest.items():
+    return _print_so_far(client, output, job, task, is_many)
+
+
+def _print_so_far(client: Client, output: Output, job: int, task: int | None, is_many: bool) -> int:
+    """Each task's last attempt that has started, a page at a time."""
+    view = client.call("GET", f"/jobs/{job}", task=task, limit=0)
+    attempts = () if view["discards_output"] else client.pages(f"/jobs/{job}/attempts", task=task)
+    has_started, first_path, is_there = False, None, client.is_remote or view["state"] in ("running", "suspended")
+    for index, (*_, attempt) in groupby((each for each in attempts if each["started_at"]), itemgetter("task")):
         _head(job, index, is_many)
         output.copy(client, job, attempt)
-    paths = {attempt[stream] for attempt in latest.values() for stream in ("stdout", "stderr")} - {os.devnull}
-    if not paths:
-        say(f"the output of job {job} is discarded" if latest else f"{options.label(job, task)} has not started")
-    elif (
-        not client.is_remote
-        and status["state"] not in ("running", "suspended")
-        and not any(os.path.exists(path) or path.startswith(view["logs"]) for path in paths)
-    ):
-        say(f"{min(paths)} is not there")
-        return int(status["state"] in FINAL_STATES)
+        paths = {attempt["stdout"], attempt["stderr"]} - {os.devnull}
+        has_started, first_path = True, first_path or min(paths, default=None)
+        is_there = is_there or any(os.path.exists(path) or path.startswith(view["logs"]) for path in paths)
+    if first_path is None:
+        is_discarded = has_started or (view["discards_output"] and view["started_at"])
+        say(f"the output of job {job} is discarded" if is_discarded else f"{options.label(job, task)} has not started")
+    elif not is_there:
+        say(f"{first_path} is not there")
+        return int(view["state"] in FINAL_STATES)
     return 0
 
 

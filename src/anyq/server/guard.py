@@ -37,10 +37,15 @@ class Guard:
 
     async def check(self, connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
         scope, (address, uid) = connection.scope, connection.scope["client"] or ("", -1)
+        if not (is_public := handler.opt.get("is_public")) and _is_from_another_site(connection.headers):
+            raise ForbiddenError("another site's page may not call this server")
         if not self.site.engine.is_shared:
             if (address, uid) != (BY_SOCKET, os.geteuid()):
                 raise ForbiddenError(f"this is {self.site.owner}'s personal server")
             scope["user"] = self._owner
+            return
+        if is_public:  # The page's own files, since it is the page that asks for a token.
+            self.charge(_stranger(address, uid))
             return
         person = scope["user"] = await self._identify(address, uid, connection.headers.get("authorization"))
         self._under_way.setdefault(person.user, []).append(size := _size(connection.headers))
@@ -55,6 +60,13 @@ class Guard:
         if needed == "administer" and not person.is_administrator:
             raise ForbiddenError("only an administrator may do that")
 
+    async def identify_again(self, connection: ASGIConnection[Any, Person, Any, Any]) -> Person:
+        """For a request that lasts. A Kerberos proof is good only once, so it stands for as long as the request."""
+        if not self.site.engine.is_shared or connection.user.how.startswith("kerberos"):
+            return connection.user
+        address, uid = connection.scope["client"] or ("", -1)
+        return await self._identify(address, uid, connection.headers.get("authorization"))
+
     async def _identify(self, address: str, uid: int, authorization: str | None) -> Person:
         settings = self.site.config.server
         if authorization is None and address == BY_SOCKET:
@@ -63,8 +75,7 @@ class Guard:
                 raise SignInError(f"uid {uid} has no account on the server's host")
             person = Person(user=account.name, how="socket")
         else:
-            stranger = f"from {address}" if address != BY_SOCKET else f"from uid {uid}"
-            self.charge(stranger, 0)
+            self.charge(stranger := _stranger(address, uid), 0)
             try:
                 person = await self.site.signin.identify(authorization or "")
             except SignInError:
@@ -95,6 +106,17 @@ class Guard:
 
     def leave(self, user: str, headers: Headers) -> None:
         self._under_way[user].remove(_size(headers))
+
+
+def _stranger(address: str, uid: int) -> str:
+    return f"from {address}" if address != BY_SOCKET else f"from uid {uid}"
+
+
+def _is_from_another_site(headers: Headers) -> bool:
+    """A browser that is set up for Kerberos signs in by itself, whichever page makes the request."""
+    origin = headers.get("origin")
+    is_foreign = origin is not None and origin.partition("://")[2].lower() != headers.get("host", "").lower()
+    return is_foreign or headers.get("sec-fetch-site", "none") not in ("same-origin", "none")
 
 
 def _size(headers: Headers) -> int:

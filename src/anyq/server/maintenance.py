@@ -17,7 +17,7 @@ MAX_REASON_CHARS = 1000
 MAX_LATENESS_S = 120  # `--at` may name the present minute.
 
 
-class Wish(Struct):
+class DrainWish(Struct):
     nodes: list[str]
     pool: str | None = None
     begins_at: float | None = None
@@ -27,7 +27,7 @@ class Wish(Struct):
     undo: bool = False
 
 
-def _hosts(state: State, wish: Wish) -> list[tuple[str, str]]:
+def _hosts(state: State, wish: DrainWish) -> list[tuple[str, str]]:
     """A machine that is in several pools is drained in all, unless one is named."""
     if wish.pool is not None and wish.pool not in state.pools and not wish.undo:
         names = ", ".join(pool.name for pool in state.public_pools())
@@ -46,7 +46,7 @@ def _hosts(state: State, wish: Wish) -> list[tuple[str, str]]:
     return list(dict.fromkeys(host for name in wish.nodes for host in by_name[name]))
 
 
-async def carry_out(engine: Engine, wish: Wish) -> list[Json]:
+async def carry_out(engine: Engine, wish: DrainWish) -> list[Json]:
     """Return the drains that the nodes have now, or those that were undone."""
     now, hosts = time.time(), _hosts(engine.state, wish)
     begins_at = max(now, wish.begins_at or now)

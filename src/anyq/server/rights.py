@@ -1,6 +1,7 @@
 """What a user, a group's manager and an administrator may do with a job."""
 
 import re
+from typing import NamedTuple
 
 from anyq.config import Config
 from anyq.core.model import Demand, Job
@@ -25,6 +26,23 @@ def managed_groups(config: Config, person: Person) -> list[str]:
     names = charging.names_of(person.user, person.memberships)
     own = [f"{name}." for name, group in config.groups.items() if not names.isdisjoint(group.managers)]
     return [name for name in config.groups if f"{name}.".startswith(tuple(own))]
+
+
+class Sight(NamedTuple):
+    """Whose jobs and leases a listing shows."""
+
+    user: str | None  # None: everybody's.
+    groups: frozenset[str]
+
+    def covers(self, owner: str, group: str) -> bool:
+        return self.user in (None, owner) or group in self.groups
+
+
+def sight(config: Config, person: Person, of_others: bool) -> Sight:
+    """With `of_others`, also what the person oversees."""
+    if not config.server.shared or (of_others and person.is_administrator):
+        return Sight(None, frozenset())
+    return Sight(person.user, frozenset(managed_groups(config, person) if of_others else ()))
 
 
 def owns(config: Config, person: Person, job: Job) -> bool:

@@ -94,18 +94,21 @@ def routes(engine: Engine, site: Site) -> list[HTTPRouteHandler]:
     upkeep = Upkeep(engine, site)
     site.loops.append(forever("upkeep", upkeep.tidy))
 
-    @post("/server/backups/{backup:int}", opt={"scope": "administer"})
+    @post("/server/backups/{backup:int}", opt={"scope": "administer", "gives": dict[str, str]})
     async def begin_backup(backup: FromPath[int]) -> Reply:
+        """Begin a backup. The caller picks its number."""
         upkeep.begin_backup(backup)
         return reply({})
 
-    @get("/server/backups/{backup:int}", opt={"scope": "administer"})
+    @get("/server/backups/{backup:int}", opt={"scope": "administer", "gives": bytes | None})
     async def fetch_backup(backup: FromPath[int], offset: Offset = 0) -> Reply:
+        """Give a piece of a backup, in base64. It is null while the backup is being made, and empty at its end."""
         piece = await upkeep.backup(backup).piece(offset)
         return reply(None if piece is None else base64.b64encode(piece).decode())
 
-    @delete("/server/backups/{backup:int}", status_code=200, opt={"scope": "administer"})
+    @delete("/server/backups/{backup:int}", status_code=200, opt={"scope": "administer", "gives": dict[str, str]})
     async def drop_backup(backup: FromPath[int]) -> Reply:
+        """Let the server drop a backup."""
         upkeep.drop_backup(backup)
         return reply({})
 

@@ -20,8 +20,6 @@ from sqlalchemy import (
     create_engine,
     event,
     func,
-    literal_column,
-    or_,
     select,
     text,
 )
@@ -33,9 +31,10 @@ from anyq.core.model import FINAL_STATES, Attempt, Counters, Demand, Job, Outcom
 from anyq.core.state import Outbox, Used
 from anyq.errors import AnyqError, NotFoundError
 from anyq.spec import JobSpec
-from anyq.store import pruning
-from anyq.store.pruning import MARKED, Pruning
-from anyq.store.schema import attempts, blobs, jobs, server, specs, usage
+from anyq.store import finding, pruning
+from anyq.store.finding import JobFilter
+from anyq.store.pruning import IS_KEPT, MARKED, Pruning
+from anyq.store.schema import attempts, blobs, jobs, letters, server, specs, usage
 from anyq.store.upgrade import upgrade
 
 Row = tuple[Any, ...]
@@ -43,7 +42,6 @@ RETRIED = TaskState.QUEUED
 
 # One process has the file to itself, and keeps the log's index in its own memory, since NFS cannot share a mapping.
 _OPENING = {"uri": "true", "vfs": "unix-excl"}
-_IS_KEPT = jobs.c.state != literal_column(f"'{MARKED}'")
 _PAGE_PRAGMAS = ("page_count", "freelist_count", "page_size")
 _decode_job = msgspec.json.Decoder(Job).decode
 
@@ -78,6 +76,8 @@ class Batch(Struct):
     attempts: list[Row] = []
     dropped: list[Row] = []
     usage: list[Row] = []
+    letters: list[Row] = []  # Owner, job and body.
+    delivered: list[Row] = []  # Letters' ids.
     counters: str = ""
     has_counters: bool = False
     pruning: Pruning | None = None
@@ -94,7 +94,15 @@ class Batch(Struct):
 
     def add_outbox(self, outbox: Outbox, counters: Counters) -> None:
         self.jobs = [
-            (job.id, job.serial, job.state, msgspec.json.encode(job).decode(), job.owner, job.group)
+            (
+                job.id,
+                job.serial,
+                job.state,
+                msgspec.json.encode(job).decode(),
+                job.owner,
+                job.group,
+                finding.words_of(job),
+            )
             for job in outbox.jobs.values()
         ]
         self.attempts = list(map(msgspec.structs.astuple, outbox.attempts.values()))
@@ -105,7 +113,7 @@ class Batch(Struct):
 
     def __bool__(self) -> bool:
         rows = self.jobs or self.attempts or self.dropped or self.specs or self.blobs or self.usage
-        return bool(rows or self.has_counters or self.pruning)
+        return bool(rows or self.letters or self.delivered or self.has_counters or self.pruning)
 
 
 class Store:
@@ -136,9 +144,11 @@ class Store:
             ),
             "attempts": self._upsert(attempts, fixed=3),
             "usage": self._upsert(usage, fixed=4, adds=True),
+            "delivered": self._sql(letters.delete().where(letters.c.id == bindparam("id"))),
+            "letters": self._sql(insert(letters).values({name: bindparam(name) for name in ("owner", "job", "body")})),
             "dropped": self._sql(attempts.delete().where(attempts.c.id == bindparam("id"))),
         }
-        self._job = self._sql(select(jobs.c.record).where(jobs.c.id == bindparam("id"), _IS_KEPT))
+        self._job = self._sql(select(jobs.c.record).where(jobs.c.id == bindparam("id"), IS_KEPT))
         self._job_with_key = self._sql(select(specs.c.job).where(specs.c.key == bindparam("key")))
 
     def _sql(self, statement: ClauseElement) -> str:
@@ -211,6 +221,15 @@ class Store:
         finally:
             self._blobs_written = None
 
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Meanwhile, all that this thread reads is as of one commit."""
+        self._reader().exec_driver_sql("BEGIN")
+        try:
+            yield
+        finally:
+            self._reader().exec_driver_sql("ROLLBACK")
+
     def _value(self, sql: str, parameter: object) -> Any:
         cursor = self._reader().connection.cursor()
         cursor.execute(sql, (parameter,))
@@ -233,21 +252,21 @@ class Store:
         return _decode_job(record) if record else None
 
     def jobs(
-        self, states: Collection[str], limit: int | None = None, owner: str | None = None, groups: Collection[str] = ()
+        self, wanted: JobFilter, first: int | None = None, newest_first: bool = False, limit: int | None = None
     ) -> list[Job]:
-        """Users' jobs: the newest `limit`, oldest first. With `owner`, only that user's and those of `groups`."""
-        query = select(jobs.c.record).where(jobs.c.state.in_(states), jobs.c.id > 0)
-        if owner is not None:
-            query = query.where(or_(jobs.c.owner == owner, *[jobs.c.group_name.in_(groups)] * bool(groups)))
-        query = query.order_by(jobs.c.id.desc()).limit(limit)
-        return [_decode_job(row[0]) for row in reversed(self._rows(query))]
+        """Users' jobs, from the id `first` on."""
+        return [_decode_job(row[0]) for row in self._rows(finding.job_records(wanted, first, newest_first, limit))]
+
+    def job_counts(self) -> dict[str, int]:
+        """How many of users' jobs are in each state."""
+        return dict(self._rows(finding.job_counts()))
 
     def unfinished_jobs(self) -> list[Job]:
         states = [state for state in TaskState if state not in FINAL_STATES]
         return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.state.in_(states)))]
 
     def pilots(self) -> list[Job]:
-        return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.id < 0, _IS_KEPT))]
+        return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.id < 0, IS_KEPT))]
 
     def job_with_key(self, key: str) -> int | None:
         number: int | None = self._value(self._job_with_key, key)
@@ -272,14 +291,19 @@ class Store:
         return msgspec.json.decode(self._rows(select(blobs.c.body).where(blobs.c.digest == digest))[0][0], type=Demand)
 
     def open_attempts(self) -> list[Attempt]:
-        return self._attempts(select(attempts).where(attempts.c.outcome.is_(None)).order_by(attempts.c.id))
+        found = self._attempts(select(attempts).where(attempts.c.outcome.is_(None)))
+        return sorted(found, key=lambda attempt: attempt.id)  # Asked for this order, SQLite would read every row.
 
     def attempts_of(
-        self, job: int, span: tuple[int, int], limit: int | None, result: str | None = None
+        self, job: int, span: tuple[int, int], limit: int | None, result: str | None = None, first: int = 0
     ) -> list[Attempt]:
-        query = select(attempts).where(attempts.c.job == job, attempts.c.position.between(span[0], span[1] - 1))
-        query = query.where(attempts.c.result == result) if result else query
-        return self._attempts(query.order_by(attempts.c.position, attempts.c.id).limit(limit))
+        return self._attempts(finding.attempt_rows(job, span, limit, result, first))
+
+    def positions(self, job: int, state: TaskState, first: int, limit: int) -> list[int]:
+        return [row[0] for row in self._rows(finding.positions(job, state, first, limit))]
+
+    def last_attempts(self, job: int, positions: Collection[int]) -> dict[int, Attempt]:
+        return {each.position: each for each in self._attempts(finding.last_attempt_rows(job, positions))}
 
     def failures(self, job: int, span: tuple[int, int]) -> tuple[ranges.Ranges, list[Row]]:
         """The positions of failed tasks, and the rows for `Batch.retried` that make them failed no longer."""
@@ -299,6 +323,14 @@ class Store:
         query = select(func.min(usage.c.hour), *names, *map(func.sum, list(usage.c)[4:]))
         query = query.where(usage.c.hour >= first_hour, usage.c.hour < stop_hour)
         return self._rows(query.group_by(*names, *[usage.c.hour] * by_hour))
+
+    def letters(self, owner: str, limit: int) -> list[tuple[int, int, str]]:
+        """The oldest, as id, job and body."""
+        query = select(letters.c.id, letters.c.job, letters.c.body).where(letters.c.owner == owner)
+        return [(row.id, row.job, row.body) for row in self._rows(query.order_by(letters.c.id).limit(limit))]
+
+    def addressees(self) -> list[str]:
+        return [row.owner for row in self._rows(select(letters.c.owner).distinct())]
 
     def _attempts(self, query: Executable) -> list[Attempt]:
         names = Attempt.__struct_fields__

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from msgspec import Struct
-from sqlalchemy import ClauseElement, CompoundSelect, Select, except_, func, select
+from sqlalchemy import ClauseElement, CompoundSelect, Select, except_, func, literal_column, select
 
 from anyq.core.model import FINAL_STATES
 from anyq.store.schema import attempts, blobs, jobs, specs
@@ -16,7 +16,8 @@ from anyq.store.schema import attempts, blobs, jobs, specs
 MARKED = "pruned"  # In place of a job's state.
 ROWS_PER_COMMIT = 500
 
-_ENDED_AT = func.json_extract(jobs.c.record, "$.ended_at")
+IS_KEPT = jobs.c.state != literal_column(f"'{MARKED}'")
+ENDED_AT = func.json_extract(jobs.c.record, "$.ended_at")
 
 
 class Pruning(Struct, kw_only=True):
@@ -30,7 +31,7 @@ class Pruning(Struct, kw_only=True):
     def statements(self, blobs_in_use: Collection[str]) -> list[ClauseElement]:
         found: list[ClauseElement] = []
         if self.to_mark:
-            is_due = (jobs.c.id.in_(self.to_mark), jobs.c.state.in_(FINAL_STATES), self.ended_before > _ENDED_AT)
+            is_due = (jobs.c.id.in_(self.to_mark), jobs.c.state.in_(FINAL_STATES), self.ended_before > ENDED_AT)
             found.append(jobs.update().where(*is_due).values(state=MARKED))
         if self.to_delete:
             marked = select(jobs.c.id).where(jobs.c.id.in_(self.to_delete), jobs.c.state == MARKED)
@@ -47,7 +48,7 @@ class Pruning(Struct, kw_only=True):
 
 
 def expired_jobs(ended_before: float, after: int, limit: int) -> Select[Any]:
-    query = select(jobs.c.id).where(jobs.c.id > after, ended_before > _ENDED_AT, jobs.c.state != MARKED)
+    query = select(jobs.c.id).where(jobs.c.id > after, ended_before > ENDED_AT, jobs.c.state != MARKED)
     return query.order_by(jobs.c.id).limit(limit)
 
 

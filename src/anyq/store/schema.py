@@ -2,10 +2,11 @@
 
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text, text
 
-VERSION = "0003"
+VERSION = "0005"
 
 Id = BigInteger().with_variant(Integer, "sqlite")  # Only INTEGER makes a key SQLite's row id.
 metadata = MetaData()
+_IS_OPEN, _HAS_RESULT = text("outcome IS NULL"), text("result IS NOT NULL")
 
 server = Table(
     "server",
@@ -27,6 +28,7 @@ jobs = Table(
     Column("record", Text, nullable=False),  # core.model.Job
     Column("owner", Text, nullable=False, server_default=""),
     Column("group_name", Text, nullable=False, server_default=""),
+    Column("words", Text, nullable=False, server_default=""),  # What a search looks at.
     Index("jobs_by_owner", "owner", "id"),
     Index("jobs_by_state", "state", "id"),
     Index("jobs_by_serial", "serial"),
@@ -69,7 +71,8 @@ attempts = Table(
     Column("cpu_s", Double),
     Column("peak_mib", Double),
     Index("attempts_by_task", "job", "position"),
-    Index("attempts_open", "id", sqlite_where=text("outcome IS NULL"), postgresql_where=text("outcome IS NULL")),
+    Index("attempts_open", "job", "position", sqlite_where=_IS_OPEN, postgresql_where=_IS_OPEN),
+    Index("attempts_by_result", "job", "result", "position", sqlite_where=_HAS_RESULT, postgresql_where=_HAS_RESULT),
 )
 
 # What attempts that are over, and groups' own native jobs, have used.
@@ -84,4 +87,15 @@ usage = Table(
     Column("memory_mib_s", Double, nullable=False),
     Column("gpu_s", Double, nullable=False),
     Column("moment", Double, nullable=False),  # Divided by `cpu_s`, the mean second of the hour at which it was used.
+)
+
+# What is yet to be written to users' event logs and rescue files.
+letters = Table(
+    "letters",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("job", BigInteger, nullable=False),
+    Column("body", Text, nullable=False),  # A list of server.chronicle.Entry
+    Index("letters_by_owner", "owner", "id"),
 )

@@ -1,7 +1,7 @@
 """Who may create, list and revoke which tokens."""
 
 import time
-from typing import Annotated, Any, get_args
+from typing import Annotated, TypedDict, get_args
 
 from litestar import delete, get, post
 from litestar.params import FromPath, FromQuery
@@ -20,11 +20,33 @@ from anyq.units import show_seconds
 MAX_NAME_CHARS = 100
 
 
-class Wish(Struct, forbid_unknown_fields=True):
+class TokenWish(Struct, forbid_unknown_fields=True):
     user: Annotated[str, Meta(max_length=256)] | None = None
     scopes: Annotated[list[Scope], Meta(min_length=1)] | None = None
     life_s: Annotated[float, Meta(gt=0, le=2**62)] | None = None
     name: str = ""
+
+
+class Token(TypedDict):
+    id: str
+    user: str
+    name: str
+    scopes: list[Scope]
+    created_at: float
+    expires_at: float
+    created_by: str
+
+
+class NewToken(Token):
+    """`token` is the secret, which is never shown again."""
+
+    token: str
+
+
+class Revoked(TypedDict):
+    """The ids of the token, and of those that were made with it."""
+
+    revoked: list[str]
 
 
 class TokenRoutes:
@@ -33,24 +55,27 @@ class TokenRoutes:
         self.config: TokensConfig | None = None  # None on a personal server.
 
     def handlers(self) -> list[ControllerRouterHandler]:
-        @post("/tokens", opt={"scope": "create"})
+        @post("/tokens", opt={"scope": "create", "takes": TokenWish, "gives": NewToken})
         async def create_token(request: AnyRequest) -> Reply:
+            """Create a token for a shared server. It allows no more than your own sign-in does."""
             config = self._shared_config()
-            grant = await _grant(await body(request, Wish), request.user, config)
+            grant = await _grant(await body(request, TokenWish), request.user, config)
             token_id, token = await self._tokens.create(grant, config.max_per_user)
             note(request, token=token_id, token_user=grant.user, scopes=grant.scopes)
-            return reply(_view(token_id, grant) | {"token": token}, headers={"Cache-Control": "no-store"})
+            return reply({**_view(token_id, grant), "token": token}, headers={"Cache-Control": "no-store"})
 
-        @get("/tokens", opt={"scope": "read"})
+        @get("/tokens", opt={"scope": "read", "gives": list[Token]})
         async def list_tokens(request: AnyRequest, everyone: FromQuery[bool] = False) -> Reply:
+            """List your tokens, without their secrets."""
             self._shared_config()
             if everyone and not request.user.is_administrator:
                 raise ForbiddenError("only an administrator may list other users' tokens")
             grants = self._tokens.grants().items()
             return reply([_view(key, grant) for key, grant in grants if everyone or grant.user == request.user.user])
 
-        @delete("/tokens/{token:str}", status_code=200, opt={"scope": "cancel"})
+        @delete("/tokens/{token:str}", status_code=200, opt={"scope": "cancel", "gives": Revoked})
         async def revoke_token(request: AnyRequest, token: FromPath[str]) -> Reply:
+            """Revoke a token, by its id."""
             self._shared_config()
             grant = self._tokens.grants().get(token)
             if grant is None or not (grant.user == request.user.user or request.user.is_administrator):
@@ -67,7 +92,7 @@ class TokenRoutes:
         return self.config
 
 
-async def _grant(wish: Wish, caller: Person, config: TokensConfig) -> Grant:
+async def _grant(wish: TokenWish, caller: Person, config: TokensConfig) -> Grant:
     """Never more than the caller's own credential allows."""
     user = caller.user if wish.user is None else wish.user
     if user != caller.user and not caller.is_administrator:
@@ -101,6 +126,13 @@ async def _grant(wish: Wish, caller: Person, config: TokensConfig) -> Grant:
     )
 
 
-def _view(token_id: str, grant: Grant) -> dict[str, Any]:
-    shown = ("user", "name", "scopes", "created_at", "expires_at", "created_by")
-    return {"id": token_id} | {name: getattr(grant, name) for name in shown}
+def _view(token_id: str, grant: Grant) -> Token:
+    return {
+        "id": token_id,
+        "user": grant.user,
+        "name": grant.name,
+        "scopes": grant.scopes,
+        "created_at": grant.created_at,
+        "expires_at": grant.expires_at,
+        "created_by": grant.created_by,
+    }

@@ -1,0 +1,80 @@
+"""Pages of jobs, tasks and attempts. They show what is committed, and the store is read in other threads."""
+
+import asyncio
+import heapq
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
+
+from anyq.core.model import Attempt, Job, TaskState
+from anyq.core.ranges import Ranges
+from anyq.server import job_answers as answers
+from anyq.server.paging import Page, page, place_of
+from anyq.server.site import Site
+from anyq.server.summaries import attempt_view, summary, task_state
+from anyq.store.database import JobGone
+from anyq.store.finding import JobFilter
+
+
+class Listings:
+    def __init__(self, site: Site) -> None:
+        self.site, self.engine = site, site.engine
+
+    async def jobs(
+        self, wanted: JobFilter, newest_first: bool, limit: int, cursor: str | None
+    ) -> Page[answers.Summary]:
+        first = None if cursor is None else place_of(cursor)[0]
+        found = await asyncio.to_thread(self.engine.store.jobs, wanted, first, newest_first, limit + 1)
+        return page(found, limit, summary, lambda job: job.id)
+
+    async def attempts(
+        self, number: int, index: int | None, result: TaskState | None, limit: int, cursor: str | None
+    ) -> Page[answers.Attempt]:
+        book = self.engine.cookbook(self.engine.job(number))
+        start, stop = book.span_of(index)
+        position, first = max((start, 0), place_of(cursor))
+        found = await asyncio.to_thread(
+            self.engine.store.attempts_of, number, (position, stop), limit + 1, result, first
+        )
+        return page(
+            found, limit, lambda each: attempt_view(self.site, book, each), lambda each: f"{each.position}.{each.id}"
+        )
+
+    async def tasks(
+        self, number: int, states: Collection[TaskState], limit: int, cursor: str | None
+    ) -> Page[answers.Task]:
+        book = self.engine.cookbook(self.engine.job(number))
+        job, positions, last = await asyncio.to_thread(self._tasks, number, states, place_of(cursor)[0], limit + 1)
+
+        def view(position: int) -> answers.Task:
+            attempt = last.get(position)
+            return {
+                "task": book.index_at(position),
+                "state": task_state(job, position, attempt),
+                "attempt": attempt_view(self.site, book, attempt) if attempt else None,
+            }
+
+        return page(positions, limit, view, lambda position: position)
+
+    def _tasks(
+        self, number: int, states: Collection[TaskState], first: int, count: int
+    ) -> tuple[Job, list[int], dict[int, Attempt]]:
+        store = self.engine.store
+        with store.snapshot():
+            if (job := store.job(number)) is None:
+                raise JobGone(number)
+            sources: list[Iterable[int]] = [] if states else [range(first, job.size)]
+            for state in set(states):
+                if state in (TaskState.HELD, TaskState.CANCELLED):
+                    sources.append(_from(job.held if state is TaskState.HELD else job.cancelled, first))
+                    continue
+                sources.append(store.positions(number, state, first, count))
+                if state is TaskState.QUEUED:
+                    sources += [_from(each, first) for each in job.queued.values()]
+            positions = list(islice(heapq.merge(*sources), count))
+            return job, positions, store.last_attempts(number, positions)
+
+
+def _from(positions: Ranges, first: int) -> Iterator[int]:
+    for edge in range(bisect_right(positions, first) // 2 * 2, len(positions), 2):
+        yield from range(max(first, positions[edge]), positions[edge + 1])

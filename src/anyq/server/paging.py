@@ -1,0 +1,35 @@
+"""Listings that come a page at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Generic, TypedDict, TypeVar
+
+from litestar.params import QueryParameter
+
+USUAL_LIMIT, MAX_LIMIT = 100, 1000
+
+Item = TypeVar("Item")
+Row = TypeVar("Row")
+
+Limit = Annotated[int, QueryParameter(ge=1, le=MAX_LIMIT, description="The most items on the page.")]
+Cursor = Annotated[
+    str | None,
+    QueryParameter(pattern=r"^[0-9]{1,18}(\.[0-9]{1,18})?$", description="The `next` of the page before."),
+]
+
+
+class Page(TypedDict, Generic[Item]):
+    """`next` is the cursor of the following page, and null on the last."""
+
+    items: list[Item]
+    next: str | None
+
+
+def place_of(cursor: str | None) -> tuple[int, int]:
+    """The one or two numbers of a cursor. What it lacks is 0."""
+    first, _, second = (cursor or "0").partition(".")
+    return int(first), int(second or 0)
+
+
+def page(rows: Sequence[Row], limit: int, view: Callable[[Row], Item], cursor: Callable[[Row], object]) -> Page[Item]:
+    """`rows` has one more than `limit` if there is another page, which then begins with that row."""
+    return {"items": list(map(view, rows[:limit])), "next": str(cursor(rows[limit])) if len(rows) > limit else None}
