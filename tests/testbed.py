@@ -57,6 +57,7 @@ def _obstacle(system, accounting):
         "kdc": shutil.which("krb5kdc", path="/usr/sbin"),
         "sudo": shutil.which("sudo") and "anyq-users:" in Path("/etc/group").read_text(),
         "sshd": os.path.exists("/usr/sbin/sshd") and shutil.which("ssh"),
+        "vm": (prefix / "vm/guest.qcow2").exists(),
     }[system]
     if os.geteuid() != 0 or not installed or (accounting and not shutil.which("slurmdbd")):
         return f"needs a real {system}: on Debian 12, as root, run `TESTBED_SACCT=1 testbed/{system} install`"

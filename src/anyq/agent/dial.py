@@ -27,7 +27,7 @@ def at_home(path: str) -> socket.socket:
     return connection
 
 
-def from_afar(invitation: Json, **purpose: str) -> socket.socket:
+def from_afar(invitation: Json, **purpose: object) -> socket.socket:
     """`invitation` has `addresses` to try, the `pin` of the server's certificate, `who` we are, and our `secret`."""
     import hashlib  # `anyq submit` uses this module, and seldom this function.
     import ssl

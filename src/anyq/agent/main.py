@@ -24,6 +24,10 @@ def main(invitation: str | None = None) -> None:
         from anyq.agent import forwarded
 
         sys.exit(forwarded.run(arguments[0], int(arguments[1])))
+    if verb == "vm":
+        from anyq.agent import guest
+
+        sys.exit(guest.run(arguments[0]))
     if verb == "depot":
         from anyq.agent.depot import Depot
 

@@ -1,4 +1,4 @@
-"""The three places where an agent serves: beside its server, in a pilot, and wherever a person has started it."""
+"""Where an agent serves: beside its server, in a pilot, and wherever a person has started it."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from anyq.agent.spool import Spool
 class Post:
     is_remote = True
     is_shared = False  # Then no recipe can say otherwise.
+    is_disposable = False  # Then its journals go when it does, so it stays until it has delivered them.
     first_patience_s = patience_s = math.inf  # How long it idles without a server, before and after the first contact.
     warnings: tuple[int, ...] = ()  # Signals that make it take nothing more...
     terminations: tuple[
@@ -58,7 +59,8 @@ class AtHome(Post):
     first_patience_s = patience_s = 0  # The next server starts another.
 
     def __init__(self, address: str, folder: str, instance: str, pool: str, node: str) -> None:
-        super().__init__(folder, node, Site(instance, pool, node, os.path.join(folder, "scripts")))
+        way_home = os.path.join(os.path.dirname(address), "server.sock")
+        super().__init__(folder, node, Site(instance, pool, node, os.path.join(folder, "scripts"), way_home=way_home))
         self.address = address
 
     def dial(self) -> socket.socket:
@@ -74,7 +76,8 @@ class InPilot(Post):
         order = self.spool.read("orders", attempt)
         node = os.environ.get(order["node_variable"] or "") or os.uname().nodename
         own = os.path.join(self.spool.path("pilots", attempt), node)
-        site = Site(order["instance"], order["pool"], node, os.path.join(own, "scripts"), is_pilot=True)
+        scripts, way_home = os.path.join(own, "scripts"), self.spool.path("server", "addresses")
+        site = Site(order["instance"], order["pool"], node, scripts, is_pilot=True, way_home=way_home)
         super().__init__(own, f"{node}#{attempt}", site)
         self.credentials = order["pilot"]["credentials"]
         self.first_patience_s, self.patience_s = order["pilot"]["patience_s"]
@@ -92,7 +95,8 @@ class InPilot(Post):
 
 
 class ByHand(Post):
-    warnings = terminations = (signal.SIGTERM, signal.SIGINT)
+    warnings: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT)
+    terminations = warnings
 
     def __init__(self, invitation: Json, name: str, folder: str | None, facts: Json, life_s: float | None) -> None:
         state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
@@ -101,7 +105,8 @@ class ByHand(Post):
         os.makedirs(own, 0o700, exist_ok=True)
         if not os.path.islink(identity := os.path.join(own, "identity")):  # Its name alone might be another's too.
             os.symlink(os.urandom(4).hex(), identity)
-        site = Site(invitation["instance"], invitation["pool"], name, os.path.join(own, "scripts"))
+        scripts, way_home = os.path.join(own, "scripts"), json.dumps(invitation["addresses"])
+        site = Site(invitation["instance"], invitation["pool"], name, scripts, way_home=way_home)
         super().__init__(own, f"{name}#{os.readlink(identity)}", site)
         self.invitation, self.life_s = invitation, life_s or math.inf
         boot, servers_file = invitation["home"]

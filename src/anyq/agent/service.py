@@ -140,8 +140,9 @@ class Service:
 
     def _reason_to_leave(self, now: float) -> int | None:
         if self.link is not None:
-            owes_nothing = not (self.slots.ended or self.slots.queues or any(each[1] for each in self.unconfirmed))
-            return 0 if self.may_leave and owes_nothing else None
+            return 0 if self.may_leave and not self.slots.queues and not self._has_results() else None
+        if self.post.is_disposable and self._has_results() and self.post.left_s() > 0:
+            return None
         if self.is_draining or self.may_leave:
             return 0
         if now - self.heard_at < (self.post.patience_s if self.epoch else self.post.first_patience_s):
@@ -149,6 +150,9 @@ class Service:
         if self.post.is_remote:
             print(f"anyq agent: cannot reach the server: {self.problem}", file=sys.stderr)
         return int(self.post.is_remote)
+
+    def _has_results(self) -> bool:
+        return bool(self.slots.ended) or any(each[1] for each in self.unconfirmed)
 
     def _watch_signals(self) -> int:
         readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)

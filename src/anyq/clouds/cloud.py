@@ -1,9 +1,15 @@
 """What anyq asks of a cloud. Calls block; retries, pacing and reconciliation live above this interface."""
 
+import json
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Protocol
 
 from msgspec import Struct
+
+# The names of an EC2 instance's tags, and of an OpenStack server's metadata.
+TAG_KEY = "anyq-tag"
+TERMS_KEY = "anyq-lease"
 
 
 class CloudError(Exception):
@@ -48,6 +54,7 @@ class VmRequest(Struct, frozen=True, kw_only=True):
     user_data: str = ""
     spot: bool = False
     savable: bool = False  # Whether it may be saved later, which some clouds must know from the start.
+    disposable: bool = False  # Whether the cloud may delete it as soon as it powers off.
 
 
 class VmState(StrEnum):
@@ -83,6 +90,10 @@ class Terms(Struct, frozen=True, kw_only=True):
 
     kind: str  # "allocated" or "borrowed".
     ends_at: float | None = None
+
+    def text(self) -> str:
+        end = self.ends_at and datetime.fromtimestamp(self.ends_at, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        return json.dumps({"kind": self.kind, "ends_at": end})
 
 
 class Cloud(Protocol):
@@ -120,4 +131,7 @@ class Cloud(Protocol):
         """With its disk. Repeat it until a survey shows the VM gone, or not at all; that is not an error."""
 
     def tell(self, vm_id: str, terms: Terms) -> None:
-        """Put `terms` where the guest can read them. A cloud may take them only while the VM runs."""
+        """Put `terms` where a guest that was created with terms can read them.
+
+        OpenStack takes them only while the VM runs or is stopped, not while it is starting, shelved or suspended.
+        """

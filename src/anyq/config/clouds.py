@@ -2,10 +2,14 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from anyq.config.pools import PoolConfig
+from anyq.config.server import Address
 from anyq.config.values import Count, Delay, Mib, Positive, Seconds
+from anyq.errors import AnyqError, InputError
+
+QEMU_HOST = "10.0.2.2"  # The host's loopback, as a guest on QEMU's user network sees it.
 
 Money = Annotated[float, Meta(ge=0, le=1e12)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -13,17 +17,23 @@ Text = Annotated[str, Meta(min_length=1)]
 
 class CloudConfig(PoolConfig, kw_only=True):
     image: Text | None = None  # For agents' VMs, and for leases that name none. Without it, no job runs here.
-    images: dict[Text, Text] = {}  # Names that leases may ask for.
-    prices: dict[Text, Money] = {}  # Of an hour, by flavour.
+    images: dict[Text, Text] = field(default_factory=dict)  # Names that leases may ask for.
+    any_image: bool = False  # Whether they may name any other: snapshots and disks hold other people's data.
+    prices: dict[Text, Money] = field(default_factory=dict)  # Of an hour, by flavour.
     max_instances: Count = 10
+    cpus: Positive | None = None  # What all the project's VMs together may have.
+    memory: Mib | None = None
+    dedicated: bool | None = None  # Whether its capacity keeps guarantees. Default: unless it needs opting into.
     budget: Money | None = None  # In the unit of `prices`.
     budget_period: Literal["day", "month", "ever"] = "month"
     external: bool | None = None
     spot: bool = False  # For agents' VMs only.
     group: Text | None = None  # Is charged for the project's VMs that anyq did not make.
-    server_address: Text | None = None  # HOST or HOST:PORT, as VMs reach the server.
-    agent_user: Text = "anyq"
+    server_address: Address | None = None  # HOST or HOST:PORT, as VMs reach the server.
     python: Text = "python3"
+    burst_after: Delay = Delay(10)  # For work that fits the site's own capacity too.
+    pilot_time: Seconds = Seconds(3600)  # The life of an agent's VM whose tasks' length is known.
+    max_time: Seconds = Seconds(86400)  # The longest life of an agent's VM.
     idle_timeout: Delay = Delay(300)
     boot_timeout: Seconds = Seconds(600)
     poll_interval: Seconds = Seconds(10)
@@ -48,6 +58,25 @@ class CloudConfig(PoolConfig, kw_only=True):
         """Empty if the pool may use all that the cloud has."""
         raise NotImplementedError
 
+    def image_for(self, name: str | None) -> str:
+        """The cloud's own name for the image that a lease asks for."""
+        offered = ([self.image] if self.image else []) + list(self.images)
+        image = self.image if name is None else self.images.get(name, name)
+        if image and (self.any_image or image == self.image or image in self.images.values()):
+            return image
+        problem = "no image was named, and the pool has no default" if name is None else f"there is no image {name!r}"
+        raise InputError(f"{problem}; the pool's images are: {', '.join(offered) or 'none'}")
+
+    def way_to(self, door: tuple[str, int]) -> tuple[str, int]:
+        """What a VM dials, given where the server listens."""
+        if self.server_address is not None:
+            host, _, port = self.server_address.partition("]:" if self.server_address[0] == "[" else ":")
+            return host.lstrip("["), int(port or door[1])
+        if door[0].startswith(("127.", "::1")):
+            problem = "the server listens only on this machine's loopback, which VMs cannot reach"
+            raise AnyqError(f"{problem}; set server.listen, or the pool's server_address")
+        return door
+
     @property
     def is_away(self) -> bool:
         return True
@@ -69,22 +98,27 @@ class LibvirtConfig(CloudConfig, kw_only=True):
     uri: Text = "qemu:///system"
     storage: Text = "default"  # The storage pool that holds the images, and takes the VMs' disks.
     network: Text = "default"  # A network of libvirt's, or "user" for QEMU's own.
-    cpus: Positive | None = None  # What all VMs together may have. Default: `max_instances` alone limits them.
-    memory: Mib | None = None
-    shutdown_timeout: Delay = Delay(30)
+    shutdown_timeout: Delay = Delay(60)
+    emulate: bool = False  # Even where the host offers KVM.
+    console_logs: Text | None = None  # A folder on the hypervisor.
 
     @property
     def flavour_names(self) -> list[str]:
         return list(self.flavours)
+
+    def way_to(self, door: tuple[str, int]) -> tuple[str, int]:
+        if self.network == "user" and self.server_address is None and door[0] == "127.0.0.1":
+            return QEMU_HOST, door[1]
+        return super().way_to(door)
 
 
 class OpenStackConfig(CloudConfig, kw_only=True):
     cloud: Text | None = None  # An entry of clouds.yaml. Default: the OS_ variables.
     endpoint: Text | None = None  # Of the identity service.
     region: Text | None = None
-    flavours: list[Text] = []
-    networks: list[Text] = []
-    security_groups: list[Text] = []
+    flavours: list[Text] = field(default_factory=list)
+    networks: list[Text] = field(default_factory=list)
+    security_groups: list[Text] = field(default_factory=list)
     zone: Text | None = None
     save: Literal["shelve", "suspend"] = "shelve"
 
@@ -99,7 +133,7 @@ class Ec2Config(CloudConfig, kw_only=True):
     region: Text | None = None
     profile: Text | None = None
     subnet: Text | None = None
-    security_groups: list[Text] = []
+    security_groups: list[Text] = field(default_factory=list)
     disk: Mib | None = None
     hibernate: bool = False
 

@@ -1,13 +1,12 @@
 """The tables under [pools]."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from anyq.adtext import quote
-from anyq.config.values import Count, Delay, Mib, Name, Positive, Seconds, convert
-from anyq.errors import InputError
+from anyq.config.values import Count, Delay, Mib, Name, Positive, Seconds
 from anyq.nodes import Ad
 
 POOL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
@@ -148,27 +147,6 @@ class BatchConfig(PoolConfig, kw_only=True):
     @property
     def setup_lines(self) -> list[str]:
         return [self.setup] if isinstance(self.setup, str) else self.setup
-
-
-_KINDS: dict[str, type[PoolConfig]] = {"local": LocalConfig, "agents": AgentsConfig}
-_KINDS |= dict.fromkeys(("slurm", "htcondor", "gridengine", "pbs", "lsf"), BatchConfig)
-
-
-def for_systems(kinds: list[str]) -> dict[str, PoolConfig]:
-    """What holds when no pool is configured: this host's batch systems, or else the host itself."""
-    return {kind: _KINDS[kind](kind=kind) for kind in kinds or ["local"]}
-
-
-def read_pool(name: str, table: Any) -> PoolConfig:
-    if not isinstance(table, dict):
-        raise InputError(f"pools.{name}: expected a table; write each pool under a heading like [pools.NAME]")
-    if not POOL_NAME.fullmatch(name):
-        raise InputError(f"pools.{name}: a pool's name has only letters, digits, '_', '.' and '-'")
-    kind = table.get("kind")
-    if not isinstance(kind, str) or kind not in _KINDS:
-        problem = "it is missing" if kind is None else f"{kind!r} is not known"
-        raise InputError(f"pools.{name}.kind: {problem}; the kinds are {', '.join(_KINDS)}")
-    return convert(table, _KINDS[kind], f"pools.{name}")
 
 
 def _expression(value: bool | int | float | str | list[str] | Expression) -> str:

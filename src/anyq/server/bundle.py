@@ -4,15 +4,28 @@ import hashlib
 import io
 import os
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import anyq.agent
 
+_SOURCES = Path(anyq.agent.__file__).parent
+
 
 def packed(invitation: str | None = None) -> bytes:
     """With an invitation in it, running it joins a pool."""
-    sources = {f"anyq/agent/{path.name}": path.read_bytes() for path in Path(anyq.agent.__file__).parent.glob("*.py")}
-    sources |= {"anyq/__init__.py": b"", "__main__.py": b"from anyq.agent.main import main\nmain(%a)\n" % invitation}
+    return _zipapp(_SOURCES.glob("*.py"), "main", invitation)
+
+
+def loader(invitation: str) -> bytes:
+    """Small enough for a VM's boot data. Running it fetches the agent from the server, and starts that."""
+    return _zipapp([_SOURCES / name for name in ("__init__.py", "dial.py", "loader.py")], "loader", invitation)
+
+
+def _zipapp(modules: Iterable[Path], entry: str, invitation: str | None) -> bytes:
+    sources = {f"anyq/agent/{path.name}": path.read_bytes() for path in modules}
+    start = f"from anyq.agent.{entry} import main\nmain({invitation!a})\n"
+    sources |= {"anyq/__init__.py": b"", "__main__.py": start.encode()}
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as bundle:
         for name, content in sorted(sources.items()):

@@ -22,6 +22,7 @@ from anyq.agent.relay import Stream, listening_socket
 from anyq.errors import AnyqError
 from anyq.limits import MAX_REQUEST_BYTES
 from anyq.paths import Paths, short_path
+from anyq.server import bundle
 from anyq.server.engine import log
 
 GREETING_S = 20
@@ -29,14 +30,16 @@ MAX_GREETING_BYTES = 1000
 
 
 class Caller(msgspec.Struct):
-    who: str  # "pilot:POOL:ATTEMPT", "agent:POOL:ANY" or "client".
+    who: str  # "pilot:POOL:ATTEMPT", "agent:POOL:ANY", "executor:USER:NAME", "worker:USER:NAME" or "client".
     secret: str
     ticket: str | None = None
+    wants_agent: bool = False  # A VM that has just booted.
 
 
 class Door:
     def __init__(self, paths: Paths, receive: Callable[[Caller, Stream], Awaitable[None]]) -> None:
         self.paths, self.receive = paths, receive
+        self.roles: dict[str, Callable[[Caller, Stream], Awaitable[None]]] = {}  # Those that others serve.
         self.address: tuple[str, int] | None = None
         self.listen: str | None = None
         self.problem: str | None = None
@@ -73,7 +76,7 @@ class Door:
                 self.address, self.problem = (name, listener.getsockname()[1]), None
                 remembered.write_text(str(self.address[1]))
                 self._servers.append(
-                    await asyncio.start_server(self._greet, sock=listener, ssl=context, limit=MAX_REQUEST_BYTES)
+                    await asyncio.start_server(self.greet, sock=listener, ssl=context, limit=MAX_REQUEST_BYTES)
                 )
                 contact = Path(self.paths.contact + ".new")
                 contact.write_text(json.dumps({**self.credentials("client"), "addresses": [self.address]}))
@@ -89,7 +92,7 @@ class Door:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path)
                 self._servers.append(
-                    await asyncio.start_unix_server(self._greet, path, ssl=self._tls(), limit=MAX_REQUEST_BYTES)
+                    await asyncio.start_unix_server(self.greet, path, ssl=self._tls(), limit=MAX_REQUEST_BYTES)
                 )
         return await asyncio.open_unix_connection(path)
 
@@ -102,17 +105,23 @@ class Door:
         self.address = None
         Path(self.paths.contact).unlink(missing_ok=True)
 
-    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             line = b""
             async with asyncio.timeout(GREETING_S):
                 while not line.endswith(b"\n") and len(line) < MAX_GREETING_BYTES:
                     line += await reader.readexactly(1)
             caller = msgspec.json.decode(line, type=Caller)
-            if hmac.compare_digest(caller.secret.encode(), self.credentials(caller.who)["secret"].encode()):
-                await self.receive(caller, (reader, writer))
-            elif not writer.is_closing():
-                writer.write(b'{"refused": "its secret is wrong"}\n')
+            if not hmac.compare_digest(caller.secret.encode(), self.credentials(caller.who)["secret"].encode()):
+                if not writer.is_closing():
+                    writer.write(b'{"refused": "its secret is wrong"}\n')
+            elif caller.wants_agent:
+                agent = await asyncio.to_thread(bundle.packed)
+                if not writer.is_closing():
+                    writer.write(b'{"bytes": %d}\n%b' % (len(agent), agent))
+                    await writer.drain()
+            else:
+                await self.roles.get(caller.who.partition(":")[0], self.receive)(caller, (reader, writer))
         except (OSError, ValueError, asyncio.IncompleteReadError, asyncio.CancelledError):
             pass
         finally:
