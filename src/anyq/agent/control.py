@@ -6,7 +6,7 @@ import math
 import os
 import time
 
-from anyq.agent import preemption, processes, supervisor
+from anyq.agent import preemption, processes, stepping, supervisor
 from anyq.agent.cgroups import Cgroup
 from anyq.agent.journal import Standing
 
@@ -52,6 +52,10 @@ class Control:
             self._eviction = (notice, grace_s)
             self._gone_by = min(self._gone_by, time.monotonic() + grace_s + PATIENCE_S)
             self._send(preemption.EVICT, preemption.pack_eviction(notice, grace_s))
+
+    def signal(self, number: int, scope: str) -> None:
+        if not self.wants_stop:
+            self._send(stepping.SIGNAL, stepping.pack_signal(number, scope))
 
     def suspend(self) -> None:
         if not (self.is_evicted or self._awaited_ticket):

@@ -24,6 +24,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from anyq.agent import parcel
+from anyq.agent.imitations import without_imitations
 from anyq.agent.launcher import explain
 from anyq.agent.spool import Spool
 
@@ -56,7 +57,9 @@ class Depot(Spool):
     def run(self, argv: list[str], stdin: str, timeout_s: float) -> list[Any] | None:
         """The status and the two outputs; None if it took too long."""
         pipes: dict[str, Any] = dict.fromkeys(("stdin", *STREAMS), subprocess.PIPE)
-        with subprocess.Popen(argv, cwd="/", start_new_session=True, **pipes) as process:
+        with subprocess.Popen(
+            argv, cwd="/", env=without_imitations(os.environ), start_new_session=True, **pipes
+        ) as process:
             try:
                 outputs = process.communicate(stdin.encode(errors="surrogateescape"), timeout_s)
             except subprocess.TimeoutExpired:
@@ -116,6 +119,11 @@ class Depot(Spool):
             file.seek(offset)
             return base64.b64encode(file.read(parcel.CHUNK)).decode()
         return ""
+
+    def tail_size(self, attempt: int, stream: str) -> int:
+        with contextlib.suppress(FileNotFoundError):
+            return os.path.getsize(self.path("work", f"{attempt}.{stream}"))
+        return 0
 
     def keep(self, attempt: int) -> None:
         os.makedirs(self.path("work", attempt), exist_ok=True)

@@ -43,7 +43,7 @@ def run(folder: str, attempt: int) -> int:
         print(f"anyq: attempt {attempt} was withdrawn, or has run already", file=sys.stderr)
         return TURNED_AWAY
     recipe, task = order["recipe"], Task(*order["task"])
-    if recipe.get("is_native") and native_id and native_id.isdigit():
+    if recipe.get("is_native") and not recipe.get("own_steps") and native_id and native_id.isdigit():
         task = task._replace(alias=int(native_id))
     if "pilot" in order:
         recipe["environment"] = dict(os.environ)
@@ -53,7 +53,8 @@ def run(folder: str, attempt: int) -> int:
     if not recipe.get("own_software"):
         recipe["environment"] = _set_by_the_pool(order["ours"]) | recipe["environment"]
     native |= {name: value for name, value in _set_by_the_pool(order["ours"]).items() if name in _TEMPORARY_FOLDERS}
-    launcher = Launcher(recipe, Site(order["instance"], order["pool"], node, spool.path("scripts", attempt)), native)
+    scripts, way_home = spool.path("scripts", attempt), spool.path("server", "addresses")
+    launcher = Launcher(recipe, Site(order["instance"], order["pool"], node, scripts, way_home=way_home), native)
     end = supervisor.run(launcher, task, None, lambda child: None)
     spool.write("results", attempt, end)
     return int(end[4] or end[1] != "exited")

@@ -9,16 +9,17 @@ import os
 import shutil
 import signal
 
-from anyq.agent import hostfile
+from anyq.agent import hostfile, imitations, stepping
 from anyq.agent.container import Container
 from anyq.agent.environment import abroad, in_container
-from anyq.agent.recipe import Json, Site, Task, command_of, fields, marker, stream_path
+from anyq.agent.furnishing import Furnishing
+from anyq.agent.recipe import WAY_HOME, Json, Site, Task, command_of, fields, marker, stream_path
 from anyq.agent.staging import Scratch, scratch_for
 
 # Naming them all saves the C library from asking the kernel about each.
 _SIGNALS = tuple(map(int, signal.valid_signals()))
 _OF_GPUS = ("CUDA_VISIBLE_DEVICES", "ANYQ_GPUS")
-_NEVER_INHERITED = (*_OF_GPUS, *hostfile.VARIABLES)
+_NEVER_INHERITED = (*_OF_GPUS, *hostfile.VARIABLES, *imitations.VARIABLES)
 
 
 class CannotStart(Exception):
@@ -46,10 +47,13 @@ class Launcher:
             "ANYQ_JOB_ID": str(recipe["job"]),
             "ANYQ_POOL": site.pool,
         }
+        if WAY_HOME in variables:
+            variables[WAY_HOME] = site.way_home
         self.environment = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
         os.umask(recipe.get("umask", 0o077))
         self.programs: dict[tuple[str, bytes], str] = {}
-        self.script = ""
+        self.script = self._srun = self._steps = ""
+        self.furnishing = Furnishing()
         self.scratch: Scratch | None = None
         self.container: Container | None = None
         self.stderr = os.devnull
@@ -75,9 +79,13 @@ class Launcher:
 
     def tidy(self) -> None:
         """Call after each `start`, once the task's processes are gone."""
+        self.furnishing.remove()
         if self.container:
             self.container.remove()
             self.container = None
+        if self._steps:
+            with contextlib.suppress(OSError):
+                os.unlink(self._steps)
         for path in self.default_logs:  # Quiet tasks would otherwise use up a home's quota of files.
             with contextlib.suppress(OSError):
                 if not os.path.getsize(path):
@@ -108,6 +116,10 @@ class Launcher:
         for group in ("imitated", "env") if self.imitates else ("env",):
             for name, value in command.get(group, {}).items():
                 environment[os.fsencode(name)] = os.fsencode(value.format_map(values))
+        if recipe.get("own_steps"):
+            self._provide_srun(task, environment)
+        if self.imitates:
+            environment |= self.furnishing.provide(command, values, bool(recipe.get("container")))
         if "hosts" in recipe:
             imitated = command.get("imitated", {}) if self.imitates else {}
             for name, value in hostfile.publish(site, task.attempt, recipe["hosts"], imitated).items():
@@ -123,6 +135,22 @@ class Launcher:
             return self._spawn_container(command, argv, workdir, environment, actions)
         return self._spawn(argv, environment, actions)
 
+    def _provide_srun(self, task: Task, environment: dict[bytes, bytes]) -> None:
+        if not os.path.exists(self._srun):
+            self._srun = self._keep(stepping.srun_program().decode("utf-8", "surrogateescape"), "srun")
+        folder = os.path.dirname(self._srun)
+        os.close(os.open(os.path.join(folder, imitations.MARK), os.O_CREAT, 0o600))
+        self._steps = os.path.join(self.site.folder, f"steps-{task.attempt}")
+        variables = {
+            "PATH": f"{folder}:{os.fsdecode(environment.get(b'PATH', b'')) or os.defpath}",
+            imitations.STEPS: self._steps,
+            imitations.SUPERVISOR: str(os.getpid()),
+        }
+        if not self.imitates:
+            variables[imitations.NATIVE_ID] = os.fsdecode(environment.get(b"SLURM_JOB_ID", b""))
+            variables |= dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), str(task.alias))
+        environment |= {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+
     def _spawn_container(
         self, command: Json, argv: list[str], workdir: str, inner: dict[bytes, bytes], actions: list[tuple[int, ...]]
     ) -> int:
@@ -130,7 +158,8 @@ class Launcher:
         image = self.recipe["container"]
         image = (self.scratch and self.scratch.copy_of(image)) or image
         variables = {os.fsdecode(name): os.fsdecode(value) for name, value in inner.items()}
-        files = [self.script, variables["ANYQ_HOSTFILE"] if "hosts" in self.recipe else ""]
+        files = [self.script, *self.furnishing.files, variables["ANYQ_HOSTFILE"] if "hosts" in self.recipe else ""]
+        files += [variables[WAY_HOME]] if os.path.exists(variables.get(WAY_HOME, "")) else []
         argv, outer = container.wrap(image, command, argv, workdir, variables, [each for each in files if each])
         environment = {os.fsencode(name): os.fsencode(value) for name, value in outer.items()}
         os.chdir(container.folder)  # Podman leaves a file there when memory runs out.

@@ -25,7 +25,8 @@ from anyq.agent.waiting import Opening, WaitingSlots
 MAX_STINT = 16
 MAX_IDLE = 16  # Beyond these, a new spawner takes the place of one that is confined otherwise.
 STINT_PATIENCE_S = 2.0
-_VERBS = ("recall", "kill", "evict", "suspend", "resume")  # In the order that they take effect within one message.
+# In the order that they take effect within one message.
+_VERBS = ("recall", "signal", "kill", "evict", "suspend", "resume")
 
 
 class Slots:
@@ -89,7 +90,8 @@ class Slots:
             self.yielded.difference_update(orders.get("suspend", ()))
         for verb in _VERBS:
             if entries := orders.get(verb):
-                targets = {each[0]: tuple(each[1:]) for each in entries} if verb == "evict" else _plain(entries)
+                has_arguments = verb in ("evict", "signal")
+                targets = {each[0]: tuple(each[1:]) for each in entries} if has_arguments else _plain(entries)
                 self.intervene(verb, targets)
         for shape, (count, gpus_each, is_exclusive) in orders.get("open", {}).items():
             self.waiting.extend([Opening(shape, gpus_each, bool(is_exclusive))] * count)
@@ -154,7 +156,7 @@ class Slots:
         self.confiner.leave()
 
     def intervene(self, verb: str, targets: Targets) -> None:
-        if verb != "resume":
+        if verb not in ("resume", "signal"):
             self._return(targets)
         if verb in ("resume", "evict"):
             self.suspended.difference_update(targets)

@@ -12,7 +12,7 @@ import signal
 import time
 from typing import Any, Callable
 
-from anyq.agent import hostfile, processes
+from anyq.agent import hostfile, processes, stepping
 from anyq.agent.child import EXITS, Child
 from anyq.agent.gauge import FIRST_SAMPLE_S, Gauge
 from anyq.agent.launcher import CannotStart, Launcher, explain
@@ -27,7 +27,7 @@ LINGER_S = 1.0  # For helpers such as `tee` to finish after the first process ha
 CANCEL = signal.SIGRTMIN + 1
 _PASSED_ON = {signal.SIGUSR1, signal.SIGUSR2}
 _ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-WATCHED = {signal.SIGCHLD, CANCEL, *ORDERS, *_ENDINGS, *_PASSED_ON}
+WATCHED = {signal.SIGCHLD, CANCEL, stepping.SIGNAL, *ORDERS, *_ENDINGS, *_PASSED_ON}
 _EVICTED = ("evicted", "it was preempted")
 OUT_OF_MEMORY = "out of memory"
 _UNLIMITED = Gauge()
@@ -114,8 +114,7 @@ def _until_exit(
         if left_s <= 0:
             return "timed out", f"it reached its time limit of {time_s} s"
         if notice and left_s <= notice["before_s"]:
-            if not child.has_exited:
-                os.kill(child.pid, notice["signal"])
+            stepping.send(child, notice["signal"], "steps" if notice.get("for_steps") else "batch")
             notice = None
         wait_s = min(left_s - (notice["before_s"] if notice else 0), poll_s)
         wait_s = max(0, min(wait_s, min(sample_at, cpu_check_at) - time.monotonic()))
@@ -140,6 +139,8 @@ def _until_exit(
             return "exited", None
         if received and number in ORDERS:
             preemption.obey(child, number, received.si_status)
+        elif received and number == stepping.SIGNAL:
+            stepping.obey(child, received.si_status)
         if time.monotonic() >= sample_at:
             if gauge.sample(child):
                 return OUT_OF_MEMORY, None

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
 
 from anyq.cli import options
 from anyq.client.api import Client
+from anyq.client.handing import current_folder, current_umask
+from anyq.client.handing import hand_in as hand_in
+from anyq.client.handing import say as say
 from anyq.errors import InputError
 from anyq.formats import command_job, read_job
 
@@ -14,25 +16,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
     from collections.abc import Iterable
-    from typing import Any
 
     from anyq.spec import JobSpec
 
 _OUR_OPTIONS = ("--json", "--pool", "--array", "--cpus", "--requires", "--after", "--key", "--retries")
 
 
-def say(*lines: str) -> None:
-    """Standard output is kept for results."""
-    for line in lines:
-        print(f"anyq: {line}", file=sys.stderr)
-
-
 def job_from(arguments: Namespace) -> tuple[JobSpec, Iterable[str]]:
     """The job that the command line describes, and notes on it for the user."""
-    try:
-        cwd = os.getcwd()
-    except FileNotFoundError:
-        raise InputError("the current folder no longer exists") from None
+    cwd = current_folder()
     overrides = options.overrides(arguments)
     if arguments.file:
         path, *args = arguments.file + arguments.after_dashes
@@ -54,19 +46,8 @@ def job_from(arguments: Namespace) -> tuple[JobSpec, Iterable[str]]:
             dependency["job"] = int(os.environ["ANYQ_JOB_ID"])
     if "growth" in spec and not spec.get("retries"):
         raise InputError("--grow applies to retries; give --retries too")
-    spec["umask"] = os.umask(0o077)
-    os.umask(spec["umask"])
+    spec["umask"] = current_umask()
     return spec, notes
-
-
-def hand_in(client: Client, spec: JobSpec) -> dict[str, Any]:
-    for kind in dict.fromkeys(spec.get("credentials", ())):
-        from anyq.client import carried
-
-        say(*carried.send(client, kind))
-        if kind == "token":  # It would hide the copy that is refreshed, and be stored with the job.
-            spec.get("environment", {}).pop("BEARER_TOKEN", None)
-    return client.submit(spec)
 
 
 def submit_options(parser: ArgumentParser) -> None:

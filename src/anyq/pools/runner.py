@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import IO, Any, NamedTuple, Protocol
 
+from anyq.agent.imitations import without_imitations
 from anyq.pools.adapter import GPU_VARIABLES, PoolUnreachable
 
 # What the clients need to find their system and to be let in.
@@ -53,6 +54,7 @@ class LocalRunner:
             # Slurm copies the environment into jobs, and this process's secrets are not another account's.
             is_own = self.user == self._own_name
             env = {name: value for name, value in os.environ.items() if is_own or _SITE_VARIABLES.fullmatch(name)}
+        env = without_imitations(env)
         self._env = {k: v for k, v in env.items() if _SITE_VARIABLES.fullmatch(k) or not _SCRUBBED.fullmatch(k)}
 
     async def run(self, argv: Sequence[str], *, stdin: str = "", timeout_s: float | None = None) -> Completed:

@@ -86,6 +86,8 @@ class Connection:
             message |= {"recall": orders.recall, "kill": orders.kill, "leave": orders.leave}
             if orders.evict or orders.suspend or orders.resume:
                 message |= {"evict": orders.evict, "suspend": orders.suspend, "resume": orders.resume}
+            if orders.signal:
+                message["signal"] = orders.signal
             groups = self._assign(message, orders.assign)
         if self.courier is None:
             return lambda: self.write(message)

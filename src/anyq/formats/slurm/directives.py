@@ -8,25 +8,25 @@ from anyq.errors import InputError
 from anyq.formats.body import is_shell
 from anyq.formats.detect import header
 from anyq.formats.slurm.options import MEMORY_OPTIONS, SHORT, SYNONYMS, VALUE_RULE, VARIABLES
-from anyq.formats.submission import PLACEHOLDER, malformed, shown, unfilled
+from anyq.formats.submission import malformed, shown
+from anyq.formats.words import words_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Iterator, Sequence
     from typing import TypeVar
 
     from anyq.formats.submission import Submission
 
     T = TypeVar("T")
 
-_PIECE = r"""(?s)(?P<space>[ \t\f\v]+)|\\(.?)|"((?:[^"\\]|\\.)*+)"|'((?:[^'\\]|\\.)*+)'|([^ \t\f\v"'\\#]+)"""
 _OTHER_SYSTEMS = ("#PBS", "#BSUB", "#$ -", "#SLURM ")
 
 
 class Directives:
-    """Options by their long names. The last setting wins, and a variable wins over the script."""
+    """Options by long name. The last setting wins, a variable wins over the script, and `given` over all."""
 
-    def __init__(self, name: str, text: str, submission: Submission) -> None:
+    def __init__(self, name: str, text: str, submission: Submission, given: Sequence[tuple[str, str]] = ()) -> None:
         self.values: dict[str, str] = {}
         self.places: dict[str, str] = {}
         self._submission = submission
@@ -35,13 +35,16 @@ class Directives:
             (word, f"{name}:{number}")
             for number, line in enumerate(lines, 1)
             if line.startswith("#SBATCH")
-            for word in _words(line.removeprefix("#SBATCH"), f"{name}:{number}")
+            for word in words_of(line.removeprefix("#SBATCH"), f"{name}:{number}")
         )
         self._read_options(words)
-        memory = [option for option in self.values if option in MEMORY_OPTIONS]
-        if len(memory) > 1:
-            raise self.error(memory[1], f"it cannot be combined with --{memory[0]}")
+        self._require_one_memory_option()
         self._read_variables()
+        if any(option in MEMORY_OPTIONS for option, _ in given):
+            self._forget_memory()
+        for option, value in given:
+            self._set(option, value, "command line")
+        self._require_one_memory_option()
         self._note_ignored_header(name, lines)
         self._note_late_directives(name, text, len(header(text)))
 
@@ -65,6 +68,15 @@ class Directives:
 
     def note(self, option: str, predicate: str) -> None:
         self._submission.note(self.places[option], f"--{option} {predicate}")
+
+    def _require_one_memory_option(self) -> None:
+        memory = [option for option in self.values if option in MEMORY_OPTIONS]
+        if len(memory) > 1:
+            raise self.error(memory[1], f"it cannot be combined with --{memory[0]}")
+
+    def _forget_memory(self) -> None:
+        for option in MEMORY_OPTIONS:
+            self.values.pop(option, None)
 
     def _set(self, option: str, value: str, where: str) -> None:
         option = SYNONYMS.get(option, option)
@@ -111,8 +123,7 @@ class Directives:
                     continue
                 value = ""
             if option in MEMORY_OPTIONS:
-                for other in MEMORY_OPTIONS:
-                    self.values.pop(other, None)
+                self._forget_memory()
             self._set(option, value, f"${variable}")
 
     def _note_ignored_header(self, name: str, lines: list[str]) -> None:
@@ -142,28 +153,6 @@ class Directives:
                 line, counted = line + text.count("\n", counted, offset), offset
                 remark = "this directive follows a command, so it is ignored, as it is by sbatch"
                 self._submission.note(f"{name}:{line}", remark)
-
-
-def _words(line: str, where: str) -> list[str]:
-    words = [""]
-    unquoted = ""
-    at = 0
-    piece = re.compile(_PIECE)
-    while at < len(line) and line[at] != "#":
-        found = piece.match(line, at)
-        if not found:
-            raise InputError(f"{where}: a quote is not closed")
-        if found["space"]:
-            words.append("")
-        elif found[3] or found[4]:
-            words[-1] += re.sub(r"\\(.)", r"\1", found[3] or found[4])
-        else:
-            words[-1] += found[2] or found[5] or ""
-        unquoted += found["space"] or found[5] or '"'
-        at = found.end()
-    if ("<" in unquoted or "{" in unquoted) and (placeholder := re.search(PLACEHOLDER, unquoted)):
-        raise unfilled(where, placeholder[0])
-    return [word for word in words if word]
 
 
 def _long_option(prefix: str, where: str) -> str:

@@ -4,10 +4,11 @@
 
 # anyq acts on these itself, on any pool.
 _READ = """
-    account= array= begin= chdir= constraint= cpus-per-gpu= cpus-per-task= dependency= error= exclude= exclusive=?
-    export= export-file= gpus= gpus-per-node= gpus-per-socket= gpus-per-task= gres= hold ignore-pbs input= job-name=
-    mem= mem-per-cpu= mem-per-gpu= mincpus= nice=? no-requeue nodefile= nodelist= nodes= ntasks= ntasks-per-gpu=
-    ntasks-per-node= open-mode= output= partition= requeue=? signal= tasks-per-node= time= tmp= tres-per-task=
+    account= array= begin= chdir= comment= constraint= cpus-per-gpu= cpus-per-task= dependency= error= exclude=
+    exclusive=? export= export-file= gpus= gpus-per-node= gpus-per-socket= gpus-per-task= gres= hold ignore-pbs
+    input= job-name= mem= mem-per-cpu= mem-per-gpu= mincpus= nice=? no-requeue nodefile= nodelist= nodes=
+    ntasks= ntasks-per-gpu= ntasks-per-node= open-mode= output= partition= requeue=? signal= tasks-per-node= time= tmp=
+    tres-per-task=
 """
 # These change only what sbatch prints.
 _WITHOUT_EFFECT = "parsable quiet verbose"
@@ -26,7 +27,6 @@ _NEEDING_SLURM = "batch= bb= bbf= container= container-id= container-type= licen
 _NOT_HONOURED = {
     "cluster-constraint=": "choose a cluster with --pool",
     "clusters=": "choose a cluster with --pool",
-    "comment=": "anyq keeps no comment",
     "get-user-env=?": "no login environment is loaded",
     "kill-on-invalid-dep=": "anyq's own rule for a dependency that cannot be met applies",
     "overcommit": "each rank gets cores of its own",

@@ -7,9 +7,10 @@ import re
 import time
 
 from anyq.adtext import quote
+from anyq.agent.imitations import without_imitations
 from anyq.errors import InputError
 from anyq.formats.arrays import Array, array_option
-from anyq.formats.body import add_software, interpreter, restrict, slurm_program
+from anyq.formats.body import add_software, interpreter, restrict, slurm_programs
 from anyq.formats.image import located
 from anyq.formats.overrides import all_of
 from anyq.formats.slurm import values
@@ -29,38 +30,47 @@ if TYPE_CHECKING:
     from anyq.spec import Command, JobSpec, Part
 
 _NO_ARRAY_INDEX = "4294967294"  # What Slurm writes for %a outside an array.
+_CLIENTS = ("sbatch", "squeue", "scancel", "sacct", "sinfo", "scontrol")  # Unlike srun, they are not on every node.
+_NEEDING_REAL_IDS = ("sbcast", "sgather", "sattach", "salloc", "sstat", "seff")
 
 
 def read_script(name: str, text: str, args: list[str], submission: Submission) -> JobSpec:
     require_text(name, text, MAX_SCRIPT_BYTES)
     if not interpreter(text):
         raise InputError(f"{name}:1: the first line of an sbatch script must name its interpreter, as in #!/bin/bash")
-    return _Reader(name, text, submission).read(args)
+    return Reader(name, text, submission, Directives(name, text, submission)).read(args)
 
 
-class _Reader:
-    def __init__(self, name: str, text: str, submission: Submission) -> None:
+class Reader:
+    def __init__(
+        self, name: str, text: str, submission: Submission, directives: Directives, has_commands: bool = False
+    ) -> None:
+        """With `has_commands`, the job will find anyq's own srun, scontrol and their like."""
         self._text = text
         self._submission = submission
-        self._directives = directives = Directives(name, text, submission)
+        self._directives = directives
+        self._has_commands = has_commands
         self._array = array_option(submission.overrides) or directives.get("array", Array)
         job_name = submission.overrides.get("name") or directives.values.get("job-name") or os.path.basename(name)
         self._job: JobSpec = {"format": "slurm", "name": job_name, "parts": [], "script": text}
 
     def read(self, args: list[str]) -> JobSpec:
         job, directives, submission = self._job, self._directives, self._submission
-        if program := slurm_program(self._text):
-            restrict(job, "slurm", f"it calls {program}")
+        programs = slurm_programs(self._text)
         self._sort_unread_options()
+        self._place_by_programs(programs)
         self._read_policy()
         self._read_waits()
-        if re.search(r"(?m)^[^#\n]*\bscontrol\s+requeue\b", self._text) and job.get("rerunnable", True):
+        requeues_itself = re.search(r"(?m)^[^#\n]*\bscontrol\s+requeue\b", self._text)
+        if requeues_itself and job.get("rerunnable", True) and "own_steps" not in job:
             job.setdefault("native", {}).setdefault("slurm", []).append("--requeue")
         job["environment"] = exported(directives, submission)
+        if programs and "own_steps" not in job:
+            job["environment"] = without_imitations(job["environment"])
         hosts = directives.get("nodelist", self._hosts) or directives.get("nodefile", self._hosts_in_file) or []
         layout = Layout(directives, submission.overrides.get("request", {}), len(hosts))
         if layout.ranks > 1 and "nodes" not in layout.request:
-            self._settle_amounts_per_node(layout, can_spread=program is not None)
+            self._settle_amounts_per_node(layout, can_spread=bool(programs))
         if layout.nodes > 1:
             restrict(job, "slurm", f"it spans {layout.nodes} nodes")
         if time_s := directives.get("time", values.seconds):
@@ -83,6 +93,16 @@ class _Reader:
             self._array.describe_in(job)
         add_software(job, self._text, folder, {"SLURM_SUBMIT_DIR": submission.cwd})
         return job
+
+    def _place_by_programs(self, programs: list[str]) -> None:
+        job = self._job
+        if self._has_commands and "container" not in job and not any(each in _NEEDING_REAL_IDS for each in programs):
+            job["own_steps"] = True
+            if clients := sorted(set(programs).intersection(_CLIENTS)):
+                job["software"], job["software_here"] = clients, clients.copy()
+            programs = [each for each in programs if each not in ("srun", *_CLIENTS)]
+        if programs:
+            restrict(job, "slurm", f"it calls {programs[0]}")
 
     def _settle_amounts_per_node(self, layout: Layout, can_spread: bool) -> None:
         """A request holds totals, and an amount per node has none while the number of nodes is open."""
@@ -124,7 +144,7 @@ class _Reader:
             raise self._directives.error("container", str(error)) from None
         return True
 
-    def _pass_on(self, option: str, is_needed: bool, value: str | None = None) -> None:
+    def _pass_on(self, option: str, is_needed: bool, value: str | None = None, is_noted: bool = True) -> None:
         value = self._directives.values[option] if value is None else value
         if option in ("bbf", "container"):
             value = self._submission.absolute(value)
@@ -133,7 +153,8 @@ class _Reader:
         if is_needed:
             restrict(self._job, "slurm", f"it uses --{option}")
         remark = "needs Slurm, so the job goes only to Slurm pools" if is_needed else "applies only on Slurm pools"
-        self._directives.note(option, remark)
+        if is_noted:
+            self._directives.note(option, remark)
 
     def _read_policy(self) -> None:
         job, directives = self._job, self._directives
@@ -147,10 +168,13 @@ class _Reader:
             job["hold"] = True
         if "no-requeue" in directives:
             job["rerunnable"] = False
+        if comment := directives.values.get("comment"):
+            job["comment"] = comment
         if notice := directives.get("signal", values.notice):
-            job["notice"] = notice
-        elif "signal" in directives:
-            self._pass_on("signal", is_needed=False)
+            if "for_steps" not in notice or "own_steps" in job:
+                job["notice"] = notice
+            if "for_steps" in notice:  # In a real Slurm job, only Slurm can reach them.
+                self._pass_on("signal", is_needed=False, is_noted="own_steps" not in job)
 
     def _read_waits(self) -> None:
         job, directives = self._job, self._directives

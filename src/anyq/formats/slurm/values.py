@@ -100,16 +100,21 @@ def mail_events(text: str) -> list[str]:
     return events
 
 
-def notice(text: str) -> Notice | None:
-    """The signal for the batch shell. None if it is meant for job steps, which only Slurm has."""
+def signal_number(text: str) -> int:
+    """0 if there is no such signal."""
     import signal
 
-    found = re.fullmatch("(?:([BR]{1,2}):)?(?:SIG)?([A-Z0-9]{1,10})(?:@([0-9]{1,5}))?", text.upper())
-    known = signal.Signals.__members__
-    number = found and (int(found[2]) if found[2].isdigit() else int(known.get(f"SIG{found[2]}", 0)))
-    if not found or not number or number >= signal.NSIG:
+    name = text.upper().removeprefix("SIG")
+    number = int(name) if re.fullmatch("[0-9]{1,3}", name) else int(signal.Signals.__members__.get(f"SIG{name}", 0))
+    return number if number < signal.NSIG else 0
+
+
+def notice(text: str) -> Notice:
+    found = re.fullmatch("(?:([BR]{1,2}):)?([A-Z0-9]{1,13})(?:@([0-9]{1,5}))?", text.upper())
+    if not found or not (number := signal_number(found[2])):
         raise ValueError(f"{shown(text)} is not a signal; write it like B:USR1@60")
-    return {"signal": number, "before_s": int(found[3] or 60)} if "B" in (found[1] or "") else None
+    stated: Notice = {"signal": number, "before_s": int(found[3] or 60)}
+    return stated if "B" in (found[1] or "") else {**stated, "for_steps": True}
 
 
 def dependencies(text: str) -> list[tuple[int, Condition]]:
@@ -130,8 +135,8 @@ def dependencies(text: str) -> list[tuple[int, Condition]]:
     return waits
 
 
-def moment(text: str, now: float) -> float:
-    """Seconds since the epoch, from the forms of --begin, which are in local time."""
+def moment(text: str, now: float, is_ahead: bool = True) -> float:
+    """Seconds since the epoch, from the forms of --begin, in local time. If `is_ahead`, 16:00 may be tomorrow's."""
     rest = text.lower().strip()
     if found := re.fullmatch(r"now(?:\s*([-+][0-9]{1,9})\s*(?:(second|minute|hour|day|week)s?)?)?", rest):
         return now + int(found[1] or 0) * _SECONDS[found[2] or "second"]
@@ -141,7 +146,7 @@ def moment(text: str, now: float) -> float:
         date = int(found[1]), int(found[2]), int(found[3])
     elif found := re.search(r"(?<![0-9:])([0-9]{2})[/.]?([0-9]{2})(?:[/.]?([0-9]{2}))?(?![0-9:])-?", rest):
         month, day = int(found[1]), int(found[2])
-        next_year = (month, day) < (today.tm_mon, today.tm_mday)
+        next_year = is_ahead and (month, day) < (today.tm_mon, today.tm_mday)
         date = 2000 + int(found[3]) if found[3] else today.tm_year + next_year, month, day
     if date and not (1970 <= date[0] < 3000 and 1 <= date[1] <= 12 and 1 <= date[2] <= 31):
         raise ValueError(f"{shown(text)} has no such date")
@@ -153,7 +158,7 @@ def moment(text: str, now: float) -> float:
     if not clock:
         raise ValueError(f"{shown(text)} is not a time; write it like now+1hour, 16:00 or 2030-01-20T12:34")
     if not date:
-        date = today.tm_year, today.tm_mon, today.tm_mday + (clock[:2] <= (today.tm_hour, today.tm_min))
+        date = today.tm_year, today.tm_mon, today.tm_mday + (is_ahead and clock[:2] <= (today.tm_hour, today.tm_min))
     return time.mktime((*date, *clock, 0, 0, -1))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from anyq.formats.environment import captured
+from anyq.formats.environment import captured, of_a_login
 from anyq.formats.submission import shown
 from anyq.formats.templates import literal
 
@@ -15,13 +15,6 @@ if TYPE_CHECKING:
     from anyq.formats.slurm.directives import Directives
     from anyq.formats.submission import Submission
     from anyq.spec import JobSpec
-
-# Without ALL, Slurm gives a job the environment of a fresh login. These stand for it, module system included.
-_LOGIN_VARIABLES = (
-    *("HOME", "USER", "LOGNAME", "SHELL", "MODULEPATH", "MODULESHOME", "MODULES_CMD", "LMOD_CMD", "LMOD_DIR"),
-    *("LMOD_PKG", "LMOD_ROOT", "BASH_FUNC_module%%", "BASH_FUNC_ml%%", "BASH_FUNC__module_raw%%"),
-)
-_LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
 def exported(directives: Directives, submission: Submission) -> dict[str, str]:
@@ -34,7 +27,7 @@ def exported(directives: Directives, submission: Submission) -> dict[str, str]:
     if "ALL" in keywords:
         kept = dict(everything)
     elif "NIL" not in keywords:
-        kept |= {"PATH": _LOGIN_PATH} | {name: everything[name] for name in _LOGIN_VARIABLES if name in everything}
+        kept |= of_a_login(everything)
     for entry in entries:
         name, equals, value = entry.partition("=")
         if equals:

@@ -1,0 +1,1 @@
+"""sbatch, squeue and the other commands of Slurm."""

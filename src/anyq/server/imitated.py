@@ -1,0 +1,239 @@
+"""Routes for the commands that imitate a batch system's. They know jobs by imitated ids, and many at a time."""
+
+import asyncio
+import time
+from typing import Annotated, Literal, TypedDict
+
+import msgspec
+from litestar import get, post
+from litestar.handlers import HTTPRouteHandler
+
+from anyq.core import control, ranges
+from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name
+from anyq.core.ranges import Ranges
+from anyq.errors import AnyqError, ForbiddenError, InputError, NotFoundError
+from anyq.server import rights
+from anyq.server.desk import Desk
+from anyq.server.engine import Engine
+from anyq.server.guard import require_scope
+from anyq.server.recipes import serial_of
+from anyq.server.roster import MAX_LISTED, JobRecord, Roster
+from anyq.server.signin.person import Person
+from anyq.server.site import Site
+from anyq.server.web import AnyRequest, Reply, body, note, reply
+from anyq.store.finding import JobFilter
+
+Refusal = Literal["unknown", "finished", "pending", "done", "forwarded", "not rerunnable"]
+
+
+class Target(msgspec.Struct):
+    """An array's first id stands for all its tasks, and each of its others for one."""
+
+    id: int
+    tasks: list[int] | None = None
+
+
+class Query(msgspec.Struct):
+    targets: list[Target] | None = None  # Absent: all the jobs that the caller oversees.
+    ended_since: Annotated[float, msgspec.Meta(ge=0, le=2**40)] | None = None  # Absent: no task that has ended.
+
+
+class Order(msgspec.Struct):
+    verb: Literal["cancel", "hold", "release", "requeue", "signal"]
+    targets: list[Target]
+    signal: Annotated[int, msgspec.Meta(ge=1, le=64)] = 15
+    scope: Literal["steps", "batch", "all"] = "steps"
+
+
+class Listing(TypedDict):
+    user: str
+    known: int  # How many of the targets exist.
+    jobs: list[JobRecord]
+
+
+class NodeRecord(TypedDict):
+    name: str
+    partition: str
+    is_default: bool
+    state: Literal["up", "down", "drained"]
+    cpus: int
+    free_cpus: int
+    memory_mib: int
+    disk_mib: int
+    gpus: int
+    features: str
+    max_time_s: int | None
+
+
+class _Clerk:
+    def __init__(self, engine: Engine, site: Site, desk: Desk) -> None:
+        self.engine, self.site, self.desk = engine, site, desk
+
+    async def _find(self, targets: list[Target]) -> list[tuple[int, int] | None]:
+        """For each, its job's number and its own position in that."""
+        if sum(len(each.tasks or ()) or 1 for each in targets) > MAX_LISTED:
+            raise InputError(f"at most {MAX_LISTED:,} jobs and tasks can be named at once")
+        store, issued = self.engine.store, self.engine.state.counters.serial
+
+        def place(number: int) -> tuple[int, int] | None:
+            serial = serial_of(number, issued)
+            job = None if serial is None else store.job(store.job_with_serial(serial) or 0)
+            return None if job is None or serial is None else (job.id, serial - job.serial)
+
+        places = await asyncio.to_thread(lambda: {number: place(number) for number in {each.id for each in targets}})
+        return [places[each.id] for each in targets]
+
+    def _positions(self, job: Job, position: int, target: Target) -> Ranges:
+        if target.tasks is None:
+            return [position, position + 1] if position else [0, job.size]
+        book, found = self.engine.cookbook(job), []
+        for index in target.tasks if book.is_array and not position else ():
+            try:
+                found.append(book.span_of(index)[0])
+            except NotFoundError:
+                continue
+        return ranges.of(found)
+
+    async def listing(self, query: Query, person: Person) -> Listing:
+        engine, config = self.engine, self.site.config
+        wanted: dict[int, tuple[Job, Ranges]] = {}
+        known = 0
+        if query.targets is None:
+            jobs = await self._ended(query.ended_since, person) if query.ended_since is not None else []
+            jobs += [job for job in engine.state.jobs.values() if job.id > 0 and rights.oversees(config, person, job)]
+            wanted = {job.id: (job, [0, job.size]) for job in jobs}
+        for target, place in zip(query.targets or (), await self._find(query.targets or []), strict=True):
+            if place and rights.oversees(config, person, job := engine.job(place[0])):
+                known += 1
+                for span in ranges.spans(self._positions(job, place[1], target)):
+                    ranges.add(wanted.setdefault(job.id, (job, []))[1], *span)
+        records = await Roster(engine, with_ended=query.ended_since is not None).of(wanted)
+        return {"user": person.user, "known": known, "jobs": records}
+
+    async def _ended(self, since: float, person: Person) -> list[Job]:
+        """With those that are under way, since one may end while we look."""
+        config = self.site.config
+        sight = rights.sight(config, person, of_others=True)
+        wanted = JobFilter(states=FINAL_STATES, ended_since=since, reader=sight.user, reader_groups=sight.groups)
+        live = [job for job in self.engine.state.jobs.values() if job.id > 0 and rights.oversees(config, person, job)]
+        return live + await asyncio.to_thread(self.engine.store.jobs, wanted, limit=MAX_LISTED + 1)
+
+    async def carry_out(self, order: Order, person: Person) -> list[Refusal | Literal["forbidden"] | None]:
+        """All at once, so that they share a commit."""
+        places = await self._find(order.targets)
+
+        async def attempt(target: Target, place: tuple[int, int] | None) -> Refusal | Literal["forbidden"] | None:
+            try:
+                return await self._act(order, target, *place, person) if place else "unknown"
+            except ForbiddenError:
+                return "forbidden"
+
+        return await asyncio.gather(*map(attempt, order.targets, places))
+
+    async def _act(self, order: Order, target: Target, number: int, position: int, person: Person) -> Refusal | None:
+        job = self.engine.job(number)
+        rights.require(self.site.config, person, job)
+        positions = self._positions(job, position, target)
+        if not positions:
+            return "unknown"
+        if order.verb == "requeue":
+            return await self._requeue(job, positions, person)
+        if job.is_finished:
+            return "finished"
+        if order.verb == "signal":
+            return await self._signal(job, positions, order)
+        await self._by_desk(order.verb, job, positions, person)
+        return None
+
+    async def _by_desk(
+        self, verb: Literal["cancel", "hold", "release", "retry"], job: Job, positions: Ranges, person: Person
+    ) -> bool:
+        """Whether it changed any task."""
+        indices: list[int | None] = [None]
+        if positions != [0, job.size]:
+            book = self.engine.cookbook(job)
+            indices = [book.index_at(each) for span in ranges.spans(positions) for each in range(*span)]
+        receipts = await asyncio.gather(*(self.desk.act(verb, job.id, index, False, person) for index in indices))
+        return any(receipt["tasks"] for receipt in receipts)
+
+    def _running(self, job: Job, positions: Ranges) -> list[Attempt]:
+        attempts = self.engine.state.attempts_of.get(job.id, {}).values()
+        return [each for each in attempts if ranges.contains(positions, each.position)]
+
+    async def _requeue(self, job: Job, positions: Ranges, person: Person) -> Refusal | None:
+        if not job.rerunnable:
+            return "not rerunnable"
+        with self.engine.changing() as state:
+            count = sum(control.requeue(state, job, span, time.time()) for span in ranges.spans(positions))
+        if count:
+            await self.engine.durable()
+        elif not await self._by_desk("retry", job, positions, person):
+            return "done" if job.state is TaskState.DONE else "pending"
+        return None
+
+    async def _signal(self, job: Job, positions: Ranges, order: Order) -> Refusal | None:
+        attempts = [each for each in self._running(job, positions) if each.started_at is not None]
+        if not attempts:
+            return "pending"
+        if any(map(self.engine.forwarded_to, attempts)):
+            return "forwarded"
+        if not all(control.is_in_contact(self.engine.state, each) for each in attempts):
+            raise AnyqError(f"job {job.id} has a task that is out of contact, so it cannot be signalled")
+        with self.engine.changing() as state:
+            for each in attempts:
+                state.outbox.for_agent((each.pool, each.node or "")).signal.append((each.id, order.signal, order.scope))
+        await self.engine.durable()
+        return None
+
+    def nodes(self) -> list[NodeRecord]:
+        state = self.engine.state
+        table, pools = state.nodes, list(state.public_pools())
+        return [
+            {
+                "name": host_name(name),
+                "partition": kind.queue or pool.name,
+                "is_default": pool is pools[0] and kind.is_default,
+                "state": "down" if not table.up[row] else "drained" if table.barred[row] else "up",
+                "cpus": kind.capacity.get("cpus", 0),
+                "free_cpus": max(0, int(table.free["cpus"][row])),
+                "memory_mib": kind.capacity.get("memory_mib", 0),
+                "disk_mib": kind.capacity.get("disk_mib", 0),
+                "gpus": kind.capacity.get("gpus", 0),
+                "features": kind.ad.get("Features", "").strip('"'),
+                "max_time_s": kind.max_time_s,
+            }
+            for pool in pools
+            for kind, rows in zip(pool.classes, pool.class_rows, strict=True)
+            for name, row in zip(kind.nodes, rows.tolist(), strict=True)
+        ]
+
+
+def routes(engine: Engine, site: Site, desk: Desk) -> list[HTTPRouteHandler]:
+    clerk = _Clerk(engine, site, desk)
+
+    @post("/imitated/jobs", status_code=200, opt={"scope": "read", "takes": Query, "gives": Listing})
+    async def imitated_jobs(request: AnyRequest) -> Reply:
+        """List jobs and their tasks by imitated ids."""
+        return reply(await clerk.listing(await body(request, Query), request.user))
+
+    @post("/imitated/actions", status_code=200, opt={"scope": None, "takes": Order, "gives": list[str | None]})
+    async def imitated_actions(request: AnyRequest) -> Reply:
+        """Cancel, hold, release, requeue or signal jobs by imitated ids; for each target, null or why not."""
+        order = await body(request, Order)
+        require_scope(request.user, "cancel" if order.verb == "cancel" else "modify")
+        note(request, verb=order.verb, ids=[each.id for each in order.targets[:100]])
+        return reply(await clerk.carry_out(order, request.user))
+
+    @get("/imitated/nodes", opt={"scope": "read", "gives": list[NodeRecord]})
+    async def imitated_nodes() -> Reply:
+        """List every node, once for each of its partitions."""
+        await site.refresh()
+        return reply(clerk.nodes())
+
+    @get("/imitated/pools", opt={"scope": "read", "gives": list[str]})
+    async def imitated_pools() -> Reply:
+        """List the pools whose names can stand for partitions, since no queue has them."""
+        taken = {*site.config.queues, *(kind.queue for pool in engine.state.pools.values() for kind in pool.classes)}
+        return reply([name for name in site.config.pools if name not in taken])
+
+    return [imitated_jobs, imitated_actions, imitated_nodes, imitated_pools]
