@@ -83,6 +83,7 @@ def show(arguments: Namespace) -> int:
             "name": view["name"],
             "state": view["state"] + (f": {view['note']}" if view["note"] else ""),
             "tasks": text.tally(view["counts"]) if task is None and view["is_array"] else None,
+            **text.dag_fields(view),
             **text.job_fields(view),
             "after": ", ".join(f"{each['job']} ({each['until']})" for each in view["after"]),
             **{name: view[name] for name in ("owner", "group", "queue", "route", "priority", "retries", "throttle")},
@@ -96,9 +97,8 @@ def show(arguments: Namespace) -> int:
     if attempts:
         print()
         rows = [_attempt_row(each) for each in attempts]
-        text.print_table(
-            ("TASK", "ATTEMPT", "POOL", "NODE", "NATIVE ID", "STATUS", "TIME", "CPU", "PEAK", "REASON"), rows
-        )
+        heads = ("ATTEMPT", "POOL", "NODE", "NATIVE ID", "STATUS", "TIME", "CPU", "PEAK", "REASON")
+        text.print_table(("TASK", *["DAG NODE"] * bool(view["dag"]), *heads), rows)
     if cursor and not arguments.all:
         say("there are more attempts; --all lists them, and --failed the failures")
     return 0
@@ -109,8 +109,8 @@ def _attempt_row(attempt: Json) -> list[object]:
     cpu_s, peak_mib = attempt["cpu_s"], attempt["peak_memory_mib"]
     cells["cpu"] = None if cpu_s is None else f"{cpu_s:.2f}s" if cpu_s < 10 else show_seconds(cpu_s)
     cells["peak"] = None if peak_mib is None else show_mib(max(1, round(peak_mib)))
-    columns = ("task", "state", "pool", "node", "native_id", "exit_code", "time", "cpu", "peak", "reason")
-    return [cells[each] for each in columns]
+    columns = ("state", "pool", "node", "native_id", "exit_code", "time", "cpu", "peak", "reason")
+    return [cells[each] for each in ("task", *["dag_node"] * bool(attempt["dag_node"]), *columns)]
 
 
 def why_options(parser: ArgumentParser) -> None:
@@ -160,6 +160,9 @@ def print_pools(found: list[Json]) -> None:
         print()
         heads = ("POOL", "CORE-HOURS", "BUDGET", "IN PILOTS", "OF THAT IDLE", "PILOTS")
         text.print_table(heads, [_usage_row(pool) for pool in used])
+    if clouds := [pool for pool in found if "cloud" in pool]:
+        print()
+        text.print_table(("POOL", "VMS", "AT MOST", "NOT ANYQ'S", "SPENT", "BUDGET"), list(map(_cloud_row, clouds)))
     if lossy := [pool for pool in found if pool["drained_core_hours"] or pool["preemptions"]]:
         print()
         rows = [
@@ -172,6 +175,12 @@ def print_pools(found: list[Json]) -> None:
             for each in lossy
         ]
         text.print_table(("POOL", "CORE-HOURS IDLE IN DRAINS", "EVICTIONS", "CORE-HOURS EVICTED"), rows)
+
+
+def _cloud_row(pool: Json) -> list[object]:
+    cloud = pool["cloud"]
+    counts = (cloud[name] for name in ("instances", "max_instances", "foreign_instances"))
+    return [pool["name"], *counts, *(None if cloud[n] is None else f"{cloud[n]:,.2f}" for n in ("spent", "budget"))]
 
 
 def _usage_row(pool: Json) -> list[object]:

@@ -117,7 +117,7 @@ def _print_so_far(client: Client, output: Output, job: int, task: int | None, is
     attempts = () if view["discards_output"] else client.pages(f"/jobs/{job}/attempts", task=task)
     has_started, first_path, is_there = False, None, client.is_remote or view["state"] in ("running", "suspended")
     for index, (*_, attempt) in groupby((each for each in attempts if each["started_at"]), itemgetter("task")):
-        _head(job, index, is_many)
+        _head(job, index, is_many, attempt["dag_node"])
         output.copy(client, job, attempt)
         paths = {attempt["stdout"], attempt["stderr"]} - {os.devnull}
         has_started, first_path = True, first_path or min(paths, default=None)
@@ -131,6 +131,6 @@ def _print_so_far(client: Client, output: Output, job: int, task: int | None, is
     return 0
 
 
-def _head(job: int, task: int | None, is_many: bool) -> None:
+def _head(job: int, task: int | None, is_many: bool, dag_node: str | None = None) -> None:
     if is_many and sys.stdout.isatty():
-        print(f"==> {job}.{task} <==", flush=True)
+        print(f"==> {job}.{task}{f' {text.clean(dag_node)}' if dag_node else ''} <==", flush=True)

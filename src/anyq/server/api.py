@@ -2,14 +2,24 @@
 
 from typing import Any
 
-from litestar import Litestar, delete, get, post
+from litestar import Litestar
 from litestar.exceptions import HTTPException, ValidationException
-from litestar.params import FromPath
 
 from anyq.errors import AnyqError, ForbiddenError, SignInError, TooManyRequestsError
 from anyq.limits import MAX_REQUEST_BYTES
 from anyq.matching.matcher import ExpressionTooCostly
-from anyq.server import event_routes, job_routes, metrics, openapi, page, site_routes, upkeep
+from anyq.server import (
+    event_routes,
+    imitated,
+    job_routes,
+    lease_routes,
+    metrics,
+    openapi,
+    page,
+    site_routes,
+    switchboard,
+    upkeep,
+)
 from anyq.server.audit import Audited
 from anyq.server.desk import Desk
 from anyq.server.engine import Engine, forever, log
@@ -19,26 +29,13 @@ from anyq.server.leases import Leases
 from anyq.server.residence import Residence
 from anyq.server.site import Site
 from anyq.server.views import Views
-from anyq.server.web import AnyRequest, Reply, body, note, reply
-from anyq.spec import Overrides
+from anyq.server.web import AnyRequest, Reply, note, reply
 
 
 def create(engine: Engine, site: Site) -> Any:
     desk, guard = Desk(engine, site), Guard(site)
     views, leases, residence = Views(engine, site, desk), Leases(desk), Residence(desk)
     site.loops += [forever("the server's own job", residence.keep), forever("credentials", desk.keeper.keep)]
-
-    @post("/leases", opt={"scope": "create"})
-    async def create_lease(request: AnyRequest) -> Reply:
-        return reply(await leases.create(await body(request, Overrides), request.user))
-
-    @get("/leases", opt={"scope": "read"})
-    async def list_leases(request: AnyRequest) -> Reply:
-        return reply(leases.listing(request.user))
-
-    @delete("/leases/{lease:int}", status_code=200, opt={"scope": "cancel"})
-    async def release(request: AnyRequest, lease: FromPath[int]) -> Reply:
-        return reply(await leases.release(lease, request.user))
 
     def failure(request: AnyRequest, error: Exception) -> Reply:
         if isinstance(error, ExpressionTooCostly) and engine.is_shared:
@@ -58,8 +55,10 @@ def create(engine: Engine, site: Site) -> Any:
     handlers = [
         *job_routes.routes(desk, views),
         *site_routes.routes(desk, views, residence),
-        *(create_lease, list_leases, release),
-        *event_routes.routes(Feed(engine, lambda _: []), guard),
+        *lease_routes.routes(leases),
+        *imitated.routes(engine, site, desk),
+        *switchboard.routes(desk),
+        *event_routes.routes(Feed(engine, leases.events), guard),
         *metrics.routes(site),
         *page.routes(engine, site),
         *site.signin.routes(),

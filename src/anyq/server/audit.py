@@ -11,7 +11,8 @@ from anyq.server.guard import BY_SOCKET, Guard
 from anyq.server.web import DETAIL
 
 MAX_TEXT_CHARS = 500
-_GIVING_SECRETS = ("/invitations", "/tokens", "/server/backups")
+_GIVING_SECRETS = ("/invitations", "/tokens", "/server/backups", "/switchboards")
+_ONLY_ASKING = ("/plans", "/imitated/jobs")
 _NOT_RECORDED = b'{"error": "the audit log cannot be written, so nothing secret is given out"}'
 _REFUSED, _TOO_OFTEN = (401, 403), 429
 
@@ -47,7 +48,7 @@ class Audited:
     def _note(self, scope: dict[str, Any], path: str, status: int) -> bool:
         """False if there should be a line, and it could not be written."""
         person, (address, uid) = scope.get("user"), scope["client"] or ("", 0)
-        is_change = person is not None and scope["method"] != "GET" and path != "/plans"
+        is_change = person is not None and scope["method"] != "GET" and path not in _ONLY_ASKING
         if status in _REFUSED or ((is_change or DETAIL in scope) and status != _TOO_OFTEN):
             record = {
                 "time": datetime.now(UTC).isoformat(timespec="milliseconds"),

@@ -16,7 +16,7 @@ from anyq.errors import AnyqError
 from anyq.server import rights
 from anyq.server.feed import LONGEST_WAIT_S, Feed, Kind
 from anyq.server.guard import Guard
-from anyq.server.job_answers import JobEvent, Mark, TaskEvent
+from anyq.server.job_answers import JobEvent, LeaseEvent, Mark, TaskEvent
 from anyq.server.openapi import one_of
 from anyq.server.web import AnyRequest, Ids, OfOthers, Reply, Seconds, refuse_unknown_parameters
 
@@ -26,7 +26,7 @@ PAUSE_S = 0.02  # So that a reader is not woken by every commit of a busy server
 Kinds = Annotated[list[Kind] | None, QueryParameter(description="Only these kinds of event.")]
 After = Annotated[str | None, QueryParameter(description="Go on after the event with this id.")]
 Lifetime = Annotated[float | None, QueryParameter(ge=0, le=2**31, description="End the stream after these seconds.")]
-EVENT_TYPES = (JobEvent, TaskEvent, Mark)
+EVENT_TYPES = (JobEvent, TaskEvent, LeaseEvent, Mark)
 
 
 class Events(TypedDict):

@@ -4,8 +4,8 @@ import asyncio
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
 
 from msgspec.json import encode
 
@@ -13,6 +13,7 @@ from anyq.core.model import Attempt, Job, host_name, public_name
 from anyq.core.state import Outbox
 from anyq.server.engine import Engine, wait_for
 from anyq.server.job_answers import JobEvent, TaskEvent
+from anyq.server.lease_views import Lease
 from anyq.server.summaries import state_after, summary
 
 Kind = Literal["job", "task", "lease"]
@@ -33,7 +34,7 @@ class Event(NamedTuple):
 class Feed:
     """An outlet of the engine. A place is the number of events before it."""
 
-    def __init__(self, engine: Engine, lease_events: Callable[[Outbox], Iterable[Mapping[str, Any]]]) -> None:
+    def __init__(self, engine: Engine, lease_events: Callable[[Outbox], Iterable[Lease]]) -> None:
         self.engine, self._lease_events = engine, lease_events
         self._run = os.urandom(4).hex()  # So that no id of another start is taken for one of ours.
         self._events: list[Event] = []

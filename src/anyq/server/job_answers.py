@@ -3,6 +3,8 @@
 from typing import Literal, NotRequired, TypedDict
 
 from anyq.core.model import Outcome, TaskState
+from anyq.server.dag_views import DagOverview
+from anyq.server.lease_views import Lease
 from anyq.spec import Dependency, Format
 
 
@@ -27,6 +29,7 @@ class Attempt(TypedDict):
     """One try at a task. `result` is what became of the task, and `abroad` the streams that are not home yet."""
 
     task: int
+    dag_node: str | None
     attempt: int
     state: str
     result: TaskState | None
@@ -51,6 +54,7 @@ class Task(TypedDict):
     """A task by its index, with its last attempt."""
 
     task: int
+    dag_node: str | None
     state: TaskState
     attempt: Attempt | None
 
@@ -105,6 +109,7 @@ class Understanding(TypedDict):
     nice: bool
     throttle: int | None
     first_task: FirstTask
+    dag: DagOverview | None
 
 
 class Detail(Summary, Understanding):
@@ -186,6 +191,10 @@ class Acted(TypedDict):
     state: TaskState
     running: int
     note: str
+
+
+class LeaseEvent(Lease):
+    event: Literal["lease"]
 
 
 class JobEvent(Summary):

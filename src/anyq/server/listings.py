@@ -50,6 +50,7 @@ class Listings:
             attempt = last.get(position)
             return {
                 "task": book.index_at(position),
+                "dag_node": book.node_name(position),
                 "state": task_state(job, position, attempt),
                 "attempt": attempt_view(self.site, book, attempt) if attempt else None,
             }
@@ -65,14 +66,25 @@ class Listings:
                 raise JobGone(number)
             sources: list[Iterable[int]] = [] if states else [range(first, job.size)]
             for state in set(states):
-                if state in (TaskState.HELD, TaskState.CANCELLED):
-                    sources.append(_from(job.held if state is TaskState.HELD else job.cancelled, first))
-                    continue
-                sources.append(store.positions(number, state, first, count))
-                if state is TaskState.QUEUED:
-                    sources += [_from(each, first) for each in job.queued.values()]
+                on_record = _sets_of(job).get(state)
+                sources += [_from(each, first) for each in on_record or ()]
+                if on_record is None or state is TaskState.QUEUED:
+                    sources.append(store.positions(number, state, first, count))
             positions = list(islice(heapq.merge(*sources), count))
             return job, positions, store.last_attempts(number, positions)
+
+
+def _sets_of(job: Job) -> dict[TaskState, list[Ranges]]:
+    """What the job's own record says. Attempts tell of the other states, and of tasks that are about to start."""
+    sets = {
+        TaskState.QUEUED: list(job.queued.values()),
+        TaskState.HELD: [job.held],
+        TaskState.CANCELLED: [job.cancelled],
+    }
+    if job.flow:
+        sets[TaskState.CANCELLED if job.is_finished else TaskState.QUEUED].append(job.flow.blocked)
+        sets |= {TaskState.DONE: [job.flow.done], TaskState.FAILED: [job.flow.failed]}
+    return sets
 
 
 def _from(positions: Ranges, first: int) -> Iterator[int]:

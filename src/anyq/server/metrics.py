@@ -81,6 +81,7 @@ def _unfinished_tasks(jobs: list[Job]) -> dict[tuple[str], int]:
     """`Job.counts`, summed. Calling it for each of 100,000 jobs would hold the server up for too long."""
     running, suspended, active = (sum(map(attrgetter(name), jobs)) for name in ("running", "suspended", "active"))
     queued = ranges.size([edge for job in jobs for each in job.queued.values() for edge in each])
+    queued += sum(ranges.size(job.flow.blocked) for job in jobs if job.flow and not job.is_finished)
     return {
         (TaskState.QUEUED,): queued + active - running,
         (TaskState.HELD,): ranges.size([edge for job in jobs for edge in job.held]),

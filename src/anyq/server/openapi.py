@@ -68,10 +68,7 @@ def description(handlers: Sequence[ControllerRouterHandler]) -> Json:
     types = [Failure, *taken, *given]
     schemas, named = msgspec.json.schema_components(types, ref_template=_REFERENCE)
     schema_of = dict(zip(types, schemas, strict=True))
-    closed = {each["title"] for each in msgspec.json.schema_components(taken)[1].values()}
-    for schema in named.values():
-        if schema["title"] in closed and "properties" in schema:
-            schema["additionalProperties"] = False
+    _close([schema_of[each] for each in taken], named)
     for operation, path, handler in described:
         _complete(operation, handler, schema_of)
         operation["tags"] = [path.split("/")[1]]
@@ -83,6 +80,17 @@ def description(handlers: Sequence[ControllerRouterHandler]) -> Json:
         "securitySchemes": _SIGN_IN,
     }
     return document | {"security": [{name: []} for name in _SIGN_IN]}
+
+
+def _close(schema: object, named: dict[str, Json]) -> None:
+    """The server refuses unknown fields in requests. Answers may gain some."""
+    if isinstance(schema, dict):
+        if "properties" in schema:
+            schema["additionalProperties"] = False
+        _close(named[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else list(schema.values()), named)
+    elif isinstance(schema, list):
+        for each in schema:
+            _close(each, named)
 
 
 def _complete(operation: Json, handler: HTTPRouteHandler, schema_of: dict[Any, Json]) -> None:

@@ -96,7 +96,7 @@ class Share(TypedDict):
     tasks: int | None
     borrowed_cpus: float | None
     direct_cpus: int | None
-    vm_cpus: NotRequired[int | None]
+    vm_cpus: int | None
     recent_cpus: float | None
     waiting_tasks: int | None
     suspended_tasks: int | None
@@ -139,6 +139,7 @@ class Run(TypedDict, total=False):
     nice: bool
     preemptible: bool
     site: str
+    is_lease: bool
 
 
 class History(TypedDict):

@@ -4,9 +4,9 @@ import os
 from typing import cast
 
 from anyq.agent import recipe as recipes
-from anyq.core import control, ranges
+from anyq.core import control, graph, ranges
 from anyq.core.model import Attempt, Demand, Job, TaskState, host_name, public_name
-from anyq.server import explain
+from anyq.server import dag_views, explain
 from anyq.server import job_answers as answers
 from anyq.server.recipes import Cookbook
 from anyq.server.shipments import Shipment
@@ -37,7 +37,8 @@ def request_view(request: Request) -> answers.Needs:
     return cast("answers.Needs", {**_UNSTATED, **request})
 
 
-def understanding(job: Job, book: Cookbook, position: int, demand: Demand) -> answers.Understanding:
+def understanding(job: Job, book: Cookbook, index: int | None, demand: Demand) -> answers.Understanding:
+    position = book.span_of(index)[0]
     part = book.part_at(position)
     recipe, task = book.recipe(part), book.task(part, position, 0)
     command, values = recipes.command_of(recipe, task), recipes.fields(recipe, task, "POOL", "NODE", "SCRIPT")
@@ -52,6 +53,7 @@ def understanding(job: Job, book: Cookbook, position: int, demand: Demand) -> an
         "container": demand.container,
         "nice": job.nice,
         "throttle": job.throttle,
+        "dag": dag_views.overview(book, job, index),
         "first_task": {
             "index": task.number,
             "argv": [argument.format_map(values) for argument in command["argv"]],
@@ -78,6 +80,7 @@ def attempt_view(site: Site, book: Cookbook, attempt: Attempt) -> answers.Attemp
         state = state if control.is_in_contact(site.engine.state, attempt) else "out of contact"
     return {
         "task": task.number,
+        "dag_node": book.node_name(attempt.position),
         "attempt": attempt.id,
         "state": attempt.outcome or state,
         "result": attempt.result,
@@ -107,6 +110,8 @@ def state_after(attempt: Attempt) -> TaskState:
 
 
 def task_state(job: Job, position: int, last: Attempt | None) -> TaskState:
+    if verdict := graph.task_state(job, position):
+        return verdict
     for state, positions in ((TaskState.HELD, job.held), (TaskState.CANCELLED, job.cancelled)):
         if ranges.contains(positions, position):
             return state

@@ -15,7 +15,7 @@ from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name, pu
 from anyq.core.state import Shape
 from anyq.errors import AnyqError, NotFoundError
 from anyq.pools.adapter import PoolUnreachable
-from anyq.server import census, explain, misfits, rights, standing
+from anyq.server import census, dag_views, explain, misfits, rights, standing
 from anyq.server import job_answers as answers
 from anyq.server.courier import Courier
 from anyq.server.desk import Desk
@@ -98,7 +98,7 @@ class Views:
         demand = engine.shape(job.parts[job.part_at(position)][1]).demand
         view: answers.Detail = {
             **summary(job),
-            **understanding(job, book, position, demand),
+            **understanding(job, book, index, demand),
             "state": status["state"],
             "counts": status["counts"],
             "is_array": book.is_array,
@@ -125,7 +125,7 @@ class Views:
         job.throttle = spec.get("throttle")
         pools = await self._pool_prospects(job, first, spec["name"], job.size)
         return {
-            **understanding(job, Cookbook(job, spec, self.engine.logs_of(job)), 0, first.demand),
+            **understanding(job, Cookbook(job, spec, self.engine.logs_of(job)), None, first.demand),
             "name": spec["name"],
             "tasks": job.size,
             "shapes": len(shaped.shapes),
@@ -176,9 +176,11 @@ class Views:
             lines.append(f"It was cancelled{f': {job.note}' if job.note else ''}.")
         failures = (
             await asyncio.to_thread(engine.store.attempts_of, number, span, 1000, TaskState.FAILED)
-            if job.failed
+            if job.failed and not job.flow
             else []
         )
+        if job.flow:
+            lines += await dag_views.reasons(engine, job, index)
         causes = list(map(explain.ending, failures))
         for cause, count in Counter(causes).most_common(misfits.MAX_LISTED):
             example = book.index_at(failures[causes.index(cause)].position)
