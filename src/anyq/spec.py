@@ -60,6 +60,7 @@ class Staging(TypedDict, total=False):
     executable: bool  # Also copy argv[0] in, and run the copy.
     outputs: list[Template]  # Absent: every new or changed file at the top of the scratch folder.
     remaps: dict[Template, Template]
+    landings: dict[Template, Template]  # The names that some inputs get in the scratch folder.
     keep_paths: bool  # Relative paths keep their folders, instead of landing at the top.
 
 
@@ -73,6 +74,7 @@ class Command(TypedDict, total=False):
     log: Template  # An event log in HTCondor's format, which the server appends to. See `JobSpec.has_log`.
     env: dict[str, Template]
     imitated: dict[str, Template]  # The format's variables that the real system sets itself, when the task is there.
+    imitated_files: dict[str, Template]  # Likewise, the texts of files that variables name. TMPDIR is then fresh.
     staging: Staging
     own_program: bool  # In a container: argv[0] is the user's file, not the image's.
     via_entrypoint: bool  # In a container: argv goes to the image's entry point, as it does after an empty argv[0].
@@ -138,7 +140,7 @@ class Graph(TypedDict, total=False):
 
 
 class Dependency(TypedDict):
-    job: int  # anyq's id, or an alias.
+    job: int | str  # anyq's id or an alias; or a pattern for the names of the owner's jobs.
     until: Condition
 
 

@@ -26,7 +26,8 @@ def plan(arguments: Namespace) -> int:
     tasks += (
         f"; they ask for {answer['shapes']} different things, and this is the first" if answer["shapes"] > 1 else ""
     )
-    fields = {"format": answer["format"], "name": answer["name"], "tasks": tasks, **text.job_fields(answer)}
+    fields = {"format": answer["format"], "name": answer["name"], "tasks": tasks}
+    fields |= text.dag_fields(answer) | text.job_fields(answer)
     text.print_fields(
         fields
         | {

@@ -56,6 +56,15 @@ def needs(request: Json) -> str:
     return ", ".join(words)
 
 
+def dag_fields(view: Json) -> Json:
+    dag = view["dag"]
+    if dag is None:
+        return {}
+    if dag["node"] is None:
+        return {"DAG nodes": tally(dag["counts"]) or f"{dag['nodes']:,}"}
+    return {"DAG node": dag["node"], "parents": ", ".join(dag["parents"])}
+
+
 def job_fields(view: Json) -> Json:
     """What `plan` and `show` have in common."""
     import shlex

@@ -5,6 +5,7 @@ from heapq import heappush
 
 from anyq.core import forwarding, health, inventory, lanes, ranges, tasks, usage
 from anyq.core.capacity import EVERY_ROW
+from anyq.core.graph import Graph
 from anyq.core.model import CREW, Attempt, End, Job, Outcome, Stop, TaskState
 from anyq.core.ranges import Ranges
 from anyq.core.state import UNKNOWN_RUN_S, State
@@ -13,7 +14,7 @@ Span = tuple[int, int]
 
 
 def restore(state: State, jobs: Iterable[Job], attempts: Iterable[Attempt], now: float) -> None:
-    """Take up unfinished work. The shapes and pools must be there already."""
+    """Take up unfinished work. The shapes, pools and graphs must be there already."""
     for job in jobs:
         state.jobs[job.id] = job
         for parent, _ in job.after:
@@ -33,7 +34,7 @@ def restore(state: State, jobs: Iterable[Job], attempts: Iterable[Attempt], now:
             usage.recall_running(state, attempt, now)
 
 
-def submit(state: State, job: Job, parents: Mapping[int, Job], now: float) -> None:
+def submit(state: State, job: Job, parents: Mapping[int, Job], now: float, graph: Graph | None = None) -> None:
     """Number a new job and queue its tasks. `parents` has every job that it depends on."""
     counters = state.counters
     counters.job += 1
@@ -42,7 +43,9 @@ def submit(state: State, job: Job, parents: Mapping[int, Job], now: float) -> No
     for _, key in job.parts:
         if key not in state.waiting:
             state.shapes[key].run_s, state.shapes[key].longest_s = UNKNOWN_RUN_S, None
-    _enter(state, job, [0, job.size], parents, now)
+    if graph:
+        state.graphs[job.id] = graph
+    _enter(state, job, [] if graph else [0, job.size], parents, now)
 
 
 def retry(state: State, job: Job, span: Span, failed: Ranges, parents: Mapping[int, Job], now: float) -> int:
@@ -55,9 +58,21 @@ def retry(state: State, job: Job, span: Span, failed: Ranges, parents: Mapping[i
     return ranges.size(again)
 
 
+def resume(state: State, graph: Graph, span: Span, parents: Mapping[int, Job], now: float) -> int:
+    """What `retry` is to other jobs: a DAG's failed and cancelled nodes start afresh, and the rest follow."""
+    job, count = graph.job, graph.resume(span)
+    if count:
+        state.graphs[job.id] = graph
+        job.note, job.on_hold, job.touched_after = "", False, state.counters.attempt
+        _enter(state, job, [], parents, now)
+    return count
+
+
 def _enter(state: State, job: Job, positions: Ranges, parents: Mapping[int, Job], now: float) -> None:
     state.jobs[job.id] = job
     tasks.put(job, TaskState.HELD if job.on_hold else TaskState.QUEUED, positions)
+    if job.flow:
+        tasks.advance(state, job)
     for key in job.queued:
         inventory.forget_refusals(state, state.shapes[key])
     if job.begin_at is not None:
@@ -68,10 +83,11 @@ def _enter(state: State, job: Job, positions: Ranges, parents: Mapping[int, Job]
 
 
 def cancel(state: State, job: Job, span: Span, now: float) -> int:
-    idle = tasks.unqueue(job, *span) + ranges.remove(job.held, *span)
+    idle = tasks.take_idle(job, *span)
     tasks.put(job, TaskState.CANCELLED, idle)
     attempts = _attempts_in(state, job, span)
     for attempt in attempts:
+        job.requeued.discard(attempt.id)
         _stop(state, attempt, Stop.CANCEL)
     state.nodes.stirred = EVERY_ROW  # Room may have been held for them.
     if idle or attempts:
@@ -80,12 +96,36 @@ def cancel(state: State, job: Job, span: Span, now: float) -> int:
     return ranges.size(idle) + len(attempts)
 
 
+def requeue(state: State, job: Job, span: Span, now: float) -> int:
+    """End running tasks, and queue them again however they end."""
+    running = [each for each in _attempts_in(state, job, span) if each.started_at is not None]
+    attempts = [each for each in running if each.stop is not Stop.CANCEL or each.id in job.requeued]
+    for attempt in attempts:
+        job.requeued.add(attempt.id)
+        _stop(state, attempt, Stop.CANCEL)
+    if attempts:
+        tasks.changed(state, job, now)
+    return len(attempts)
+
+
+def abort(state: State, now: float) -> None:
+    """Stop the tasks of the DAGs that one of their nodes has aborted."""
+    for job in list(state.aborted.values()):
+        for span in state.graphs[job.id].all_but_final():
+            cancel(state, job, span, now)
+    state.aborted.clear()
+
+
 def hold(state: State, job: Job, span: Span, now: float, note: str = "") -> int:
     """Keep tasks from starting. Those that are running go on."""
     if job.is_finished:
         return 0
     idle = tasks.unqueue(job, *span)
     tasks.put(job, TaskState.HELD, idle)
+    if job.flow:
+        idle += (blocked := ranges.without(ranges.within(job.flow.blocked, *span), job.flow.kept))
+        for each in ranges.spans(blocked):
+            ranges.add(job.flow.kept, *each)
     attempts = [each for each in _attempts_in(state, job, span) if _has_not_begun(each)]
     for attempt in attempts:
         _stop(state, attempt, Stop.HOLD)
@@ -98,7 +138,7 @@ def hold(state: State, job: Job, span: Span, now: float, note: str = "") -> int:
 def release(state: State, job: Job, span: Span, now: float) -> int:
     if job.is_finished:
         return 0
-    held = ranges.remove(job.held, *span)
+    held, kept = ranges.remove(job.held, *span), ranges.remove(job.flow.kept, *span) if job.flow else []
     attempts = [each for each in _attempts_in(state, job, span) if each.stop is Stop.HOLD]
     for attempt in attempts:
         _stop(state, attempt, Stop.RECALL)
@@ -106,7 +146,7 @@ def release(state: State, job: Job, span: Span, now: float) -> int:
     if not job.held:
         job.note = ""
     _enter(state, job, held, {parent: state.jobs[parent] for parent, _ in job.after}, now)
-    return ranges.size(held) + len(attempts)
+    return ranges.size(held + kept) + len(attempts)
 
 
 def edit(state: State, job: Job, parts: list[tuple[int, str]], now: float) -> None:
@@ -159,6 +199,7 @@ def committed(state: State, jobs: Iterable[Job]) -> None:
     finished = {job.id for job in jobs if job.is_finished and job.id not in state.outbox.jobs}
     for number in finished:
         state.jobs.pop(number, None)
+        state.graphs.pop(number, None)
     if finished:
         health.forget(state, finished)
 

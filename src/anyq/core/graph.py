@@ -79,6 +79,7 @@ class Graph:
 
     def _take_stock(self) -> None:
         layout, flow = self.layout, self.flow
+        self.is_stopped = flow.aborted_by is not None
         for node in layout.nodes:
             if node.get("is_done"):
                 self._count_as_done(node)
@@ -177,7 +178,7 @@ class Graph:
 
     def _conclude(self, number: int, status: int) -> None:
         flow, node = self.flow, self.layout.nodes[number]
-        flow.returns.pop(number, None)
+        job_status = flow.returns.pop(number, 0)
         self._check_abort(number, status)
         may_retry = flow.aborted_by is None or number == self.layout.final
         if not status:
@@ -189,6 +190,8 @@ class Graph:
             return
         else:
             ranges.add(flow.failed_nodes, number, number + 1)
+            if job_status and "post" in node:  # The script may yet be pardoned.
+                flow.returns[number] = job_status
         if number == self.layout.final:
             flow.succeeded = not status
 

@@ -63,3 +63,10 @@ def of(positions: Iterable[int]) -> Ranges:
     for position in sorted(positions):
         add(ranges, position, position + 1)
     return ranges
+
+
+def union(sets: Iterable[Ranges]) -> Ranges:
+    united: Ranges = []
+    for span in sorted(span for each in sets for span in spans(each)):
+        add(united, *span)
+    return united

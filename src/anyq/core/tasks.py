@@ -164,17 +164,24 @@ def finish(state: State, attempt: Attempt, end: End, now: float) -> Job:
     is_done = end.exit_code == 0 and end.outcome is Outcome.EXITED
     if run_s > (shape.longest_s or (-1 if is_done else MIN_TELLING_S)):
         shape.longest_s = run_s
-    if is_done:
+    graph = state.graphs[job.id] if job.flow else None
+    if attempt.id in job.requeued:
+        job.requeued.remove(attempt.id)
+        attempt.detail, result = "it was requeued", TaskState.HELD if job.on_hold else TaskState.QUEUED
+        put(job, result, [attempt.position, attempt.position + 1])
+    elif is_done:
         result = TaskState.DONE
         job.done += 1
     else:
-        result = _after_mishap(job, attempt)
+        result = _after_mishap(job, attempt, graph.retries_at(attempt.position) if graph else job.retries)
         if result is TaskState.FAILED:
             job.failed += 1
         else:
             _grow(state, job, attempt)
             put(job, result, [attempt.position, attempt.position + 1])
     attempt.result = result
+    if graph and result in (TaskState.DONE, TaskState.FAILED):
+        graph.ended(attempt)
     if (job.failures or job.losses) and result not in (TaskState.QUEUED, TaskState.HELD):
         job.failures.pop(attempt.position, None)
         job.losses.pop(attempt.position, None)
@@ -209,7 +216,7 @@ def _grow(state: State, job: Job, attempt: Attempt) -> None:
         job.grown[attempt.position] = state.derived_shape(replace(demand, request=request)).key
 
 
-def _after_mishap(job: Job, attempt: Attempt) -> TaskState:
+def _after_mishap(job: Job, attempt: Attempt, retries: int) -> TaskState:
     position = attempt.position
     if attempt.stop is Stop.CANCEL or attempt.outcome is Outcome.CANCELLED:
         return TaskState.CANCELLED
@@ -230,7 +237,7 @@ def _after_mishap(job: Job, attempt: Attempt) -> TaskState:
             return TaskState.HELD
     else:
         job.failures[position] = job.failures.get(position, 0) + 1
-        if job.failures[position] > job.retries:
+        if job.failures[position] > retries:
             return TaskState.FAILED
     return TaskState.HELD if job.on_hold else TaskState.QUEUED
 
@@ -242,6 +249,9 @@ def give_back(state: State, attempt: Attempt, now: float) -> Job:
     state.outbox.attempts.pop(attempt.id, None)
     state.outbox.dropped.append(attempt.id)
     where = {Stop.CANCEL: TaskState.CANCELLED, Stop.HOLD: TaskState.HELD}.get(attempt.stop or Stop.RECALL)
+    if attempt.id in job.requeued:
+        job.requeued.remove(attempt.id)
+        where = None
     put(job, where or TaskState.QUEUED, [attempt.position, attempt.position + 1])
     return job
 
@@ -271,12 +281,34 @@ def hold_shape(state: State, shape: Shape, jobs: Iterable[int], note: str, now: 
             changed(state, job, now)
 
 
+def advance(state: State, job: Job) -> None:
+    """Queue the tasks of a DAG whose turn has come."""
+    graph = state.graphs[job.id]
+    graph.advance()
+    for span in graph.due:
+        kept = ranges.remove(graph.flow.kept, *span)
+        kept = [*span] if job.on_hold else kept
+        put(job, TaskState.HELD, kept)
+        put(job, TaskState.QUEUED, ranges.without([*span], kept))
+    graph.due.clear()
+    if graph.flow.aborted_by is not None and not graph.is_stopped:
+        graph.is_stopped, state.aborted[job.id] = True, job
+
+
+def take_idle(job: Job, start: int, stop: int) -> Ranges:
+    """Take out the tasks that wait, for whatever reason."""
+    blocked = ranges.remove(job.flow.blocked, start, stop) if job.flow and not job.is_finished else []
+    return blocked + unqueue(job, start, stop) + ranges.remove(job.held, start, stop)
+
+
 def changed(state: State, job: Job, now: float) -> None:
     """Draw the consequences of a change to a job, for it and for all that depend on it."""
     todo = [job]
     while todo:
         job = todo.pop()
         state.outbox.jobs[job.id] = job
+        if job.flow:
+            advance(state, job)
         job.ended_at = (job.ended_at or now) if job.is_finished else None
         offer(state, job)
         if job.id in state.dependents and (job.ended_at is not None or job.started_at is not None):
@@ -292,7 +324,7 @@ def follow(state: State, job: Job, parent: Job) -> bool:
     verdicts = {until: _is_met(until, parent) for each, until in job.after if each == parent.id}
     if False in verdicts.values():
         job.note = f"it depends on job {parent.id}, which ended as {parent.state}"
-        put(job, TaskState.CANCELLED, unqueue(job, 0, job.size) + ranges.remove(job.held, 0, job.size))
+        put(job, TaskState.CANCELLED, take_idle(job, 0, job.size))
         return True
     if None in verdicts.values():
         state.dependents.setdefault(parent.id, set()).add(job.id)

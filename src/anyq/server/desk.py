@@ -11,7 +11,9 @@ import msgspec
 import numpy as np
 
 from anyq.agent.recipe import Json
+from anyq.config import LocalConfig
 from anyq.core import control, fit, inventory
+from anyq.core.graph import Graph, Layout
 from anyq.core.model import Demand, Job, digest_of
 from anyq.core.state import Shape
 from anyq.errors import AnyqError, ForbiddenError, InputError, NotFoundError
@@ -21,12 +23,13 @@ from anyq.matching.clauses import SCOPES
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
 from anyq.policy import charging, routing
-from anyq.server import misfits, rights, validation
+from anyq.server import misfits, namesakes, rights, validation
 from anyq.server.credentials import EXPIRED, Keeper
 from anyq.server.edits import apply_edit
 from anyq.server.engine import Engine
 from anyq.server.logout import ends_with_login
-from anyq.server.recipes import ALIASES, FIRST_ALIAS
+from anyq.server.recipes import alias, serial_of
+from anyq.server.scribe import Scribe
 from anyq.server.signin.person import Person
 from anyq.server.site import Site
 from anyq.spec import Command, Condition, JobSpec, Overrides, Part
@@ -46,6 +49,7 @@ _JOB_WIDE: tuple[str, ...] = (
     "native",
 )
 _JOB_WIDE += ("lease", "growth", "group", "nice", "preemptible", "container")
+_OF_SCRIPTS = ("pools", "queues", "account", "group", "nice", "preemptible")
 _SETTINGS = ("priority", "nice", "throttle", "retries", "rerunnable")
 
 
@@ -68,7 +72,7 @@ class Shaped(msgspec.Struct):
 class Desk:
     def __init__(self, engine: Engine, site: Site) -> None:
         self.engine, self.site = engine, site
-        self.keeper = Keeper(site)
+        self.keeper, self.scribe = Keeper(site), Scribe(engine, site.homes)
         self._retrying = asyncio.Lock()
         self._ends_with_login = ends_with_login()
 
@@ -88,7 +92,8 @@ class Desk:
             stated = {
                 name: value for name, value in part.items() if name in ("request", "requirements", "rank", "attributes")
             }
-            demand = self.whose(Demand(**job_wide, **stated, **self._reliance(spec, part)), person)  # type: ignore[arg-type]
+            wide = self._for_scripts(job_wide) if part.get("is_script") else {**part.get("own", {}), **job_wide}
+            demand = self.whose(Demand(**wide, **stated, **self._reliance(spec, part)), person)  # type: ignore[arg-type]
             demand = charging.for_check(self.site.config, demand) if is_check else demand
             statement = _encoded(demand)
             if statement not in by_statement:
@@ -103,6 +108,14 @@ class Desk:
             shaped.parts.append((stop, shape.key))
         return shaped
 
+    def _for_scripts(self, job_wide: Json) -> Json:
+        """DAGMan runs them where the DAG was submitted, so they may always use this machine."""
+        kept = {name: value for name, value in job_wide.items() if name in _OF_SCRIPTS}
+        if kept.get("pools"):
+            local = [name for name, pool in self.site.config.pools.items() if isinstance(pool, LocalConfig)]
+            kept["pools"] = list(dict.fromkeys(kept["pools"] + local))
+        return kept
+
     def whose(self, demand: Demand, person: Person) -> Demand:
         verified = {"organisation": person.organisation, "memberships": list(person.memberships)}
         demand = msgspec.structs.replace(demand, owner=person.user, **verified)
@@ -112,7 +125,7 @@ class Desk:
     async def routed(self, demand: Demand, statement: str | None = None) -> tuple[Shape, list[str]]:
         """With what habits and routes have done to it."""
         config = self.site.config
-        if not (config.routes or config.habits) or demand.checker:
+        if not routing.applies(config, demand) or demand.checker:
             return await self.shape(demand, statement), []
         demand = await self._evaluated(demand)
         group = charging.choose_group(config, demand)
@@ -207,39 +220,52 @@ class Desk:
             if earlier := engine.keys.get(key) or engine.store.job_with_key(key):
                 await engine.durable()
                 job = engine.job(earlier)
-                return {"id": earlier, "is_new": False, **await self._prospects(job, list(job.queued))}
+                return await self._receipt(job, False, list(job.queued))
         name = _printable(spec["name"])
         after = self._dependencies(spec, name, person)
         parents = {number: engine.job(number) for number, _ in after}
         for parent in parents.values():
             rights.require(self.site.config, person, parent, only_owner=True)
-        settings = {each: value for each, value in spec.items() if each in (*_SETTINGS, "begin_at")}
+        settings = {each: value for each, value in spec.items() if each in (*_SETTINGS, "begin_at", "has_log")}
         job = Job(id=0, serial=0, name=name, parts=shaped.parts, submitted_at=time.time(), after=after, **settings)  # type: ignore[arg-type]
         job.owner, job.group = shaped.first.demand.runs_as, shaped.first.demand.group
         job.nice, job.credentials = shaped.is_nice, sorted(set(spec.get("credentials", ())))
         self.keeper.require(job)
         job.on_hold = spec.get("hold", False)
+        layout = Layout(spec["graph"], job.size) if "graph" in spec else None
+        job.flow = layout.first_flow(job) if layout else None
         with engine.changing() as state:
             self._admit(shaped)
-            control.submit(state, job, parents, job.submitted_at)
+            control.submit(state, job, parents, job.submitted_at, Graph(layout, job) if layout else None)
             engine.keep_spec(job, spec)
             if key is not None:
                 engine.keys[key] = job.id
         await engine.durable()
-        return {"id": job.id, "is_new": True, **await self._prospects(job, list(shaped.shapes))}
+        return await self._receipt(job, True, list(shaped.shapes))
+
+    async def _receipt(self, job: Job, is_new: bool, shapes: list[str]) -> Json:
+        await self.scribe.caught_up(job)  # condor_wait wants to find the job in its log.
+        return {"id": job.id, "alias": alias(job.serial), "is_new": is_new, **await self._prospects(job, shapes)}
 
     def _dependencies(self, spec: JobSpec, name: str, person: Person) -> list[tuple[int, Condition]]:
-        after = [(self._job_number(each["job"]), each["until"]) for each in spec.get("after", ())]
+        after: list[tuple[int, Condition]] = []
+        for each in spec.get("after", ()):
+            job, until = each["job"], each["until"]
+            if isinstance(job, str):
+                after += [
+                    (found, until) for found in namesakes.named(self.engine, self.site.config, person, job, until)
+                ]
+            else:
+                after.append((self._job_number(job), until))
         if spec.get("singleton"):
-            namesakes = [job for job in self.engine.state.jobs.values() if job.name == name and job.id > 0]
-            after += [(job.id, "ended") for job in namesakes if rights.owns(self.site.config, person, job)]
+            earlier = [other for other in self.engine.state.jobs.values() if other.name == name and other.id > 0]
+            after += [(other.id, "ended") for other in earlier if rights.owns(self.site.config, person, other)]
         return after
 
     def _job_number(self, number: int) -> int:
         """A script may pass on the imitated id that it was given."""
-        last = self.engine.state.counters.serial - 1
-        if FIRST_ALIAS <= number <= FIRST_ALIAS + min(last, ALIASES - 1):
-            return self.engine.store.job_with_serial(last - (last - (number - FIRST_ALIAS)) % ALIASES) or 0
+        if (serial := serial_of(number, self.engine.state.counters.serial)) is not None:
+            return self.engine.store.job_with_serial(serial) or 0
         try:
             return self.engine.job(number).id
         except NotFoundError as error:
@@ -320,8 +346,12 @@ class Desk:
             engine.shape(key)
         with engine.changing() as state:
             if verb == "retry":
-                count = control.retry(state, job, span, failed, parents, now)
-                engine.batch.retried += retried
+                count = (
+                    control.resume(state, self._graph(job), span, parents, now)
+                    if job.flow
+                    else control.retry(state, job, span, failed, parents, now)
+                )
+                engine.batch.retried += retried if count else []
             else:
                 count = {"cancel": control.cancel, "hold": control.hold, "release": control.release}[verb](
                     state, job, span, now
@@ -336,7 +366,12 @@ class Desk:
                 given_up = control.give_up(state, job, span, now)
                 count += given_up if verb == "retry" else 0
         await engine.durable()
+        await self.scribe.caught_up(job)
         return {"id": number, "tasks": count, "state": job.state, "running": job.running, "note": job.note}
+
+    def _graph(self, job: Job) -> Graph:
+        """The core has let go of a finished DAG's."""
+        return self.engine.state.graphs.get(job.id) or self.engine.cookbook(job).graph(job)
 
     async def edit(self, number: int, changes: Overrides, person: Person) -> dict[str, object]:
         engine = self.engine
@@ -362,6 +397,8 @@ class Desk:
                 if name in _SETTINGS:
                     setattr(job, name, value)
             job.nice, job.group = shaped.is_nice, shaped.first.demand.group
+            if job.flow:
+                state.graphs[job.id] = self._graph(job)
             control.edit(state, job, shaped.parts, time.time())
             engine.keep_spec(job, spec)
         await engine.durable()

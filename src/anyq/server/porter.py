@@ -8,9 +8,11 @@ import stat
 from pathlib import Path
 from typing import Any
 
+from anyq import rescue
 from anyq.agent import parcel
 from anyq.agent.launcher import explain
 from anyq.agent.recipe import Task
+from anyq.server import appending
 from anyq.server.channel import Channel, DepotError
 from anyq.server.shipments import Shipment, make_durable
 
@@ -64,6 +66,16 @@ class Porter:
         channel.answer()
         make_durable(written)
         return problems
+
+    def append_events(self, path: str, events: list[str], umask: int, may_have_some: bool) -> str | None:
+        """Return the problem, if it is one that trying again will not cure. So does the next method."""
+        return appending.lasting_problem(lambda: appending.append(path, events, umask, may_have_some))
+
+    def keep_rescue(self, dag: str, text: str | None, umask: int) -> str | None:
+        """Write the DAG's next rescue file, unless the newest has this text. With no text, set them all aside."""
+        return appending.lasting_problem(
+            lambda: rescue.set_aside(dag) if text is None else appending.write_rescue(dag, text, umask)
+        )
 
     def make(self, path: str) -> None:
         os.mknod(path, 0o600 | stat.S_IFREG)

@@ -7,10 +7,15 @@ from itertools import pairwise
 from anyq import images
 from anyq.errors import InputError
 from anyq.limits import MAX_AMOUNT, MAX_PARTS, MAX_SCRIPT_BYTES, MAX_TASKS
+from anyq.server import node_fields
+from anyq.server.graph_checks import check_graph
 from anyq.spec import Command, JobSpec, Part, Request
 
 _FIELDS = "job|task|step|alias|task_alias|node|pool|script|logs"
-_TEMPLATE = re.compile(rf"(?:[^{{}}\0]++|\{{\{{|\}}\}}|\{{(?:{_FIELDS})(?::0?\d{{1,2}})?\}})*+")
+_TEMPLATE, _TEMPLATE_IN_A_DAG = (
+    re.compile(rf"(?:[^{{}}\0]++|\{{\{{|\}}\}}|\{{(?:{fields})(?::0?\d{{1,2}})?\}})*+")
+    for fields in (_FIELDS, f"{_FIELDS}|{node_fields.NAMES}")
+)
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _MAY_BE_ZERO = ("memory_mib", "disk_mib", "gpus")
 
@@ -40,8 +45,13 @@ def check(spec: JobSpec) -> None:
     for name, value in spec.get("environment", {}).items():
         if not name or "=" in name or "\0" in name + value:
             raise InputError(f"the environment variable {name!r} cannot be passed to a process")
+    if "graph" in spec:
+        check_graph(spec["graph"], size)
     for part in parts:
-        _check_part(part, "container" in spec)
+        if "container" in (own := part.get("own", {})):
+            images.check(own["container"])
+        has_image = not part.get("is_script") and ("container" in spec or "container" in own)
+        _check_part(part, has_image, _TEMPLATE_IN_A_DAG if "graph" in spec else _TEMPLATE)
 
 
 def _check_indices(indices: list[tuple[int, int, int]], size: int) -> None:
@@ -51,7 +61,7 @@ def _check_indices(indices: list[tuple[int, int, int]], size: int) -> None:
         raise InputError("the indices must ascend, and be as many as the tasks")
 
 
-def _check_part(part: Part, has_image: bool) -> None:
+def _check_part(part: Part, has_image: bool, valid: re.Pattern[str]) -> None:
     _within("a part's count", part["count"], 1, MAX_TASKS)
     _within("a part's repeat", part.get("repeat", 1), 1, MAX_TASKS)
     if "variants" in part and len(part["variants"]) * part.get("repeat", 1) < part["count"]:
@@ -68,7 +78,7 @@ def _check_part(part: Part, has_image: bool) -> None:
             raise InputError("a task's folder must be an absolute path")
     for command in (part["command"], *part.get("variants", ())):
         for template in _templates(command):
-            if not _TEMPLATE.fullmatch(template):
+            if not valid.fullmatch(template):
                 cause = "has a NUL character" if "\0" in template else "is not a valid template"
                 raise InputError(f"{template[:200]!r} {cause}")
 
@@ -88,9 +98,11 @@ def _templates(command: Command) -> Iterator[str]:
     yield from (value for value in command.values() if isinstance(value, str))
     for variables in (command.get("env", {}), command.get("imitated", {})):
         yield from (value.replace("{workdir}", "{job}") for value in variables.values())
+    yield from command.get("imitated_files", {}).values()
     if staging := command.get("staging"):
         yield from (*staging.get("inputs", ()), *staging.get("outputs", ()))
-        yield from (name for pair in staging.get("remaps", {}).items() for name in pair)
+        for renamed in (staging.get("remaps", {}), staging.get("landings", {})):
+            yield from (name for pair in renamed.items() for name in pair)
 
 
 def _within(what: str, value: int, low: int, high: int) -> None:

@@ -31,7 +31,7 @@ _WITHOUT_EFFECT = """
     transfer_input transfer_output transfer_container docker_override_entrypoint
 """
 _NOT_HONOURED = {
-    "log userlog dagman_log ulog_execute_attrs": "anyq writes no event log; `anyq show` has the job's history",
+    "dagman_log ulog_execute_attrs": "anyq writes only the event log that `log` names, with no attributes",
     """on_exit_hold on_exit_hold_reason on_exit_hold_subcode on_exit_remove periodic_hold periodic_hold_reason
     periodic_hold_subcode periodic_release periodic_remove periodic_vacate retry_until leave_in_queue
     """: "anyq evaluates no policy expressions, but has time limits and max_retries",

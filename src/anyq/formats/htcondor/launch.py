@@ -27,8 +27,10 @@ _MAX_CHECKS = 2000  # Of the files that names with $(Process) or $(Step) stand f
 class Launch:
     """Each of `readers` gives some keys of a Command. They are apart so that what no item changes is read once."""
 
-    def __init__(self, macros: Macros, job: JobSpec) -> None:
+    def __init__(self, macros: Macros, job: JobSpec, is_later: bool = False) -> None:
+        """`is_later`: other nodes of a DAG come first, and may make the files that this one names."""
         self._macros = macros
+        self._is_later = is_later
         self._job = job
         self._cwd = macros.submission.cwd
         self._programs: set[str] = set()
@@ -40,6 +42,7 @@ class Launch:
             self._stdout,
             self._stderr,
             self._variables,
+            self._log,
         ]
 
     def _argv(self) -> Command:
@@ -76,7 +79,9 @@ class Launch:
             return path
         self._programs.add(path)
         if not os.path.isfile(path):
-            if self._transfers_program():
+            if self._is_later:
+                macros.note(f"there is no file {shown(path)} yet, so an earlier step must make it")
+            elif self._transfers_program():
                 raise ValueError(f"there is no file {shown(path)}")
             return path
         try:
@@ -111,6 +116,15 @@ class Launch:
     def _stderr(self) -> Command:
         path = self._macros.get(values.local_path, "error", "stderr")
         return {"stderr": template(path)} if path else {}
+
+    def _log(self) -> Command:
+        path = self._macros.get(values.local_path, "log", "userlog")
+        if not path or path == os.devnull:
+            return {}
+        if self._flag("log_xml"):
+            self._macros.note("log_xml is not honoured: the log is plain text")
+        self._job["has_log"] = True
+        return {"log": template(path)}
 
     def _variables(self) -> Command:
         macros = self._macros
@@ -176,7 +190,7 @@ class Launch:
 
     def _must_exist(self, path: str) -> str:
         macros = self._macros
-        if path in self._existing or "\0alias" in path:
+        if self._is_later or path in self._existing or "\0alias" in path or ("\0" in path and macros.is_exact):
             return path
         paths = [path]
         if "\0" in path:

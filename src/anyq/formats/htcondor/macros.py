@@ -29,7 +29,7 @@ TASK_MARK, STEP_MARK, CLUSTER_MARK = "\0task\0", "\0step\0", "\0alias\0"
 MAX_VALUE_CHARS = 2**20
 _MAX_DEPTH = 64
 _MAX_REFERENCES = 5000
-_MAX_WORK = 2 * MAX_REQUEST_BYTES  # In characters, over all tasks.
+MAX_WORK = 2 * MAX_REQUEST_BYTES  # In characters, over all tasks.
 _WORK_PER_PIECE = 32
 _NAME = re.compile(r"[A-Za-z0-9_.+/]+")
 _CALL = re.compile(
@@ -57,7 +57,7 @@ class Macros:
         self._expanded: dict[str, str] = {}
         self._active: list[str] = []
         self._parsed: dict[str, list[Piece]] = {}
-        self._budget = _MAX_WORK
+        self.budget = MAX_WORK
         self._built_in = {
             **dict.fromkeys(("cluster", "clusterid"), CLUSTER_MARK),
             **dict.fromkeys(("item", "node"), ""),
@@ -71,8 +71,7 @@ class Macros:
         }
 
     def define(self, name: str, text: str, where: str) -> None:
-        if name.startswith("+"):
-            name = "MY." + name[1:]
+        name = full_name(name)
         key = name.lower()
         if key.startswith("my.") and not key[3:].isidentifier():
             raise InputError(f"{where}: {shown(name[3:])} cannot be the name of an attribute")
@@ -153,8 +152,8 @@ class Macros:
             if size > MAX_VALUE_CHARS:
                 raise ValueError(f"it expands to more than {MAX_VALUE_CHARS:,} characters")
         self._active.pop()
-        self._budget -= size + _WORK_PER_PIECE * len(expanded)
-        if self._budget < 0:
+        self.budget -= size + _WORK_PER_PIECE * len(expanded)
+        if self.budget < 0:
             raise ValueError("the file expands to more than can be submitted")
         return "".join(expanded)
 
@@ -168,6 +167,11 @@ class Macros:
 
     def note(self, sentence: str) -> None:
         self.submission.note(self.where, sentence)
+
+    def note_if_unused(self, key: str) -> None:
+        if key not in self.used:
+            _, where, name = self.table[key]
+            self.submission.note(where, f"{name} has no effect: anyq knows no such command, and nothing uses it")
 
     def _call(self, function: str, inside: str) -> str:
         if function:
@@ -184,6 +188,10 @@ class Macros:
         if value is None and not colon:
             self.note(f"$({name}) is not defined, so it is empty")
         return value or self.expand(default)
+
+
+def full_name(name: str) -> str:
+    return "MY." + name[1:] if name.startswith("+") else name
 
 
 def _pieces(text: str) -> list[Piece]:

@@ -10,36 +10,36 @@ from anyq.formats.arrays import array_option
 from anyq.formats.htcondor.launch import Launch, analyse_scripts
 from anyq.formats.htcondor.macros import STEP_MARK, TASK_MARK, Macros, NeedsTaskNumber
 from anyq.formats.htcondor.needs import read_needs
+from anyq.formats.htcondor.parts import Section, imitated_variables, only
 from anyq.formats.htcondor.policy import Policy
 from anyq.formats.htcondor.statements import DEFINITION, Statements
-from anyq.formats.sizes import THREAD_VARIABLES
 from anyq.formats.submission import place, shown
 from anyq.limits import MAX_PARTS, MAX_SHAPES_PER_JOB, MAX_TASKS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-    from typing import Any
+    from collections.abc import Iterator, Sequence
 
     from anyq.formats.htcondor.items import Queue
     from anyq.formats.htcondor.needs import Needs
+    from anyq.formats.htcondor.statements import Definition
     from anyq.formats.submission import Submission
     from anyq.spec import Command, JobSpec, Part
 
 MAX_SEPARATE_TASKS = 200_000  # From counts that must be expanded task by task.
 
 
-def read_submit_file(name: str, text: str, args: list[str], submission: Submission) -> JobSpec:
+def read_submit_file(
+    name: str, text: str, args: list[str], submission: Submission, appended: Sequence[str] = ()
+) -> JobSpec:
+    """`args` are defined before the file is read, and `appended` just before its first queue statement."""
     macros = Macros(name, submission)
-    for n, argument in enumerate(args, 1):
-        found = re.fullmatch(DEFINITION, argument, re.ASCII)
-        if not found or found[2] != "=":
-            raise InputError(f"{name}: {shown(argument)} is not name=value, which is all that a submit file takes")
-        macros.define(found[1], found[3].strip(), f"argument {n}")
+    for definition in _definitions(name, args, "argument"):
+        macros.define(*definition)
     builder = _Builder(macros)
     where = None
     defined = {}
-    for queue in Statements(macros).queues(name, text):
+    for queue in Statements(macros, _definitions(name, appended, "appended line")).queues(name, text):
         where, defined = queue.where, dict(macros.table)
         builder.add(queue)
     if not where:
@@ -49,30 +49,19 @@ def read_submit_file(name: str, text: str, args: list[str], submission: Submissi
     for key, entry in macros.table.items():
         if defined.get(key) is not entry:
             submission.note(entry[1], f"{entry[2]} has no effect, since no queue statement follows it")
-        elif key not in macros.used and key not in builder.variables:
-            submission.note(entry[1], f"{entry[2]} has no effect: anyq knows no such command, and nothing uses it")
+        elif key not in builder.variables:
+            macros.note_if_unused(key)
     return builder.finish()
 
 
-class _Section:
-    """Some commands, which are read again only when a queue variable or number that they looked at has changed."""
-
-    def __init__(self, read: Callable[[], Any], is_exact: bool = False) -> None:
-        self.is_exact = is_exact
-        self._read = read
-        self._seen: dict[str, str] | None = None
-        self._result: Any = None
-
-    def result(self, macros: Macros) -> Any:
-        if self._seen is None or not self._seen.items() <= macros.row.items():
-            macros.start(self.is_exact)
-            try:
-                self._result = self._read()
-            except NeedsTaskNumber:
-                self.is_exact = True
-                raise
-            self._seen = macros.read
-        return self._result
+def _definitions(name: str, lines: Sequence[str], what: str) -> list[Definition]:
+    definitions = []
+    for n, line in enumerate(lines, 1):
+        found = re.fullmatch(DEFINITION, line.strip(), re.ASCII)
+        if not found or found[2] != "=":
+            raise InputError(f"{name}: {shown(line)} is not name=value, which is all that a submit file takes")
+        definitions.append((found[1], found[3], f"{what} {n}"))
+    return definitions
 
 
 class _Builder:
@@ -98,8 +87,8 @@ class _Builder:
         if self._tasks + queue.count * len(queue.items) > MAX_TASKS:
             raise InputError(f"{queue.where}: this makes more than {MAX_TASKS:,} tasks")
         self.variables.update(queue.variables)
-        needs = _Section(lambda: read_needs(self._macros))
-        commands = [_Section(reader) for reader in self._launch.readers]
+        needs = Section(lambda: read_needs(self._macros))
+        commands = [Section(reader) for reader in self._launch.readers]
         while True:
             try:
                 parts = self._parts(queue, needs, commands)
@@ -121,11 +110,11 @@ class _Builder:
         analyse_scripts(job, self._macros.submission.cwd)
         return job
 
-    def _parts(self, queue: Queue, needs: _Section, commands: list[_Section]) -> list[Part]:
+    def _parts(self, queue: Queue, needs: Section, commands: list[Section]) -> list[Part]:
         macros = self._macros
         is_separate = any(section.is_exact for section in (needs, *commands))
         repeat = 1 if is_separate else queue.count
-        policy = _Section(self._policy.read, is_exact=True)
+        policy = Section(self._policy.read, is_exact=True)
         runs: list[tuple[Needs, set[str], list[Command]]] = []
         for macros.row in self._rows(queue, is_separate):
             policy.result(macros)
@@ -186,7 +175,7 @@ class _Builder:
         part: Part = {"count": len(variants) * repeat, "command": command, "request": request.copy()}
         varying = [key for key, value in command.items() if any(other.get(key) != value for other in variants)]
         if varying or (repeat > 1 and "{step" in repr(command)):
-            part["variants"] = [_only(varying, other) for other in variants]
+            part["variants"] = [only(varying, other) for other in variants]
             if repeat > 1:
                 part["repeat"] = repeat
         if requirements:
@@ -195,20 +184,5 @@ class _Builder:
             part["rank"] = rank
         if attributes:
             part["attributes"] = attributes
-        command["imitated"] = self._imitated(part)
+        command["imitated"] = imitated_variables(part, self.job["environment"], self._macros.submission.overrides)
         return part
-
-    def _imitated(self, part: Part) -> dict[str, str]:
-        overrides = self._macros.submission.overrides
-        variables = {"BATCH_SYSTEM": "HTCondor", "_CONDOR_JOB_IWD": "{workdir}"}
-        if "staging" in part["command"] or overrides.get("inputs") or overrides.get("fetch"):
-            variables |= dict.fromkeys(("_CONDOR_SCRATCH_DIR", "TMPDIR", "TMP", "TEMP"), "{workdir}")
-        cpus = overrides.get("request", {}).get("cpus") or part["request"].get("cpus")
-        if cpus or "RequestCpus" not in part.get("attributes", ()):
-            unset = (name for name in THREAD_VARIABLES if name not in self.job["environment"])
-            variables |= dict.fromkeys(unset, str(cpus or 1))
-        return variables
-
-
-def _only(keys: list[str], command: Any) -> Any:
-    return {key: command[key] for key in keys}

@@ -11,11 +11,12 @@ from anyq.formats.submission import malformed, require_text, shown
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterator, Sequence
 
     from anyq.formats.htcondor.macros import Macros
 
     Lines = Iterator[tuple[str, str]]  # Each line's text and place.
+    Definition = tuple[str, str, str]  # A name, its value and its place.
 
 DEFINITION = r"(?s)(\+?[A-Za-z0-9_.]+)\s*(@?=)\s*(.*)"
 _VERSION = (25, 0, 0)  # Of the language, for `if version >= ...`.
@@ -27,13 +28,19 @@ _MAX_INCLUDED_CHARS = 2**24
 class Statements:
     """Defines macros as it goes, so each queue statement must be dealt with before the next is asked for."""
 
-    def __init__(self, macros: Macros) -> None:
-        self._macros = macros
+    def __init__(self, macros: Macros, appended: Sequence[Definition] = ()) -> None:
+        self._macros, self._appended = macros, appended
         self._includes = self._included_chars = 0
 
-    def queues(self, name: str, text: str, depth: int = 0) -> Iterator[Queue]:
+    def append(self) -> None:
+        """Define what overrules the file."""
+        for definition in self._appended:
+            self._macros.define(*definition)
+        self._appended = ()
+
+    def queues(self, name: str, text: str, depth: int = 0, first_line: int = 1) -> Iterator[Queue]:
         require_text(name, text)
-        lines = ((line, f"{name}:{number}") for number, line in enumerate(text.split("\n"), 1))
+        lines = ((line, f"{name}:{number}") for number, line in enumerate(text.split("\n"), first_line))
         branches: list[_Branch] = []
         definition = re.compile(DEFINITION, re.ASCII)
         for line, where in _joined(lines):
@@ -50,6 +57,7 @@ class Statements:
             elif not is_live:
                 continue
             elif keyword == "queue":
+                self.append()
                 yield read_queue(rest, where, lines, self._macros)
             elif keyword == "include" and ":" in rest:
                 yield from self._include(rest, where, depth)

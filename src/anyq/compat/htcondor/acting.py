@@ -1,0 +1,78 @@
+"""condor_rm, condor_hold and condor_release, which differ only in their words."""
+
+from __future__ import annotations
+
+import sys
+
+from anyq.client.api import Client
+from anyq.compat.htcondor.words import Words, selected_by
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Json = dict[str, Any]
+
+_IDLE, _HELD = 1, 5
+_USAGE = """Usage: {0} [cluster.proc | cluster | user | -constraint <expr>]...
+       {0} -all
+    This is anyq's {0}."""
+
+
+class Action:
+    def __init__(self, command: str, verb: str, their_verb: str, participle: str) -> None:
+        self._usage, self._verb = _USAGE.format(command), verb
+        self._their_verb, self._participle = their_verb, participle
+        self._status = {"hold": _IDLE, "release": _HELD}.get(verb)
+
+    def main(self, arguments: list[str]) -> int:
+        targets: list[tuple[Json, str]] = []
+        words = Words(arguments, self._usage, "Unrecognized option: {}")
+        for word in words:
+            if words.means("all"):
+                targets.append(({"of_all": True}, ""))
+            elif words.means("constraint"):
+                targets.append(
+                    ({"of_all": True, "constraint": (text := words.value())}, f" matching constraint ({text})")
+                )
+            elif words.means("held", 3) and self._verb == "cancel":
+                self._status = _HELD
+            elif words.means("reason"):
+                words.value()
+            elif words.is_option:
+                raise words.refusal()
+            else:
+                selection = selected_by(word)
+                targets.append(
+                    (selection, f" in cluster {word.rstrip('.')}" if "ids" in selection else f' of user "{word}"')
+                )
+        if not targets:
+            raise words.refusal("You did not specify any jobs")
+        client = Client()
+        return int(not all([self._carry_out(client, *target) for target in targets]))  # noqa: C419
+
+    def _carry_out(self, client: Client, selection: Json, which: str) -> bool:
+        found = client.call("POST", "/imitated/clusters", selection | {"status": self._status})["clusters"]
+        for cluster in found:
+            runs = cluster["processes"]
+            tasks = [None] if cluster["is_whole"] else [n for first, last in runs for n in range(first, last + 1)]
+            for task in tasks:
+                client.act(self._verb, cluster["job"], task)
+        number, process = selection.get("ids", [(0, None)])[0]
+        if process is not None and found:
+            print(f"Job {number}.{process} {self._participle}")
+        elif process is not None:
+            print(f"\nJob {number}.{process} {self._obstacle(client, selection)}", file=sys.stderr)
+        elif found:
+            print(f"All jobs{which} have been {self._participle}")
+        else:
+            print(f"\nCouldn't find/{self._their_verb} all jobs{which}", file=sys.stderr)
+        return bool(found)
+
+    def _obstacle(self, client: Client, selection: Json) -> str:
+        found = client.call("POST", "/imitated/clusters", selection)["clusters"] if self._status else []
+        if not found:
+            return "not found"
+        if self._verb != "hold":
+            return f"not held to be {'released' if self._verb == 'release' else 'removed'}"
+        return "already held" if found[0]["counts"].get("held") else "is running, and anyq holds only jobs that wait"

@@ -1,0 +1,77 @@
+"""Writes event logs and rescue files so that doing it again, after a crash, changes nothing."""
+
+import errno
+import fcntl
+import mmap
+import os
+import stat
+from collections.abc import Callable
+from pathlib import Path
+
+from anyq import rescue
+from anyq.agent.launcher import explain
+
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOLCK)
+_END = b"\n...\n"
+
+
+def lasting_problem(write: Callable[[], None]) -> str | None:
+    try:
+        write()
+    except OSError as error:
+        if error.errno in _PASSING:
+            raise
+        return explain(error)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def append(path: str, events: list[str], umask: int, may_have_some: bool) -> None:
+    """If it `may_have_some`, an earlier try may have written the first of them, and part of the next."""
+    texts = [event.encode(errors="backslashreplace") for event in events]
+    with open(_opened(path, os.O_RDWR | os.O_APPEND, umask), "ab") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Against the deputy of a server that has just died.
+        if may_have_some and os.fstat(file.fileno()).st_size:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as written:
+                texts = _missing(written, texts)
+        file.write(b"".join(texts))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _missing(written: mmap.mmap, texts: list[bytes]) -> list[bytes]:
+    at = 0
+    for n, text in enumerate(texts):
+        if (found := written.find(text, at)) < 0:
+            last_end = written.rfind(_END)
+            torn = written[last_end + len(_END) if last_end >= 0 else 0 :]
+            return [text.removeprefix(torn), *texts[n + 1 :]]
+        at = found + len(text)
+    return []
+
+
+def write_rescue(dag: str, text: str, umask: int) -> None:
+    content = text.encode(errors="backslashreplace")
+    if any(os.path.isfile(path) and Path(path).read_bytes() == content for path in rescue.existing(dag)[-1:]):
+        return
+    path = rescue.next_path(dag)
+    with open(_opened(f"{path}.new", os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW, umask), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(f"{path}.new", path)
+
+
+def _opened(path: str, flags: int, umask: int) -> int:
+    """A new file gets the job's umask, not this process's."""
+    is_new = not os.path.exists(path)
+    if is_new:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+    descriptor = os.open(path, flags | os.O_CREAT | os.O_NONBLOCK, 0o600)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise ValueError(f"{path} is not a regular file")
+    if is_new:
+        os.fchmod(descriptor, 0o666 & ~umask)
+    return descriptor

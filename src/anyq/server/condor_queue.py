@@ -1,0 +1,223 @@
+"""The queue as condor_q and condor_rm see it: a job is a cluster, and its unfinished tasks have ClassAds."""
+
+import asyncio
+import os
+import shlex
+import time
+from typing import Annotated, TypedDict
+
+import msgspec
+from litestar import post
+from litestar.handlers import HTTPRouteHandler
+
+from anyq.adtext import quote
+from anyq.agent import recipe as recipes
+from anyq.core import ranges
+from anyq.core.model import Attempt, Job, TaskState, host_name
+from anyq.core.ranges import Ranges
+from anyq.errors import InputError
+from anyq.formats.expressions import names
+from anyq.limits import MAX_EXPRESSION_CHARS
+from anyq.matching import ads
+from anyq.nodes import Ad
+from anyq.server import dag_views, rights
+from anyq.server.engine import Engine
+from anyq.server.recipes import alias
+from anyq.server.signin.person import Person
+from anyq.server.site import Site
+from anyq.server.web import AnyRequest, Reply, body, reply
+
+MAX_ADS = 100_000
+MAX_EVALUATIONS = 10_000
+_STATUS = {TaskState.QUEUED: 1, TaskState.RUNNING: 2, TaskState.HELD: 5, TaskState.SUSPENDED: 7}
+
+
+class Selection(msgspec.Struct):
+    """The tasks of any of the `ids` and `owners`, that also meet the constraint. With neither, the caller's own."""
+
+    ids: list[tuple[int, int | None]] = []  # Cluster and process.
+    owners: list[str] = []
+    of_all: bool = False
+    constraint: Annotated[str, msgspec.Meta(max_length=MAX_EXPRESSION_CHARS)] = ""
+    status: int | None = None
+    with_ads: bool = False
+
+
+class Cluster(TypedDict):
+    job: int
+    cluster: int
+    owner: str
+    batch_name: str | None
+    submitted_at: float
+    is_dag: bool  # It is one process, 0, and `done`, `size` and `counts` are of its nodes.
+    size: int
+    done: int
+    counts: dict[TaskState, int]  # Of the tasks that were selected.
+    is_whole: bool  # Those are all that it has left.
+    processes: list[tuple[int, int]]  # Runs of them: the first and the last.
+    ads: list[dict[str, str]]
+
+
+class Queue(TypedDict):
+    user: str
+    clusters: list[Cluster]
+    own_counts: dict[TaskState, int]
+    all_counts: dict[TaskState, int]  # Of the jobs that the caller oversees.
+
+
+class _Standing:
+    """A job's unfinished tasks as of one moment."""
+
+    def __init__(self, engine: Engine, job: Job) -> None:
+        self.job, self.book = msgspec.structs.replace(job), engine.cookbook(job)
+        self.demands = {key: engine.shape(key).demand for key in job.shapes()}
+        attempts = engine.state.attempts_of.get(job.id, {}).values()
+        self.running = {each.position: msgspec.structs.replace(each) for each in attempts if each.started_at}
+        sent = ranges.of(each.position for each in attempts if not each.started_at)
+        self.sets = {
+            TaskState.QUEUED: ranges.union([sent, *job.queued.values()]),
+            TaskState.RUNNING: ranges.of(at for at, each in self.running.items() if not each.suspended_at),
+            TaskState.HELD: list(job.held),
+            TaskState.SUSPENDED: ranges.of(at for at, each in self.running.items() if each.suspended_at),
+        }
+        self.counts = _counts(self.sets)
+        self.nodes = dag_views.overview(self.book, job, None)
+        if job.flow:
+            self.sets = {TaskState.HELD if job.state is TaskState.HELD else TaskState.RUNNING: [0, 1]}
+        self.left = ranges.union(self.sets.values())
+
+    def keep(self, positions: Ranges) -> None:
+        unwanted = ranges.without(self.left, positions)
+        self.sets = {state: ranges.without(each, unwanted) for state, each in self.sets.items()}
+
+    def batch_name(self) -> str | None:
+        """A job that was given no name has that of its program."""
+        if self.nodes:
+            is_plain = self.job.name == os.path.basename(self.book.spec["graph"].get("file", ""))
+            return f"{self.job.name}+{alias(self.job.serial)}" if is_plain else self.job.name
+        program = self.book.spec["parts"][0]["command"].get("argv", [""])[0]
+        return None if os.path.basename(program) == self.job.name else self.job.name
+
+    def ads(self) -> list[tuple[int, Ad]]:
+        shared = {key: ads.job_ad(demand) for key, demand in self.demands.items()}
+        found = [(at, state) for state, each in self.sets.items() for span in ranges.spans(each) for at in range(*span)]
+        return [(position, self._ad(position, state, shared)) for position, state in sorted(found)]
+
+    def _ad(self, position: int, state: TaskState, shared: dict[str, Ad]) -> Ad:
+        job, attempt = self.job, None if self.nodes else self.running.get(position)
+        key = job.grown.get(position) or job.parts[job.part_at(position)][1]
+        ad = {"Owner": quote(job.owner), "JobUniverse": "7"} if self.nodes else dict(shared[key])
+        numbers = {"ClusterId": alias(job.serial), "ProcId": self.book.index_at(position), "AnyqJobId": job.id}
+        numbers |= {"JobStatus": _STATUS[state], "QDate": int(job.submitted_at), "JobPrio": job.priority}
+        texts = self._launch(position, attempt)
+        if name := self.batch_name():
+            texts["JobBatchName"] = name
+        if state is TaskState.HELD:
+            texts["HoldReason"], numbers["HoldReasonCode"] = job.note or "somebody asked for that", int(not job.note)
+        if started_at := (job.submitted_at if self.nodes else attempt and attempt.started_at):
+            numbers |= {"JobCurrentStartDate": int(started_at), "RemoteWallClockTime": int(time.time() - started_at)}
+        return ads.overlay(
+            ad, {name: str(each) for name, each in numbers.items()}, {n: quote(t) for n, t in texts.items()}
+        )
+
+    def _launch(self, position: int, attempt: Attempt | None) -> dict[str, str]:
+        book = self.book
+        if self.nodes:
+            return {"Cmd": "condor_dagman", "Args": f"-Dag {book.spec['graph'].get('file', self.job.name)}"}
+        part, node = book.part_at(position), host_name((attempt and attempt.node) or "")
+        recipe, task = book.recipe(part), book.task(part, position, 0)
+        command, values = recipes.command_of(recipe, task), recipes.fields(recipe, task, "", node, self.job.name)
+        program, *arguments = (each.format_map(values) for each in command["argv"])
+        texts = {"Cmd": program, "Args": shlex.join(arguments), "Iwd": command["cwd"].format_map(values)}
+        for name, stream in (("In", "stdin"), ("Out", "stdout"), ("Err", "stderr")):
+            texts[name] = command.get(stream, os.devnull).format_map(values)
+        if "log" in command:
+            texts["UserLog"] = recipes.stream_path(command, "log", values)
+        return texts | ({"RemoteHost": node} if node else {})
+
+    def record(self, with_ads: bool) -> Cluster:
+        job, book, chosen = self.job, self.book, ranges.union(self.sets.values())
+        runs = [(book.index_at(start), book.index_at(stop - 1)) for start, stop in ranges.spans(chosen)]
+        return {
+            "job": job.id,
+            "cluster": alias(job.serial),
+            "owner": job.owner,
+            "batch_name": self.batch_name(),
+            "submitted_at": job.submitted_at,
+            "is_dag": bool(self.nodes),
+            "size": self.nodes["nodes"] if self.nodes else job.size,
+            "done": self.nodes["counts"].get("done", 0) if self.nodes else job.size - ranges.size(self.left),
+            "counts": self.counts if self.nodes else _counts(self.sets),
+            "is_whole": chosen == self.left,
+            "processes": runs,
+            "ads": [ad for _, ad in self.ads()] if with_ads else [],
+        }
+
+
+def _counts(sets: dict[TaskState, Ranges]) -> dict[TaskState, int]:
+    return {state: ranges.size(each) for state, each in sets.items()}
+
+
+def _totals(jobs: list[Job]) -> dict[TaskState, int]:
+    totals = dict.fromkeys(_STATUS, 0)
+    for job in jobs:
+        for state, count in job.counts().items():
+            if state in totals:
+                totals[state] += count
+        totals[TaskState.QUEUED] -= ranges.size(job.flow.blocked) if job.flow else 0
+    return totals
+
+
+async def queue(engine: Engine, site: Site, selection: Selection, person: Person) -> Queue:
+    config, live = site.config, engine.state.jobs.values()
+    jobs = [job for job in live if job.id > 0 and not job.is_finished and rights.oversees(config, person, job)]
+    processes: dict[int, set[int | None]] = {}
+    for cluster, process in selection.ids:
+        processes.setdefault(cluster, set()).add(process)
+    is_narrowed, standings = bool(selection.ids or selection.owners), []
+    for job in sorted(jobs, key=lambda each: each.id):
+        wanted = processes.get(alias(job.serial), set())
+        is_own = not is_narrowed and (selection.of_all or rights.owns(config, person, job))
+        if is_own or job.owner in selection.owners or None in wanted:
+            standings.append(_Standing(engine, job))
+        elif wanted:
+            standings.append(standing := _Standing(engine, job))
+            standing.keep(ranges.of(standing.book.positions_of(each for each in wanted if each is not None)))
+    totals = _totals([job for job in jobs if rights.owns(config, person, job)]), _totals(jobs)
+    for standing in standings if selection.status else ():
+        standing.sets = {state: each for state, each in standing.sets.items() if _STATUS[state] == selection.status}
+    size = sum(ranges.size(each) for standing in standings for each in standing.sets.values())
+    if size > MAX_ADS and (selection.with_ads or selection.constraint):
+        raise InputError(f"that is more than {MAX_ADS:,} jobs to list one by one; name a cluster, or a state")
+    if selection.constraint:
+        await _constrain(site, standings, selection.constraint)
+    standings = [each for each in standings if any(each.sets.values())]
+    clusters = await asyncio.to_thread(lambda: [each.record(selection.with_ads) for each in standings])
+    return {"user": person.user, "clusters": clusters, "own_counts": totals[0], "all_counts": totals[1]}
+
+
+async def _constrain(site: Site, standings: list[_Standing], constraint: str) -> None:
+    """Evaluate it once for each combination of the values that it may read."""
+    await site.matcher.inspect({"the constraint": constraint})
+    verdicts: dict[tuple[tuple[str, str], ...], bool] = {}
+    for standing in standings:
+        read = names(" ".join([constraint, *(t for d in standing.demands.values() for t in d.attributes.values())]))
+        kept = []
+        for position, ad in await asyncio.to_thread(standing.ads):
+            key = tuple(pair for pair in ad.items() if pair[0].lower() in read)
+            if key not in verdicts:
+                if len(verdicts) == MAX_EVALUATIONS:
+                    raise InputError(f"the constraint reads more than {MAX_EVALUATIONS:,} different values")
+                value = (await site.matcher.evaluate(dict(key), [constraint]))[0].plain
+                verdicts[key] = bool(value) and not isinstance(value, str)
+            kept += [position] * verdicts[key]
+        standing.keep(ranges.of(kept))
+
+
+def routes(engine: Engine, site: Site) -> list[HTTPRouteHandler]:
+    @post("/imitated/clusters", status_code=200, opt={"scope": "read", "takes": Selection, "gives": Queue})
+    async def imitated_clusters(request: AnyRequest) -> Reply:
+        """List unfinished jobs as HTCondor's clusters."""
+        return reply(await queue(engine, site, await body(request, Selection), request.user))
+
+    return [imitated_clusters]
