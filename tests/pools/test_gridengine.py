@@ -20,7 +20,7 @@ from anyq.agent import supervisor
 supervisor.prepare()
 task = "echo $$ >pids; (setsid sh -c 'echo $$ >>pids; echo up >started; exec sleep 300' &); sleep 300"
 pid = os.posix_spawn("/bin/sh", ["sh", "-c", task], os.environ, setpgroup=0, setsigmask=())
-end = supervisor.watch(supervisor.Child(pid), 1, time.time(), {})
+end = supervisor.watch(supervisor.Child(pid), 1, time.time(), {}, supervisor.Preemption(), supervisor._UNLIMITED)
 with open("result", "w") as file:
     json.dump(end, file)
 """

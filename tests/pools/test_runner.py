@@ -73,7 +73,7 @@ def test_variables_that_would_change_a_client_or_a_job_are_scrubbed(run):
 def test_root_acts_for_another_account_without_its_own_secrets(run, monkeypatch):
     monkeypatch.setenv("SECRET", "x")
     runner = LocalRunner(account=USER)
-    assert run(runner.run(["sh", "-c", "id -un; id -Gn"])).stdout.split() == [USER, USER]
+    assert run(runner.run(["id"])).stdout == run(LocalRunner().run(["id", USER])).stdout
     assert (runner.user, variables(run, runner)["HOME"]) == (USER, pwd.getpwnam(USER).pw_dir)
     assert "SECRET" not in variables(run, runner)
 
