@@ -26,31 +26,25 @@ SAMPLE_EVERY_S, SAVE_EVERY_S = 5, 600
 MAX_SERIES = 200  # Of node classes, and of groups: the largest.
 
 
-class Step(msgspec.Struct, array_like=True):
-    count: int = 0
-    sums: Sample = {}
-
-
 class Samples:
     """They are in a file of their own, since losing them costs only a chart."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._saved_at = path, time.monotonic()
-        self._steps: dict[Period, dict[int, Step]] = {period: {} for period in STEPS}
+        self._steps: dict[Period, dict[int, Sample]] = {period: {} for period in STEPS}  # A count, and then sums.
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            self._steps |= msgspec.msgpack.decode(path.read_bytes(), type=dict[Period, dict[int, Step]])
+            self._steps |= msgspec.msgpack.decode(path.read_bytes(), type=dict[Period, dict[int, Sample]])
 
     def add(self, sample: Sample, now: float) -> None:
         for period, (step_s, count) in STEPS.items():
             steps, number = self._steps[period], int(now // step_s)
             if number not in steps:
                 steps = self._steps[period] = {n: each for n, each in steps.items() if number - count < n < number}
-                steps[number] = Step()
-            steps[number].count += 1
+                steps[number] = {}
             for topic, series in sample.items():
-                sums = steps[number].sums.setdefault(topic, {})
+                sums = steps[number].setdefault(topic, {})
                 for name, figures in series.items():
-                    sums[name] = list(map(sum, zip_longest(sums.get(name, ()), figures, fillvalue=0)))
+                    sums[name] = list(map(sum, zip_longest(sums.get(name, ()), [1, *figures], fillvalue=0)))
 
     def over(self, period: Period, topic: str, now: float) -> Json:
         """Means, step by step; None where nothing was sampled."""
@@ -58,9 +52,9 @@ class Samples:
         first = int(now // step_s) - count + 1
         series: dict[str, list[list[float] | None]] = {}
         for number, step in self._steps[period].items():
-            for name, sums in step.sums.get(topic, {}).items() if 0 <= number - first < count else ():
+            for name, (taken, *sums) in step.get(topic, {}).items() if 0 <= number - first < count else ():
                 points = series.get(name) or series.setdefault(name, [None] * count)
-                points[number - first] = [round(each / step.count, 2) for each in sums]
+                points[number - first] = [round(each / taken, 2) for each in sums]
         return {"begins_at": first * step_s, "step_s": step_s, "measures": MEASURES, "series": series}
 
     def save(self) -> None:

@@ -67,8 +67,7 @@ def _pilot(state: State, attempt: Attempt, agents: list[Agent]) -> Json:
 
 def clearings(state: State, start: int) -> Json:
     """The nodes on which room is being gathered for a job, by waiting or by preemption."""
-    lasting = (Purpose.DRAIN, Purpose.PLEDGE)
-    rows = sorted(row for row, held in state.reserved.items() if held and held[0].purpose in lasting)
+    rows = sorted(state.reserved)
 
     def view(row: int) -> Json:
         node, held = state.nodes[row], state.reserved[row][0]

@@ -28,7 +28,11 @@ export function actions(visit, job, counts = job.counts, task = null) {
     visit.refresh();
   };
   const button = (label, key) =>
-    h("button", { "data-key": key, "aria-label": `${label} ${target}`, onclick: () => act(label.toLowerCase()) }, label);
+    h(
+      "button",
+      { "data-key": key, "aria-label": `${label} ${target}`, onclick: () => act(label.toLowerCase()) },
+      label,
+    );
   if (!tally(unfinished)) return null;
   return h(
     "span",

@@ -44,7 +44,8 @@ function route() {
   visit?.end();
   visit = new Visit(`/${name}${part && "/"}${part}`, query, server, signedOut);
   show(view(visit, part));
-  for (const each of document.querySelectorAll("header nav a")) each.ariaCurrent = each.hash === `#/${name}` ? "page" : null;
+  for (const each of document.querySelectorAll("header nav a"))
+    each.ariaCurrent = each.hash === `#/${name}` ? "page" : null;
 }
 
 async function enter() {

@@ -7,6 +7,7 @@ import { moment, roughly, sum } from "./words.js";
 
 const PERIODS = { "1h": "1 hour", "24h": "24 hours", "7d": "7 days", "30d": "30 days" };
 const HEIGHT = 100;
+const MIN_STEPS = 20;
 
 // What a chart stacks and the line that it draws, as functions of one step's measures.
 export const USE = {
@@ -37,18 +38,22 @@ export function periodChoice(visit) {
   });
 }
 
-// A function from a name to its series.
+// A function from a name to its series. The time before the first sample is left out.
 export async function load(topic) {
-  const chosen = period();
-  const { series, measures, begins_at, step_s } = await get("page/load", { period: chosen, topic });
+  const { series, measures, begins_at, step_s } = await get("page/load", { period: period(), topic });
   const point = (figures) => figures && Object.fromEntries(measures.map((name, index) => [name, figures[index] ?? 0]));
   const found = new Map(Object.entries(series));
-  return (name) => ({ points: (found.get(name) ?? []).map(point), begins_at, step_s, span: PERIODS[chosen] });
+  const starts = [...found.values()].map((each) => Math.min(each.findIndex(Boolean), each.length - MIN_STEPS));
+  const skipped = found.size ? Math.min(...starts) : 0;
+  const times = { begins_at: begins_at + skipped * step_s, step_s };
+  return (name) => ({ points: (found.get(name) ?? []).slice(skipped).map(point), ...times });
 }
 
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(Math.max(1, value)));
-  return [1, 2, 3, 4, 5, 6, 8, 10].map((each) => each * unit).find((each) => each >= value);
+  return [1, 1.2, 1.5, 2, 3, 4, 5, 6, 8, 10]
+    .map((each) => each * unit)
+    .find((each) => each >= value && Number.isInteger(each));
 }
 
 function plot({ points }, { areas, line }) {
@@ -57,8 +62,11 @@ function plot({ points }, { areas, line }) {
   const top = roundUp(Math.max(0, ...heights));
   const y = (value) => (HEIGHT * (1 - value / top)).toFixed(1);
   const outline = (count) => points.map((point) => `V${y(point ? stacked(point, count) : 0)}h1`).join("");
-  const paths = areas.map((area, index) => h("path", { class: area.tone, d: `M0 ${HEIGHT}${outline(index + 1)}V${HEIGHT}z` }));
-  const stroke = (point, x) => (point && line?.of(point) ? `${points[x - 1] ? "L" : "M"}${x} ${y(line.of(point))}h1` : "");
+  const paths = areas.map((area, index) =>
+    h("path", { class: area.tone, d: `M0 ${HEIGHT}${outline(index + 1)}V${HEIGHT}z` }),
+  );
+  const stroke = (point, x) =>
+    point && line?.of(point) ? `${points[x - 1] ? "L" : "M"}${x} ${y(line.of(point))}h1` : "";
   const limit = h("path", { class: "limit", d: points.map(stroke).join("").replace(/^L/, "M") });
   const box = { viewBox: `0 0 ${points.length || 1} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" };
   return { top, svg: h("svg", box, paths.reverse(), limit) };
@@ -67,7 +75,7 @@ function plot({ points }, { areas, line }) {
 export const sparkline = (series, kind) => h("span", { class: "sparkline" }, plot(series, kind).svg);
 
 export function chart(series, kind) {
-  const { points, begins_at, step_s, span } = series;
+  const { points, begins_at, step_s } = series;
   const { top, svg } = plot(series, kind);
   const known = points.filter(Boolean);
   const mean = (part) => sum(known, part.of) / (known.length || 1);
@@ -80,14 +88,15 @@ export function chart(series, kind) {
     readout(event).textContent = `${moment(begins_at + x * step_s)}: ${figures.join(", ")}`;
   };
   svg.onpointerleave = (event) => readout(event).replaceChildren();
-  const key = (part) => h("span", null, h("i", { class: part.tone ?? "limit" }), `${part.label} ${roughly(mean(part))}`);
+  const key = (part) =>
+    h("span", null, h("i", { class: part.tone ?? "limit" }), `${part.label} ${roughly(mean(part))}`);
   return h(
     "figure",
     { class: "chart" },
     h("div", { class: "scale", "aria-hidden": "true" }, h("span", null, roughly(top)), h("span", null, "0")),
     svg,
     h("div", { class: "readout", "data-key": "readout", "data-own": true }),
-    h("div", { class: "times" }, h("span", null, `${span} ago`), h("span", null, "now")),
+    h("div", { class: "times" }, h("span", null, moment(begins_at)), h("span", null, "now")),
     h("figcaption", null, h("span", null, "Mean cores:"), parts.map(key)),
   );
 }

@@ -3,7 +3,21 @@
 import { get } from "./api.js";
 import { IDLED, chart, load, periodChoice } from "./chart.js";
 import { h } from "./dom.js";
-import { badge, faint, heading, link, meter, named, pager, poolLink, prose, section, table, tiles, when } from "./parts.js";
+import {
+  badge,
+  faint,
+  heading,
+  link,
+  meter,
+  named,
+  pager,
+  poolLink,
+  prose,
+  section,
+  table,
+  tiles,
+  when,
+} from "./parts.js";
 import { now, number, percent, relative, roughly, sum } from "./words.js";
 
 export function draining(visit) {
@@ -17,7 +31,11 @@ export function draining(visit) {
         ["Evictions", number(total("preemptions"))],
         ["Core-hours lost to evictions", roughly(total("preempted_core_hours"))],
       ]),
-      h("div", { class: "cards" }, costly.map((pool) => card(pool, seriesOf(pool.name)))),
+      h(
+        "div",
+        { class: "cards" },
+        costly.map((pool) => card(pool, seriesOf(pool.name))),
+      ),
     ];
   };
   const listing = (name, draw) =>
@@ -27,7 +45,11 @@ export function draining(visit) {
     });
   return [
     heading("Draining", periodChoice(visit)),
-    h("p", { class: "lead" }, "A core counts as kept idle while it is held for a wide job or a drain, and waiting work could use it."),
+    h(
+      "p",
+      { class: "lead" },
+      "A core counts as kept idle while it is held for a wide job or a drain, and waiting work could use it.",
+    ),
     visit.live(drawCost),
     section("Nodes being emptied for a job", listing("clearings", clearings)),
     section("Drains and maintenance windows", listing("drains", drains)),
@@ -40,8 +62,17 @@ function card(pool, series) {
   return h(
     "article",
     { class: "card", "data-key": pool.name },
-    h("div", { class: "title" }, h("h2", null, poolLink(pool.name)), share && faint(`${share} of its capacity in this period`)),
-    h("p", null, `In all, ${roughly(pool.drained_core_hours)} core-hours idle and ${roughly(pool.preempted_core_hours)} evicted`),
+    h(
+      "div",
+      { class: "title" },
+      h("h2", null, poolLink(pool.name)),
+      share && faint(`${share} of its capacity in this period`),
+    ),
+    h(
+      "p",
+      null,
+      `In all, ${roughly(pool.drained_core_hours)} core-hours idle and ${roughly(pool.preempted_core_hours)} evicted`,
+    ),
     chart(series, IDLED),
   );
 }
@@ -56,7 +87,13 @@ function clearings(found) {
     ["Tasks left", (row) => number(row.running), "figure minor"],
     ["Expected", (row) => (row.ready_at > now() ? relative(row.ready_at) : null), "figure"],
   ];
-  return table("Nodes being emptied", found, (row) => `${row.pool} ${row.node}`, columns, "No job is waiting for a node to empty.");
+  return table(
+    "Nodes being emptied",
+    found,
+    (row) => `${row.pool} ${row.node}`,
+    columns,
+    "No job is waiting for a node to empty.",
+  );
 }
 
 function drains(found) {
@@ -66,7 +103,7 @@ function drains(found) {
     ["State", (row) => badge(row.state)],
     ["Tasks left", (row) => number(row.running), "figure minor"],
     ["From", (row) => when(row.begins_at)],
-    ["Until", (row) => when(row.ends_at) ?? faint("undone"), "minor"],
+    ["Until", (row) => when(row.ends_at) ?? faint("no end"), "minor"],
     ["Reason", (row) => row.reason && named(row.reason), "prose"],
   ];
   const otherwise = prose("No node is drained. `anyq drain NODE` empties one, now or for a window.");

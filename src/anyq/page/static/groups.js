@@ -11,12 +11,17 @@ const MAX_CHARTS = 24;
 export function groups(visit) {
   const draw = async () => {
     const [{ shares, shortfalls }, seriesOf] = await Promise.all([get("page/groups"), load("groups")]);
-    const tree = shares.filter((row) => row.group !== null);
+    const tree = shares.filter((row) => row.kind === "group" || (row.kind === "member" && visit.server.shared));
     const limited = shares.filter((row) => row.group === null);
     const charted = tree.filter((row) => row.kind === "group" && row.group);
     charted.sort((a, b) => b.allocation_cpus - a.allocation_cpus);
     const card = (row) =>
-      h("article", { class: "card", "data-key": row.group }, h("h3", null, row.group), chart(seriesOf(row.group), SHARE));
+      h(
+        "article",
+        { class: "card", "data-key": row.group },
+        h("h3", null, row.group),
+        chart(seriesOf(row.group), SHARE),
+      );
     return [
       shortfalls.map((each) => warning(prose(sentence(each)))),
       sharesTable("Groups", tree, "Nobody has run anything lately."),
@@ -39,7 +44,10 @@ function who(row) {
 function holding(row) {
   if (!row.allocation_cpus) return number(row.cpus);
   const inside = Math.min(row.cpus, row.allocation_cpus);
-  const pieces = [["busy", inside], ["warning", row.cpus - inside]];
+  const pieces = [
+    ["busy", inside],
+    ["warning", row.cpus - inside],
+  ];
   const drawn = bar(pieces, Math.max(row.cpus, row.allocation_cpus), row.cpus > inside && inside);
   return h("span", { class: "meter" }, drawn, `${number(row.cpus)} of ${number(row.allocation_cpus)}`);
 }
@@ -60,11 +68,13 @@ function limits(row) {
 function sharesTable(label, rows, otherwise) {
   const count = (name) => (row) => (row[name] ? number(row[name]) : null);
   const against = (name, show) => (row) =>
-    row[`allocation_${name}`] ? `${show(row[name]) ?? 0} of ${show(row[`allocation_${name}`])}` : show(row[name] || null);
+    row[`allocation_${name}`]
+      ? `${show(row[name]) ?? 0} of ${show(row[`allocation_${name}`])}`
+      : show(row[name] || null);
   const columns = [
     ["Who", who],
     [label === "Groups" ? "Cores, of the allocation" : "Cores", holding],
-    ["Borrowed", count("borrowed_cpus"), "figure"],
+    ["Borrowed", count("borrowed_cpus"), "figure minor"],
     ["Outside anyq", count("direct_cpus"), "figure minor"],
     ["In VMs", count("vm_cpus"), "figure minor"],
     ["Memory", against("memory_mib", size), "figure minor"],
@@ -72,9 +82,15 @@ function sharesTable(label, rows, otherwise) {
     ["Recent cores", (row) => number(row.recent_cpus, 1), "figure minor"],
     ["Running", count("tasks"), "figure minor"],
     ["Suspended", count("suspended_tasks"), "figure minor"],
-    ["Waiting", count("waiting_tasks"), "figure"],
+    ["Waiting", count("waiting_tasks"), "figure minor"],
     ["Back within", (row) => row.reclaim_s && duration(row.reclaim_s), "figure minor"],
-    ["Limits", limits, "prose"],
+    ["Limits", limits, label === "Groups" ? "prose minor" : "prose"],
   ];
-  return table(label, rows, (row) => JSON.stringify([row.kind, row.group, row.user, row.queue, row.route]), columns, otherwise);
+  return table(
+    label,
+    rows,
+    (row) => JSON.stringify([row.kind, row.group, row.user, row.queue, row.route]),
+    columns,
+    otherwise,
+  );
 }

@@ -78,8 +78,17 @@ function reasons({ state, counts, reasons: lines, pools }) {
   if (!lines.length && !pools.length) return null;
   const title = counts.queued || counts.held ? "Why it waits" : state === "running" ? "Where it is" : "What happened";
   const prospect = (pool) =>
-    h("li", null, poolLink(pool.name), pool.fits ? " fits" : " does not fit", pool.reason && [": ", prose(pool.reason)]);
-  const content = [lines.map((line) => h("p", null, prose(line))), pools.length > 0 && h("ul", null, pools.map(prospect))];
+    h(
+      "li",
+      null,
+      poolLink(pool.name),
+      pool.fits ? " fits" : " does not fit",
+      pool.reason && [": ", prose(pool.reason)],
+    );
+  const content = [
+    lines.map((line) => h("p", null, prose(line))),
+    pools.length > 0 && h("ul", null, pools.map(prospect)),
+  ];
   return section(title, h("div", { class: "card reasons" }, content));
 }
 
@@ -100,9 +109,14 @@ function attemptColumns(attemptOf) {
 
 function tasks(visit, id) {
   return visit.live(async () => {
-    const page = await get(`jobs/${id}/tasks`, { states: statesOf(visit), limit: PAGE_ROWS, cursor: visit.cursor("tasks") });
+    const page = await get(`jobs/${id}/tasks`, {
+      states: statesOf(visit),
+      limit: PAGE_ROWS,
+      cursor: visit.cursor("tasks"),
+    });
     const columns = [
       ["Task", (row) => link(`/jobs/${id}.${row.task}`, `${id}.${row.task}`)],
+      ["Name", (row) => row.dag_node && named(row.dag_node), "name"],
       ["State", (row) => badge(row.state)],
       ...attemptColumns((row) => row.attempt),
     ];
@@ -114,7 +128,10 @@ function attempts(visit, id, task) {
   return visit.live(async () => {
     const page = await get(`jobs/${id}/attempts`, { task, limit: PAGE_ROWS, cursor: visit.cursor("attempts") });
     const state = (row) => badge(row.state === "exited" ? (row.exit_code ? "failed" : "done") : row.state);
-    const listing = table("Attempts", page.items, (row) => row.attempt, [["State", state], ...attemptColumns((row) => row)]);
+    const listing = table("Attempts", page.items, (row) => row.attempt, [
+      ["State", state],
+      ...attemptColumns((row) => row),
+    ]);
     return page.items.length > 0 && section("Attempts", listing, pager(visit, "attempts", page));
   });
 }

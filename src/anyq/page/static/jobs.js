@@ -22,7 +22,8 @@ const BAR_ORDER = ["done", "failed", "cancelled", "running", "suspended", "held"
 
 export const statesOf = (visit) => (visit.query.state === "unfinished" ? UNFINISHED : visit.query.state);
 
-export const stateChoice = (visit) => choice("State", STATES, visit.query.state ?? "", (state) => visit.filter({ state }));
+export const stateChoice = (visit) =>
+  choice("State", STATES, visit.query.state ?? "", (state) => visit.filter({ state }));
 
 export function progress(job) {
   const pieces = BAR_ORDER.map((state) => [tone(state), job.counts[state] ?? 0]);
@@ -49,8 +50,13 @@ export function jobs(visit) {
     return [table("Jobs", page.items, (job) => job.id, columns, otherwise), pager(visit, "jobs", page)];
   };
   const owners = { "": "Mine", all: "All that I oversee" };
-  const whose = visit.server.shared && choice("Whose", owners, visit.query.whose ?? "", (each) => visit.filter({ whose: each }));
-  return [heading("Jobs", whose), h("div", { class: "filters" }, searchBox(visit), stateChoice(visit)), visit.live(draw)];
+  const whose =
+    visit.server.shared && choice("Whose", owners, visit.query.whose ?? "", (each) => visit.filter({ whose: each }));
+  return [
+    heading("Jobs", whose),
+    h("div", { class: "filters" }, searchBox(visit), stateChoice(visit)),
+    visit.live(draw),
+  ];
 }
 
 function searchBox(visit) {

@@ -15,7 +15,9 @@ export function showKeys() {
 }
 
 function step(direction) {
-  const rows = [...document.querySelectorAll("main :is(tbody tr, article)")].filter((row) => row.querySelector("a, summary"));
+  const rows = [...document.querySelectorAll("main :is(tbody tr, article)")].filter((row) =>
+    row.querySelector("a, summary"),
+  );
   const index = rows.findIndex((row) => row.contains(document.activeElement));
   rows[index < 0 ? 0 : index + direction]?.querySelector("a, summary").focus();
 }
@@ -35,7 +37,9 @@ export function onKey(event) {
     return document.querySelector("main").focus();
   }
   const view = /^[1-9]$/.test(event.key) && document.querySelectorAll("header nav a")[event.key - 1];
-  const action = view ? () => view.click() : { "/": search, "?": showKeys, j: () => step(1), k: () => step(-1) }[event.key];
+  const action = view
+    ? () => view.click()
+    : { "/": search, "?": showKeys, j: () => step(1), k: () => step(-1) }[event.key];
   if (action) {
     event.preventDefault();
     action();

@@ -14,7 +14,13 @@ export function leases(visit) {
     const start = visit.cursor("leases") ?? 0;
     const next = start + PAGE_ROWS < found.length && start + PAGE_ROWS;
     const otherwise = prose("No leases. `anyq lease create` holds cores in a batch pool, or a VM in a cloud.");
-    const listing = table("Leases", found.slice(start, start + PAGE_ROWS), (lease) => lease.id, columns(visit), otherwise);
+    const listing = table(
+      "Leases",
+      found.slice(start, start + PAGE_ROWS),
+      (lease) => lease.id,
+      columns(visit),
+      otherwise,
+    );
     return [listing, pager(visit, "leases", { next })];
   };
   const which = choice("Which", { "": "Current", yes: "All" }, visit.query.all ?? "", (all) => visit.filter({ all }));

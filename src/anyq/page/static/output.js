@@ -3,8 +3,9 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { choice, empty, faint, link, prose } from "./parts.js";
-import { size } from "./words.js";
+import { bytes } from "./words.js";
 
+const STREAMS = { stdout: "Standard output", stderr: "Errors" };
 const EVERY_MS = 1000;
 const SHOWN_BYTES = 2 ** 17;
 const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))/g;
@@ -28,9 +29,8 @@ class Tail {
     this.pane.replaceChildren(this.lines, this.lastLine);
   }
 
-  async catchUp(id, query) {
+  async catchUp(id, query, end) {
     const source = JSON.stringify(query);
-    const end = await get(`jobs/${id}/output/size`, query);
     if (source !== this.source || end < this.offset || end - this.skipped > 4 * SHOWN_BYTES) {
       this.begin(source, Math.max(0, end - SHOWN_BYTES));
     }
@@ -60,6 +60,11 @@ async function telling(id) {
   return null;
 }
 
+function streamsOf(attempt) {
+  const kept = Object.keys(STREAMS).filter((each) => attempt?.[each] && attempt[each] !== "/dev/null");
+  return attempt?.stdout === attempt?.stderr ? kept.slice(0, 1) : kept;
+}
+
 export function output(visit, id, chosen, isMany) {
   const pane = h("pre", { class: "output", tabindex: 0, role: "region", "aria-label": "Output", hidden: true });
   const tail = new Tail(pane);
@@ -67,21 +72,25 @@ export function output(visit, id, chosen, isMany) {
   const draw = async () => {
     if (isMany) task ??= await telling(id);
     const { attempt, is_own } = await get(`jobs/${id}/status`, { task });
-    const streams = ["stdout", "stderr"].filter((each) => attempt?.[each] && attempt[each] !== "/dev/null");
+    const streams = streamsOf(attempt);
     pane.hidden = !is_own || !streams.length;
     if (!is_own) return empty("Only its owner may read its output.");
     if (!streams.length) return empty(attempt?.started_at ? "Its output is discarded." : "Nothing has started yet.");
-    const stream = streams.includes(visit.query.stream) ? visit.query.stream : streams[0];
-    await tail.catchUp(id, { task: attempt.task, attempt: attempt.attempt, stream });
+    const query = (stream) => ({ task: attempt.task, attempt: attempt.attempt, stream });
+    const measured = async (stream) => [stream, await get(`jobs/${id}/output/size`, query(stream))];
+    const sizes = Object.fromEntries(await Promise.all(streams.map(measured)));
+    const wanted = streams.find((each) => each === visit.query.stream);
+    const stream = wanted ?? streams.find((each) => sizes[each]) ?? streams[0];
+    await tail.catchUp(id, query(stream), sizes[stream]);
     const label = isMany || chosen !== null ? `${id}.${task}` : id;
-    const hasTwo = streams.length > 1 && attempt.stdout !== attempt.stderr;
+    const options = Object.fromEntries(streams.map((each) => [each, `${STREAMS[each]}, ${bytes(sizes[each])}`]));
     return h(
       "div",
       { class: "filters" },
-      hasTwo && choice("Stream", { stdout: "Output", stderr: "Errors" }, stream, (each) => visit.set({ stream: each })),
+      streams.length > 1 && choice("Stream", options, stream, (each) => visit.set({ stream: each })),
       isMany && faint("Of task ", link(`/jobs/${label}`, label), "; choose another below."),
-      tail.skipped > 0 && faint(prose(`Only the end of ${size(tail.offset / 2 ** 20)}; \`anyq logs ${label}\` prints all.`)),
-      !tail.offset && faint("It has written nothing."),
+      tail.skipped > 0 && faint(prose(`Only the end is shown; \`anyq logs ${label}\` prints all.`)),
+      streams.length === 1 && !tail.offset && faint("It has written nothing."),
     );
   };
   return h("section", null, h("h2", null, "Output"), visit.live(draw, EVERY_MS), pane);

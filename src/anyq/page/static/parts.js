@@ -49,7 +49,11 @@ export function tiles(figures) {
 
 export function facts(values) {
   const known = Object.entries(values).filter(([, value]) => value);
-  return h("dl", { class: "facts" }, known.map(([name, value]) => [h("dt", null, name), h("dd", null, value)]));
+  return h(
+    "dl",
+    { class: "facts" },
+    known.map(([name, value]) => [h("dt", null, name), h("dd", null, value)]),
+  );
 }
 
 // `pieces` are pairs of a tone and an amount.
@@ -79,8 +83,17 @@ export function table(label, rows, key, columns, otherwise) {
     .filter(({ cells }) => cells.some((each) => isPresent(each) && each !== ""));
   const heads = filled.map(({ head, kind }) => h("th", { scope: "col", class: kind }, head));
   const line = (row, index) =>
-    h("tr", { "data-key": key(row) }, filled.map(({ head, kind, cells }) => h("td", { class: kind, "data-key": head }, cells[index])));
-  const content = h("table", { "aria-label": label }, h("thead", null, h("tr", null, heads)), h("tbody", null, rows.map(line)));
+    h(
+      "tr",
+      { "data-key": key(row) },
+      filled.map(({ head, kind, cells }) => h("td", { class: kind, "data-key": head }, cells[index])),
+    );
+  const content = h(
+    "table",
+    { "aria-label": label },
+    h("thead", null, h("tr", null, heads)),
+    h("tbody", null, rows.map(line)),
+  );
   return h("div", { class: "sheet", "data-key": label }, content);
 }
 
@@ -115,7 +128,8 @@ export function choice(label, options, chosen, onChoice) {
 
 // Resolves to the label of the button that was pressed. The first has the focus, and Escape gives "".
 export function ask(title, content, ...labels) {
-  const button = (label, index) => h("button", { class: index > 0 && "danger", onclick: () => dialog.close(label) }, label);
+  const button = (label, index) =>
+    h("button", { class: index > 0 && "danger", onclick: () => dialog.close(label) }, label);
   const buttons = h("div", { class: "buttons" }, labels.map(button));
   const dialog = h("dialog", { "aria-label": title }, h("h2", null, title), content, buttons);
   document.body.append(dialog);

@@ -6,7 +6,10 @@ import { duration, listed, now, number, percent, roughly, tally } from "./words.
 
 export function pilots(visit) {
   const draw = async () => {
-    const [pools, page] = await Promise.all([get("page/pools"), get("page/pilots", { cursor: visit.cursor("pilots") })]);
+    const [pools, page] = await Promise.all([
+      get("page/pools"),
+      get("page/pilots", { cursor: visit.cursor("pilots") }),
+    ]);
     const batch = pools.filter((pool) => pool.pilots);
     if (!batch.length) return empty("Pilots are batch jobs or VMs that run many tasks. No pool here uses them.");
     return [byPool(batch), section("Now", each(page.items, visit.server), pager(visit, "pilots", page))];

@@ -3,13 +3,34 @@
 import { Refusal, get } from "./api.js";
 import { USE, chart, load, periodChoice, sparkline } from "./chart.js";
 import { h } from "./dom.js";
-import { badge, facts, faint, heading, link, meter, pager, poolLink, prose, section, table, tiles, warning } from "./parts.js";
+import {
+  badge,
+  facts,
+  faint,
+  heading,
+  link,
+  meter,
+  pager,
+  poolLink,
+  prose,
+  section,
+  table,
+  tiles,
+  warning,
+} from "./parts.js";
 import { counted, duration, listed, number, roughly, sentence, size, sum, tally } from "./words.js";
 
 export function pools(visit) {
   const draw = async () => {
     const [found, seriesOf] = await Promise.all([get("page/pools"), load("pools")]);
-    return [totals(found), h("div", { class: "cards" }, found.map((each) => card(each, seriesOf(each.name))))];
+    return [
+      totals(found),
+      h(
+        "div",
+        { class: "cards" },
+        found.map((each) => card(each, seriesOf(each.name))),
+      ),
+    ];
   };
   return [heading("Pools", periodChoice(visit)), visit.live(draw)];
 }
@@ -21,7 +42,7 @@ function totals(found) {
     total("gpus") && ["Free GPUs", number(total("free_gpus")), `of ${number(total("gpus"))}`],
     ["Nodes", number(total("nodes"))],
     ["Tasks running", number(total("running"))],
-    ["Tasks pending in pools", number(total("pending"))],
+    ["Tasks pending", number(total("pending"))],
   ]);
 }
 
@@ -29,7 +50,11 @@ const trouble = (each) => each.reason && warning(prose(sentence(each.reason)));
 
 function card(each, series) {
   const tasks = tally({ running: each.running, pending: each.pending });
-  const figures = [`${number(each.free_cpus)} of ${counted(each.cpus, "core")} free`, counted(each.nodes, "node"), tasks];
+  const figures = [
+    `${number(each.free_cpus)} of ${counted(each.cpus, "core")} free`,
+    counted(each.nodes, "node"),
+    tasks,
+  ];
   return h(
     "article",
     { class: "card", "data-key": each.name },
@@ -46,7 +71,11 @@ export function pool(visit, name) {
     const own = found.find((each) => each.name === name);
     if (!own) throw new Refusal(404, `there is no pool ${name}`);
     const use = h("div", { class: "card tall" }, chart(seriesOf(name), USE));
-    return [trouble(own), totals([own]), h("div", { class: "columns" }, use, h("div", { class: "card" }, details(own)))];
+    return [
+      trouble(own),
+      totals([own]),
+      h("div", { class: "columns" }, use, h("div", { class: "card" }, details(own))),
+    ];
   };
   const drawClasses = async () => {
     const query = { pool: name, cursor: visit.cursor("classes") };
@@ -68,7 +97,8 @@ function details(own) {
     "Core-hours": own.used_core_hours && outOf(own.used_core_hours, own.budget_core_hours),
     Instances: own.cloud && outOf(own.cloud.instances, own.cloud.max_instances),
     Spent: own.cloud && outOf(own.cloud.spent, own.cloud.budget),
-    Pilots: own.pilots && link("/pilots", tally({ running: own.pilots.running, pending: own.pilots.pending }) || "none"),
+    Pilots:
+      own.pilots && link("/pilots", tally({ running: own.pilots.running, pending: own.pilots.pending }) || "none"),
     Drained: own.drained.length && link("/draining", listed(own.drained)),
     Quarantined: listed(Object.keys(own.quarantined)),
   });
@@ -83,7 +113,7 @@ function classes(found, seriesOf) {
   const ad = (kind) => {
     const lines = Object.entries(kind.attributes).map(([name, value]) => `${name} = ${value}`);
     const content = [h("p", null, listed(kind.nodes, 40)), h("pre", null, lines.sort().join("\n"))];
-    return h("details", null, h("summary", null, kind.class), content);
+    return h("details", null, h("summary", null, kind.class.split("#")[0]), content);
   };
   const columns = [
     ["Class", ad, "prose"],

@@ -22,7 +22,8 @@ function tokenForm(refusal, onSignedIn) {
     event.preventDefault();
     useToken(input.value.trim()).then(onSignedIn, (error) => patch(verdict, prose(explanation(error))));
   };
-  const advice = "`anyq token create --scope read,modify,cancel --expires 12h` makes one that is enough. Only this tab keeps it.";
+  const advice =
+    "`anyq token create --scope read,modify,cancel --expires 12h` makes one that is enough. Only this tab keeps it.";
   return [
     verdict,
     h("form", { onsubmit }, h("label", { for: "token" }, "Token"), input, h("button", null, "Sign in")),

@@ -72,7 +72,8 @@ export class Visit {
 
   #failed(region, error) {
     if (error.status === 401) this.onSignedOut(error);
-    else if (LASTING_REFUSALS.includes(error.status)) patch(region, h("p", { class: "empty" }, sentence(error.message)));
+    else if (LASTING_REFUSALS.includes(error.status))
+      patch(region, h("p", { class: "empty" }, sentence(error.message)));
     else this.#troubles.set(region, `${explanation(error)} What you see may be out of date.`);
   }
 

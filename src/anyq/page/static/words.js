@@ -14,11 +14,12 @@ export const sum = (items, amount) => items.reduce((total, item) => total + amou
 
 export const percent = (part, whole) => (whole ? `${roughly((100 * part) / whole)}%` : null);
 
-export function size(mib) {
-  if (!mib) return null;
-  const [unit, mibEach] = mib >= 2 ** 20 ? ["TiB", 2 ** 20] : mib >= 1024 ? ["GiB", 1024] : ["MiB", 1];
-  return `${number(mib / mibEach, 1)} ${unit}`;
+export function bytes(count) {
+  const power = Math.max(0, Math.min(4, Math.floor(Math.log2(count) / 10)));
+  return `${number(count / 1024 ** power, 1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
+
+export const size = (mib) => (mib ? bytes(mib * 2 ** 20) : null);
 
 export function duration(seconds) {
   let left = Math.max(0, Math.round(seconds));
