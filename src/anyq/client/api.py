@@ -24,7 +24,7 @@ from anyq.paths import Paths
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import socket
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
     from typing import Any
 
     from anyq.spec import JobSpec, Overrides
@@ -88,6 +88,11 @@ class Client:
             self._connection.close()
             self._connection = None
 
+    def afresh(self) -> Client:
+        """What comes next is as a new command: it starts a server that has been stopped, and waits for none."""
+        self._was_connected = False
+        return self
+
     def _reach(self, server: NamedServer) -> Connection:
         deadline = time.monotonic() + RESTART_S * (self._was_connected and self._may_start)
         while True:
@@ -137,6 +142,12 @@ class Client:
                 return
             query["cursor"] = page["next"]
 
+    def summaries(self, jobs: Iterable[int], **query: object) -> Iterator[Json]:
+        """Of those jobs that exist, newest first, in one request for each page."""
+        numbers = sorted(set(jobs), reverse=True)
+        for first in range(0, len(numbers), PAGE_SIZE):
+            yield from self.pages("/jobs", ids=numbers[first : first + PAGE_SIZE], **query)
+
     def request(self, method: str, target: str, content: bytes = b"") -> Any:
         """`target` is encoded already. If the server finds us too quick, slow down."""
         for tries_left in reversed(range(MAX_TRIES)):
@@ -156,16 +167,19 @@ class Client:
     def _exchange(self, method: str, target: str, content: bytes) -> tuple[int, dict[bytes, bytes], bytes]:
         """Try again if the server goes away, since every route is safe to repeat."""
         for _ in range(MAX_TRIES):
-            self._connection = self._connection or self._connect()
-            self._was_connected = True
+            if self._connection is None:
+                self._connection, self._was_connected = self._connect(), True
             authorization = self._named.authorization() if self._named else None
             try:
-                return self._connection.request(method, target, content, ANSWER_TIMEOUT_S, authorization)
+                answer = self._connection.request(method, target, content, ANSWER_TIMEOUT_S, authorization)
             except TimeoutError:
                 self.close()
                 raise UnavailableError(f"the server has not answered in {ANSWER_TIMEOUT_S} s") from None
             except OSError:
                 self.close()
+            else:
+                self._was_connected = True
+                return answer
         if self._named:
             raise UnavailableError(f"the shared server at {self._named.address} keeps closing the connection")
         raise UnavailableError(f"the server keeps going away; see {self.paths.log}")

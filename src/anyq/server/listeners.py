@@ -6,7 +6,8 @@ import os
 import socket
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -21,11 +22,17 @@ MAX_CONNECTIONS_EACH = 1000  # Of one uid, or from one address.
 MAX_HEAD_BYTES = 2**17
 FIRST_REQUEST_S = 30
 
+Greeter = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
 
 class _Protocol(HttpToolsProtocol):
     """Tells the application the uid at the other end of a Unix socket, and bounds what a stranger can hold."""
 
     open: dict[object, int] = {}  # noqa: RUF012
+
+    def __init__(self, greet: Greeter, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._greet: Greeter | None = greet  # Until the first bytes have come.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -49,10 +56,20 @@ class _Protocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        greet, self._greet = self._greet, None
+        if greet and data.startswith(b"{"):  # No request begins so. It is an executor or a worker, with its secret.
+            self._hand_over(asyncio.StreamReaderProtocol(asyncio.StreamReader(2**20), greet), data)
+            return
         super().data_received(data)
         self._head_bytes += len(data) * self._is_in_head
         if self._head_bytes > MAX_HEAD_BYTES + len(data):
             self.send_400_response("the request's head is too long")
+
+    def _hand_over(self, heir: asyncio.Protocol, data: bytes) -> None:
+        self.connection_lost(ConnectionResetError())  # Without an error, this would close the transport.
+        self.transport.set_protocol(heir)
+        heir.connection_made(self.transport)
+        heir.data_received(data)
 
     def on_message_begin(self) -> None:
         self._head_bytes, self._is_in_head = 0, True
@@ -65,10 +82,10 @@ class _Protocol(HttpToolsProtocol):
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: Any, sockets: list[socket.socket], https: Https | None = None) -> None:
+    def __init__(self, app: Any, greet: Greeter, sockets: list[socket.socket], https: Https | None = None) -> None:
         settings = uvicorn.Config(
             app,
-            http=_Protocol,
+            http=partial(_Protocol, greet),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_config=None,
@@ -93,12 +110,12 @@ class HttpServer(uvicorn.Server):
         yield
 
 
-def servers(app: Any, own_path: str, settings: ServerConfig) -> list[HttpServer]:
+def servers(app: Any, greet: Greeter, own_path: str, settings: ServerConfig) -> list[HttpServer]:
     own = socket.socket(socket.AF_UNIX)
     own.bind(own_path)
-    found = [HttpServer(app, [own, _public(settings.socket)] if settings.shared else [own])]
+    found = [HttpServer(app, greet, [own, _public(settings.socket)] if settings.shared else [own])]
     if settings.https:
-        found.append(HttpServer(app, [_on_the_network(settings.https.listen)], settings.https))
+        found.append(HttpServer(app, greet, [_on_the_network(settings.https.listen)], settings.https))
     return found
 
 

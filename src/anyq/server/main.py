@@ -57,7 +57,8 @@ async def _serve(engine: Engine, owner: Ownership) -> None:
         agents = await site.agents.listen(short_path(folder, "agents.sock"))
         cycles = asyncio.create_task(engine.run())
         cycles.add_done_callback(lambda _: engine.stopping.set())
-        servers = listeners.servers(api.create(engine, site), short_path(folder, "server.sock"), site.config.server)
+        own_path = short_path(folder, "server.sock")
+        servers = listeners.servers(api.create(engine, site), site.door.greet, own_path, site.config.server)
         serving = asyncio.gather(*(each.serve(each.sockets) for each in servers))
         loop.add_signal_handler(signal.SIGHUP, lambda: engine.in_background(_reload(site)))
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -1,0 +1,1 @@
+"""The Python API. `anyq` itself exports its names."""

@@ -1,0 +1,57 @@
+"""From a Snakemake job's threads and resources to anyq's options."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, cast
+
+from anyq.errors import InputError
+
+if TYPE_CHECKING:
+    from anyq import Options
+
+PASSED_ON = ("pool", "queue", "group", "account", "requires", "rank", "priority", "lease", "preemptible", "nice")
+_FLAGS = ("preemptible", "nice")
+_MIB_PER_MB = 1e6 / 2**20
+# Snakemake gives this to every rule that has no input and states no disk. Few nodes would fit.
+_PLACEHOLDER_DISK_MB = 50_000
+_OF_OTHER_EXECUTORS = ("slurm_", "lsf_", "sge_", "pbs_", "htcondor_", "constraint", "mpi", "tasks", "nodes", "gres")
+
+
+def options(job: Any, settings: Mapping[str, object]) -> tuple["Options", list[str]]:
+    """With notes on what is not passed on."""
+    stated = {name: value for name, value in job.resources.items() if value is not None}
+    cpus = max(1, job.threads, math.ceil(_amount(stated, "cpus_per_task")))
+    memory_mb = _amount(stated, "mem_mb_per_cpu") * cpus or _amount(stated, "mem_mb")
+    gpus = math.ceil(_amount(stated, "gpu") or _amount(stated, "gpus"))
+    found = {
+        **settings,
+        "name": job.name,
+        "cpus": cpus,
+        "memory": math.ceil(memory_mb * _MIB_PER_MB) or None,
+        "disk": math.ceil(_disk_mb(job) * _MIB_PER_MB) or None,
+        "time": _amount(stated, "runtime") * 60 or None,
+        "gpus": (f"{stated['gpu_model']}:{gpus}" if "gpu_model" in stated else gpus) if gpus else None,
+    }
+    for name, value in stated.items():
+        if name.startswith("anyq_"):
+            if (option := name.removeprefix("anyq_")) not in PASSED_ON:
+                raise InputError(f"there is no resource {name}; there are anyq_{', anyq_'.join(PASSED_ON)}")
+            found[option] = str(value).lower() not in ("0", "false", "no") if option in _FLAGS else value
+    foreign = [name for name in stated if name.startswith(_OF_OTHER_EXECUTORS)]
+    return cast("Options", found), [f"The anyq executor does not pass on the resource {name}." for name in foreign]
+
+
+def _disk_mb(job: Any) -> float:
+    members = job.jobs if job.is_group() else [job]
+    sizes = [(_amount(each.resources, "disk_mb"), each) for each in members]
+    real = [size for size, each in sizes if each.input or size != _PLACEHOLDER_DISK_MB]
+    return _amount(job.resources, "disk_mb") if len(real) == len(sizes) else max(real, default=0)
+
+
+def _amount(resources: Any, name: str) -> float:
+    """0 if it is not stated, or not known before the job's inputs exist."""
+    value = resources.get(name)
+    try:
+        return 0 if value in (None, "<TBD>") else float(value)
+    except ValueError:
+        raise InputError(f"the resource {name} is {value!r}, which is not a number") from None
