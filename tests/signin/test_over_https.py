@@ -127,12 +127,13 @@ def test_a_missing_scope_is_refused_on_every_route(site, routes):
 
     tokens = {scope: lacking(scope) for scope in (*USER_SCOPES, "administer")}
     for route in routes:
-        # The route for actions picks its scope by the verb.
+        # The routes for actions pick their scope by the verb.
         verbs = {"cancel": "cancel", "hold": "modify", "release": "modify", "retry": "modify"}
-        cases = {route.path[:-1] + verb: scope for verb, scope in verbs.items()}
-        for path, scope in ({route.path: route.scope} if route.scope else cases).items():
-            for token in tokens[scope]:
-                answer = call(site, token, route.method, path)
+        for verb, scope in ({"": route.scope} if route.scope else verbs).items():
+            is_in_path = verb and route.path.endswith("1")
+            path, content = (route.path[:-1] + verb, {}) if is_in_path else (route.path, {"verb": verb, "targets": []})
+            for token in tokens[scope] if is_in_path or verb != "retry" else ():
+                answer = call(site, token, route.method, path, **content)
                 assert (answer.status_code, f"scope {scope!r}" in answer.text) == (403, True), (route, answer.text)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import anyq.server
+from anyq.server.recipes import FIRST_ALIAS
 from tests.system.service import ANA, BO, FARM, SERVER
 from tests.system.user import GATED, LOCAL, batch_pool
 from tests.testbed import wait_until
@@ -27,14 +28,24 @@ FOR_EVERYONE = {
     "POST /tokens",
     "DELETE /tokens/{token}",
     "PUT /credentials/{kind}",
+    "PUT /switchboards/{name}",
 }
 FOR_EVERYONE |= {f"GET /{name}" for name in ("pools", "nodes", "shares", "usage", "guarantees", "drains", "server")}
-FOR_EVERYONE |= {"GET /metrics", "GET /openapi.json", "GET /", "GET /static/{name}"}
+FOR_EVERYONE |= {
+    "GET /metrics",
+    "GET /openapi.json",
+    "GET /",
+    "GET /static/{name}",
+    "GET /imitated/nodes",
+    "GET /imitated/pools",
+}
 FOR_EVERYONE |= {f"GET /page/{name}" for name in ("files", "pools", "classes", "groups", "load", "drains", "clearings")}
 FOR_EVERYONE |= {
     f"GET /{name}"
     for name in ("jobs", "leases", "history", "tokens", "credentials", "events", "events/next", "page/pilots")
 }  # Each sees their own.
+FOR_EVERYONE |= {f"POST /imitated/{name}" for name in ("jobs", "clusters", "actions")}  # They check each job.
+OF_A_LEASE = {route for route in ROUTES if "{lease}" in route}
 GROUPS = f'[groups.a]\nusers = ["{ANA}"]\n[groups.a.x]\n[groups.b.y]\nusers = ["@{BO}"]\n'
 
 
@@ -46,23 +57,40 @@ def calls(routes):
             yield method, f"{target}?task=0&attempt=1&stream=stdout", {"priority": 1}
 
 
+def events_after(place, person, of_others):
+    items = person.call("GET", f"/events/next?after={place}&of_others={of_others}")[1]["items"]
+    return sorted({each["id"] for each in items})
+
+
 @pytest.fixture
 def site(make_service):
     return make_service(FARM + GROUPS).start()
 
 
 def test_no_route_lets_a_user_at_anothers_job_or_at_the_server(site):
+    place = site.bo.call("GET", "/events/next")[1]["next"]
     job = site.ana.submit("--key", "k", "--", "true")
     assert len(ROUTES) > 30 and FOR_EVERYONE < ROUTES
-    for call in calls(ROUTES - FOR_EVERYONE - {"DELETE /leases/{lease}"}):
+    for call in calls(ROUTES - FOR_EVERYONE - OF_A_LEASE):
         assert site.bo.call(*call)[0] == 403, call
     assert site.bo.json("jobs", "--all-users") == []
+    assert site.bo.call("GET", f"/jobs?of_others=true&ids={job}&owner={ANA}")[1]["items"] == []
+    assert [bool(each.call("POST", "/imitated/clusters", {})[1]) for each in (site.ana, site.bo)] == [True, False]
+    targets = [{"id": FIRST_ALIAS}]
+    assert site.bo.call("POST", "/imitated/jobs", {"targets": targets})[1]["jobs"] == []
+    assert site.bo.call("POST", "/imitated/actions", {"verb": "cancel", "targets": targets})[1] == ["forbidden"]
+    for person, seen in ((site.bo, []), (site.ana, [job]), (site.root, [job])):
+        assert events_after(place, person, of_others=True) == seen
+    assert events_after(place, site.root, of_others=False) == []
+    for header in (b"Origin: https://elsewhere.test", b"Sec-Fetch-Site: cross-site"):
+        assert ask(site.socket, b"GET /jobs HTTP/1.1\r\nHost: anyq\r\n%s\r\n\r\n" % header) == 403
+    assert ask(site.socket, b"GET /jobs HTTP/1.1\r\nHost: anyq\r\nOrigin: https://anyq\r\n\r\n") == 200
     assert "job 1 is not yours" in site.bo("submit", "--after", job, "--", "true", status=1).stderr
     assert site.bo.submit("--key", "k", "--", "true") != job
     view = site.ana.json("show", job)
     assert (view["owner"], view["state"], view["priority"]) == (ANA, "queued", 0)
-    refusals = [each for each in site.audit() if each["status"] == 403]
-    assert {each["user"] for each in refusals} == {BO} and len(refusals) > len(ROUTES - FOR_EVERYONE)
+    refusals = [each for each in site.audit() if each["status"] == 403 and each["user"]]
+    assert {each["user"] for each in refusals} == {BO} and len(refusals) > len(ROUTES - FOR_EVERYONE - OF_A_LEASE)
 
 
 @pytest.mark.parametrize("role", ["manager", "administrator"])
@@ -73,18 +101,20 @@ def test_an_overseer_can_stop_a_job_but_neither_read_its_output_nor_change_what_
     site = make_service(
         FARM + groups + "[groups.c]\n", settings=f'administrators = ["{BO}"]' * (role != "manager")
     ).start()
+    place = site.bo.call("GET", "/events/next")[1]["next"]
     inside, outside = (
         site.ana.submit("--group", group, "--", "true", env={"SECRET": "s3cret"}) for group in ("a.x", "c")
     )
-    assert [job["id"] for job in site.bo.json("jobs", "--all-users")] == [inside, outside][
-        : 1 if role == "manager" else 2
-    ]
+    overseen = [inside] if role == "manager" else [inside, outside]
+    assert [job["id"] for job in site.bo.json("jobs", "--all-users")] == overseen
+    assert events_after(place, site.bo, of_others=True) == overseen
     site.bo("edit", inside, "--priority", 5, "--cpus", 2)
     assert "s3cret" not in json.dumps(view := site.bo.json("show", inside))
     assert (view["owner"], view["group"], view["priority"]) == (ANA, "a.x", 5)
     assert "only its owner may edit the container" in site.bo("edit", inside, "--container", "x", status=1).stderr
     assert "only its owner" in site.bo("logs", inside, status=1).stderr
-    assert site.bo.call("GET", f"/jobs/{inside}/output?task=0&attempt=1&stream=stdout")[0] == 403
+    for route in ("output", "output/size"):
+        assert site.bo.call("GET", f"/jobs/{inside}/{route}?task=0&attempt=1&stream=stdout")[0] == 403
     site.bo("hold", inside)
     assert f"{BO} has held" in site.ana("release", inside, status=1).stderr
     site.bo("release", inside)
@@ -165,7 +195,10 @@ def test_a_user_cannot_hold_much_of_the_servers_memory(site):
 
 def test_leases_and_history_are_their_owners(make_service, slurm):
     site = make_service(batch_pool("slurm"), slurm).start()
+    place = site.bo.call("GET", "/events/next")[1]["next"]
     lease = int(site.ana("lease", "create", "--cpus", 2, "--time", "5m").stdout)
+    assert [events_after(place, each, of_others=True) for each in (site.ana, site.bo)] == [[lease], []]
+    assert {site.bo.call(*call)[0] for call in calls(OF_A_LEASE)} == {403}
     assert site.ana("run", "--lease", lease, "--", "id", "-un").stdout == f"{ANA}\n"
     assert (site.bo.json("lease", "list"), site.bo.call("GET", "/history")[1]["tasks"]) == ([], [])
     assert len(site.ana.call("GET", "/history")[1]["tasks"]) == 1

@@ -9,6 +9,7 @@ from anyq.errors import AnyqError, ForbiddenError, SignInError, TooManyRequestsE
 from anyq.limits import MAX_REQUEST_BYTES
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.server import (
+    condor_queue,
     event_routes,
     imitated,
     job_routes,
@@ -57,6 +58,7 @@ def create(engine: Engine, site: Site) -> Any:
         *site_routes.routes(desk, views, residence),
         *lease_routes.routes(leases),
         *imitated.routes(engine, site, desk),
+        *condor_queue.routes(engine, site),
         *switchboard.routes(desk),
         *event_routes.routes(Feed(engine, leases.events), guard),
         *metrics.routes(site),

@@ -12,7 +12,7 @@ from anyq.server.web import DETAIL
 
 MAX_TEXT_CHARS = 500
 _GIVING_SECRETS = ("/invitations", "/tokens", "/server/backups", "/switchboards")
-_ONLY_ASKING = ("/plans", "/imitated/jobs")
+_ONLY_ASKING = ("/plans", "/imitated/jobs", "/imitated/clusters")
 _NOT_RECORDED = b'{"error": "the audit log cannot be written, so nothing secret is given out"}'
 _REFUSED, _TOO_OFTEN = (401, 403), 429
 

@@ -85,7 +85,9 @@ class Views:
         view = self.status(number, index)
         if view["state"] in FINAL_STATES and number in self.engine.state.jobs:
             await self.engine.durable()
-            return self.status(number, index)
+            view = self.status(number, index)
+        if view["state"] in FINAL_STATES:
+            await self.desk.scribe.caught_up(self.engine.job(number))
         return view
 
     async def show(self, number: int, index: int | None, limit: int, result: TaskState | None) -> answers.Detail:
