@@ -15,10 +15,11 @@ export function job(visit, target) {
   if (!id) return heading("There is no such job");
   const task = index ?? null;
   const page = h("div", { class: "stack" });
+  let view;
   const draw = async () => {
-    const view = await get(`jobs/${id}`, { task, limit: 0 });
+    view = await get(`jobs/${id}`, { task, limit: 0 });
     const isMany = task === null && view.tasks > 1;
-    if (!page.firstChild) page.append(...rest(visit, id, task, isMany));
+    if (!page.firstChild) page.append(...rest(visit, id, task, isMany, () => view.counts));
     const tools = [badge(view.state), h("span", { class: "spacer" }), actions(visit, view, view.counts, task)];
     return [
       h("div", { class: "title" }, h("h2", { class: "name" }, named(view.name)), tools),
@@ -29,10 +30,10 @@ export function job(visit, target) {
   return [heading(title), visit.live(draw), page];
 }
 
-function rest(visit, id, task, isMany) {
+function rest(visit, id, task, isMany, countsNow) {
   const why = visit.live(async () => reasons(await get(`jobs/${id}/why`, { task })), WHY_EVERY_MS);
   const listing = isMany ? section("Tasks", stateChoice(visit), tasks(visit, id)) : attempts(visit, id, task);
-  return [why, output(visit, id, task, isMany), listing];
+  return [why, output(visit, id, task, isMany, countsNow), listing];
 }
 
 function needs(request) {

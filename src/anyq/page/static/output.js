@@ -52,12 +52,9 @@ class Tail {
 }
 
 // Of an array, one task's: the first that runs, or else has failed, or else is done.
-async function telling(id) {
-  for (const states of ["running", "failed", "done"]) {
-    const { items } = await get(`jobs/${id}/tasks`, { states, limit: 1 });
-    if (items.length) return items[0].task;
-  }
-  return null;
+async function telling(id, counts) {
+  const states = ["running", "failed", "done"].find((each) => counts[each]);
+  return states && (await get(`jobs/${id}/tasks`, { states, limit: 1 })).items[0]?.task;
 }
 
 function streamsOf(attempt) {
@@ -65,12 +62,13 @@ function streamsOf(attempt) {
   return attempt?.stdout === attempt?.stderr ? kept.slice(0, 1) : kept;
 }
 
-export function output(visit, id, chosen, isMany) {
+// `countsNow` gives the job's tasks by state.
+export function output(visit, id, chosen, isMany, countsNow) {
   const pane = h("pre", { class: "output", tabindex: 0, role: "region", "aria-label": "Output", hidden: true });
   const tail = new Tail(pane);
   let task = chosen;
   const draw = async () => {
-    if (isMany) task ??= await telling(id);
+    if (isMany) task ??= await telling(id, countsNow());
     const { attempt, is_own } = await get(`jobs/${id}/status`, { task });
     const streams = streamsOf(attempt);
     pane.hidden = !is_own || !streams.length;

@@ -5,6 +5,8 @@ import { h, patch } from "./dom.js";
 import { sentence } from "./words.js";
 
 const EVERY_MS = 2000;
+const LONGEST_MS = 15000;
+const REST_PER_WORK = 10; // A server that is slow to answer is asked less often.
 const LASTING_REFUSALS = [400, 403, 404];
 
 export class Visit {
@@ -56,7 +58,7 @@ export class Visit {
 
   async #keepUp(region, draw, everyMs) {
     while (!this.#isOver) {
-      const round = this.#round;
+      const [round, start] = [this.#round, performance.now()];
       this.#troubles.delete(region);
       try {
         patch(region, await draw());
@@ -66,7 +68,8 @@ export class Visit {
       if (this.#isOver) return;
       region.removeAttribute("aria-busy");
       patch(document.getElementById("trouble"), [...this.#troubles.values()][0]);
-      if (round === this.#round) await this.#sleep(everyMs);
+      const restMs = Math.min(LONGEST_MS, REST_PER_WORK * (performance.now() - start));
+      if (round === this.#round) await this.#sleep(Math.max(everyMs, restMs));
     }
   }
 
