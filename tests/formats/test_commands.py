@@ -32,6 +32,16 @@ from tests.formats.jobs import task, tasks
         ("#!/bin/bash\nexecutable = /bin/true\nqueue 2", "htcondor"),
         ("#!/usr/bin/env condor_submit\nexecutable = /bin/true\nqueue", "htcondor"),
         ("executable = /bin/true\nqueue a,b,c from (\njob x y\n)", "htcondor"),
+        ("#!/bin/sh\n#PBS -l walltime=5\necho $SLURM_JOB_ID", "pbs"),
+        ("#PBS -q a\nexecutable=./fit\njob a b", "pbs"),
+        ("#!/bin/sh\ncd $PBS_O_WORKDIR", "pbs"),
+        ("#!/bin/sh\n#BSUB -n 4\n", "lsf"),
+        ("#!/usr/bin/python3\nimport os\nos.environ['LSB_JOBINDEX']", "lsf"),
+        ("#!/bin/sh\ndate\n#$ -cwd\n", "gridengine"),
+        ("#!/bin/sh\n#$Id: job 12 $\n#$ ------\n##PBS -q a", "command"),
+        ('[\nExecutable = "/bin/ls";\n]', "jdl"),
+        ('[ JobName = "a"; Executable = "/bin/ls" ]', "jdl"),
+        ('executable = "/bin/ls"; // why', "jdl"),
     ],
 )
 def test_the_format_follows_the_content(folder, text, expected):
@@ -41,13 +51,7 @@ def test_the_format_follows_the_content(folder, text, expected):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("#!/bin/sh\n#PBS -l walltime=5\necho $SLURM_JOB_ID", "job:2: anyq does not read PBS scripts yet"),
-        ("#PBS -q a\ntrue", "job:1: .* PBS"),
-        ("#!/bin/sh\n#BSUB -n 4\n", "job:2: .* LSF"),
-        ("#!/bin/sh\ndate\n#$ -cwd\n", "job:3: .* Grid Engine"),
-        ('[\nExecutable = "/bin/ls";\n]', "job:2: .* JDL"),
-        ('<?xml version="1.0"?>\n<jsdl:JobDefinition xmlns:jsdl="x"/>', "job:2: .* JSDL"),
-        ("JOB a {\nexecutable = x\n}\nJOB b b.sub\nPARENT a CHILD b", "job:1: .* DAGMan"),
+        ('<?xml version="1.0"?>\n<jsdl:JobDefinition xmlns:jsdl="x"/>', "job:2: there is no JobDefinition in the"),
         ("", "job:1: the file is empty"),
         ("print(1)", "job:1: this is neither a submit file nor a script"),
         ("#!/bin/sh\n#SBATCH -t 5".encode("utf-16"), "job:1: .*UTF-8"),

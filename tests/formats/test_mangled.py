@@ -1,5 +1,6 @@
 """However a file is damaged, reading it gives a sound job or an InputError."""
 
+import contextlib
 import re
 
 import msgspec
@@ -8,7 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from anyq.errors import InputError
+from anyq.server import validation
 from anyq.spec import JobSpec
+from tests.formats import samples
 from tests.formats.jobs import tasks
 
 SCRIPT = """\
@@ -45,10 +48,25 @@ queue in a, b
 """
 # There is no "|", which would make the reader run a command.
 JUNK = [*"\"'\\$(){}[]<>#%:=,-*/.!&;` \n\t\x000²é\x85\u2028", "$(", "$(Process)", "$(Cluster)", "9" * 30, "1e999"]
-EDITS = st.lists(st.tuples(st.integers(0, 700), st.integers(0, 6), st.sampled_from(["", "queue", *JUNK])), max_size=4)
+EDITS = st.lists(st.tuples(st.integers(0, 1500), st.integers(0, 6), st.sampled_from(["", "queue", *JUNK])), max_size=4)
 
 
-@pytest.mark.parametrize("text", [SCRIPT, SUBMIT_FILE], ids=["sbatch", "submit file"])
+SAMPLES = {"sbatch": SCRIPT, "submit file": SUBMIT_FILE, **samples.ALL}
+
+
+@pytest.fixture(autouse=True)
+def files(folder):
+    for name, text in samples.FILES.items():
+        folder.write(name, text)
+
+
+@pytest.mark.parametrize("text", SAMPLES.values(), ids=SAMPLES)
+def test_a_file_saved_on_windows_reads_like_a_clean_one(folder, text):
+    clean, notes = folder.read(text), folder.notes
+    assert (folder.read("\ufeff" + text.replace("\n", "\r\n")), folder.notes) == (clean, notes)
+
+
+@pytest.mark.parametrize("text", SAMPLES.values(), ids=SAMPLES)
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(edits=EDITS)
 def test_damage_gives_only_input_errors(folder, text, edits):
@@ -60,5 +78,7 @@ def test_damage_gives_only_input_errors(folder, text, edits):
     except InputError as error:
         assert edits and re.match(r"job:\d+: \S", str(error)) and "\0" not in str(error)
     else:
+        with contextlib.suppress(InputError):
+            validation.check(job)
         assert "\\u0000" not in msgspec.json.encode(msgspec.convert(job, JobSpec)).decode()
         assert sum(part["count"] for part in job["parts"]) > 1000 or all(each["argv"] for each in tasks(job))

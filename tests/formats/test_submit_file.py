@@ -168,7 +168,7 @@ def test_a_job_that_would_be_wrong_elsewhere_is_restricted(folder, text, system)
     ("text", "note"),
     [
         ("arguments = $(nope)\nqueue 3", "job:2: $(nope) is not defined"),
-        ("log = a.$(Process)\nqueue 3", "job:2: log is not honoured"),
+        ("dagman_log = a\nqueue 3", "job:2: dagman_log is not honoured"),
         ("periodic_remove = true\nqueue", "job:2: periodic_remove is not honoured"),
         ("notification = Error\nqueue", "job:2: notification applies only on HTCondor"),
         ("reqest_memory = 1\nqueue", "job:2: reqest_memory has no effect"),

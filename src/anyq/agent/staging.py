@@ -20,8 +20,13 @@ class Routes:
         self.inputs = [name.format_map(values) for name in staging.get("inputs", ())]
         self.outputs = [name.format_map(values) for name in staging["outputs"]] if "outputs" in staging else None
         self.remaps = {a.format_map(values): b.format_map(values) for a, b in staging.get("remaps", {}).items()}
+        self.landings: dict[str, str] = {
+            a.format_map(values): b.format_map(values) for a, b in staging.get("landings", {}).items()
+        }
 
     def landing(self, name: str) -> str:
+        if name in self.landings:
+            return self.landings[name]
         plain = os.path.normpath(name)
         if self.keep_paths and not os.path.isabs(plain) and plain.split("/")[0] != "..":
             return plain

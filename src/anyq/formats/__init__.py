@@ -18,6 +18,15 @@ if TYPE_CHECKING:
 
 __all__ = ["command_job", "read_job"]
 
+# The function in each format's module `reader`.
+_READERS = {
+    **dict.fromkeys(("slurm", "pbs", "gridengine", "lsf"), "read_script"),
+    "htcondor": "read_submit_file",
+    "dagman": "read_dag",
+    "jdl": "read_jdl",
+    "jsdl": "read_jsdl",
+}
+
 
 def read_job(
     path: str, args: list[str], overrides: Overrides, cwd: str, environ: Mapping[str, str]
@@ -27,17 +36,13 @@ def read_job(
 
     submission = Submission(overrides, cwd, environ)
     text = submission.read(path)
-    found = detect(path, text)
-    if found == "slurm":
-        from anyq.formats.slurm.reader import read_script
-
-        job = read_script(path, text, args, submission)
-    elif found == "htcondor":
-        from anyq.formats.htcondor.reader import read_submit_file
-
-        job = read_submit_file(path, text, args, submission)
-    else:
+    found = detect(text)
+    if found == "command":
         job = plain_file(path, text, args, submission)
+    else:
+        function = _READERS[found]
+        reader = __import__(f"anyq.formats.{found}.reader", fromlist=[function])
+        job = getattr(reader, function)(path, text, args, submission)
     apply_overrides(job, submission)
     return job, submission.notes
 

@@ -9,13 +9,18 @@ from anyq.limits import MAX_SCRIPT_BYTES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Collection
+
     from anyq.spec import JobSpec
 
 SHELLS = frozenset(("sh", "bash", "dash", "ash", "ksh", "mksh", "zsh", "csh", "tcsh", "fish"))
+MPI_LAUNCHERS = (
+    *("mpirun", "mpiexec", "mpiexec.hydra", "mpirun_rsh", "mpprun", "orterun", "oshrun", "prterun", "ibrun", "aprun"),
+    *("charmrun", "mpirun.openmpi", "mpirun.mpich", "mpiexec.openmpi", "mpiexec.mpich"),
+)
 _SLURM_PROGRAMS = (
     *("srun", "scontrol", "sbcast", "sgather", "sattach", "sbatch", "salloc", "scancel", "squeue", "sinfo", "sacct"),
-    *("sstat", "seff", "mpirun", "mpiexec", "mpiexec.hydra", "mpirun_rsh", "mpprun", "orterun", "oshrun", "prterun"),
-    *("ibrun", "aprun", "charmrun", "mpirun.openmpi", "mpirun.mpich", "mpiexec.openmpi", "mpiexec.mpich"),
+    *("sstat", "seff", *MPI_LAUNCHERS),
 )
 
 
@@ -42,17 +47,22 @@ def is_shell(text: str) -> bool:
     return interpreter_words(text)[0] in SHELLS
 
 
-def slurm_program(text: str) -> str | None:
-    """The first program that the script runs which works only inside a Slurm job."""
-    if not any(program in text for program in _SLURM_PROGRAMS):
-        return None
+def calls(text: str, programs: Collection[str]) -> list[list[str]]:
+    """The script's commands that run one of `programs`. Outside shell scripts, their arguments are not known."""
+    if not any(program in text for program in programs):
+        return []
     if is_shell(text):
         from anyq.formats.shell import Script
 
-        programs = [os.path.basename(words[0]) for words in Script(text).commands]
+        commands = Script(text).commands
     else:  # In other languages, a command is a string that starts with its name.
-        programs = re.findall(r"""["'`]([\w.]+)(?=["'` ])""", re.sub(r"(?m)^[ \t]*#.*", "", text))
-    return next((program for program in programs if program in _SLURM_PROGRAMS), None)
+        commands = [[name] for name in re.findall(r"""["'`]([\w.]+)(?=["'` ])""", re.sub(r"(?m)^[ \t]*#.*", "", text))]
+    return [words for words in commands if os.path.basename(words[0]) in programs]
+
+
+def slurm_programs(text: str) -> list[str]:
+    """The programs that the script runs which work only inside a Slurm job."""
+    return [os.path.basename(words[0]) for words in calls(text, _SLURM_PROGRAMS)]
 
 
 def restrict(job: JobSpec, system: str, reason: str) -> None:

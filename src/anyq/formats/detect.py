@@ -5,40 +5,44 @@ from __future__ import annotations
 import os
 import re
 
-from anyq.errors import InputError
 from anyq.formats.body import interpreter, is_shell
-from anyq.formats.submission import place
 from anyq.limits import MAX_SCRIPT_BYTES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from anyq.spec import Format
 
-_UNREAD_DIRECTIVES = (
-    ("#PBS", r"#PBS[ \t]+-", "PBS scripts"),
-    ("#BSUB", r"#BSUB[ \t]+-", "LSF scripts"),
-    ("#$", r"#\$[ \t]*-[A-Za-z]", "Grid Engine scripts"),
-)
+DIRECTIVE = r"(#PBS|#BSUB|#\$)[ \t]*[-\u2010-\u2015\u2212][A-Za-z]"  # In any letter case.
+_BY_PREFIX: dict[str, Format] = {"#PBS": "pbs", "#BSUB": "lsf", "#$": "gridengine"}
+_BY_VARIABLE: dict[str, Format] = {
+    **dict.fromkeys(("PBS_O_WORKDIR", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "PBS_JOBID", "PBS_NODEFILE"), "pbs"),
+    **dict.fromkeys(("SGE_O_WORKDIR", "SGE_TASK_ID", "NSLOTS"), "gridengine"),
+    **dict.fromkeys(("LS_SUBCWD", "LSB_JOBINDEX", "LSB_JOBID", "LSB_DJOB_NUMPROC", "LSB_DJOB_HOSTFILE"), "lsf"),
+}
 _QUEUE = r"(?im)^[ \t]*queue(?:[ \t]*$|[ \t]+[^=\s]|\()"
 _PROGRAM = r"(?im)^[ \t]*(?:executable|universe)[ \t]*="
-_DAG = r"(?im)^[ \t]*(?:JOB|SUBDAG[ \t]+EXTERNAL|SPLICE)[ \t]+[^\s=]+[ \t]+[^\s=]"
-_JDL = r"(?im)^[ \t\[]*(?:Executable|JobType|Type|(?:In|Out)putSandbox)[ \t]*=.*;[ \t\]]*$"
-_JSDL = r"<(?:[\w.-]+:)?JobDefinition\b"
+_DAG = r"""(?imx) ^[ \t]* (?:
+    (?:JOB|FINAL|(?-i:NODE)|SUBDAG[ \t]+EXTERNAL|SPLICE|SUBMIT-DESCRIPTION) [ \t]+ [^\s=]+ [ \t]+ [^\s=]
+  | INCLUDE [ \t]+ [^\s:=]+ [ \t]*$ )"""
+_JDL = r"""(?imx) (?:^|[;\[]) [ \t]* (?:Executable|JobType|Type(?=[ \t]*=[ \t]*")|(?:In|Out)putSandbox) [ \t]* =
+    (?: [^\n;]{0,1000}; | [ \t]*"[^"\n]{0,1000}"\s{0,100}\] )"""
+_JSDL = r"(?i)<(?:[\w.-]{1,100}:)?JobDefinition\b"
 
 
-def detect(name: str, text: str) -> Format:
-    """Raises InputError for a format that is known but not read: running it as a script would drop its requests."""
+def detect(text: str) -> Format:
     if not text.startswith("#!") and "\0" in text:
         return "command"
     head = header(text)
     if "#SBATCH" in text and re.search(r"(?m)^[ \t]*#SBATCH", head):
         return "slurm"
     if not text.startswith("#!"):
-        if found := _description_format(name, text):
+        if found := _description_format(text, head):
             return found
     elif any(os.path.basename(word) == "condor_submit" for word in interpreter(text)):
         return "htcondor"
-    return _script_format(name, text[:MAX_SCRIPT_BYTES], head)
+    return _script_format(text[:MAX_SCRIPT_BYTES], head)
 
 
 def header(text: str) -> str:
@@ -52,49 +56,53 @@ def header(text: str) -> str:
     return text[:end]
 
 
-def _description_format(name: str, text: str) -> Format | None:
-    if text.lstrip().startswith("<") and (found := re.search(_JSDL, text)):
-        raise _unread(name, text, found.start(), "JSDL documents")
+def _description_format(text: str, head: str) -> Format | None:
+    if text.lstrip().startswith("<") and re.search(_JSDL, text):
+        return "jsdl"
     queue = re.search(_QUEUE, text)
+    if not queue and _by_directive(head, _comments(head)):
+        return None  # A script's `executable=./fit` is an assignment.
     # A DAG may hold whole submit descriptions, and a submit file's item rows may begin with "job".
-    if (found := re.search(_DAG, text[: queue.start()] if queue else text)) is not None:
-        raise _unread(name, text, found.start(), "DAGMan files")
-    if not queue and (found := re.search(_JDL, text)):
-        raise _unread(name, text, found.start(), "JDL files")
+    if re.search(_DAG, text[: queue.start()] if queue else text):
+        return "dagman"
+    if not queue and re.search(_JDL, text):
+        return "jdl"
     return "htcondor" if queue or re.search(_PROGRAM, text) else None
 
 
-def _script_format(name: str, text: str, head: str) -> Format:
-    clues = ("#SBATCH", "SLURM_", "srun", "#PBS", "#BSUB", "#$", "xecutable", "XECUTABLE")
-    if not any(clue in text for clue in clues):
+def _script_format(text: str, head: str) -> Format:
+    clues = ("#SBATCH", "SLURM_", "srun", "#$", "xecutable", "XECUTABLE", *_BY_VARIABLE)
+    lowered = text.lower()
+    if not any(clue in text for clue in clues) and "#pbs" not in lowered and "#bsub" not in lowered:
         return "command"
-    shell = is_shell(text)
-    if shell:
+    if is_shell(text):
         from anyq.formats.shell import Script
 
         script = Script(text)
-        comments = script.comments
+        comments, variables = script.comments, script.variables
         programs = {os.path.basename(words[0]) for words in script.commands}
-        uses_slurm = "srun" in programs or any(_is_job_variable(variable) for variable in script.variables)
     else:
-        comments = [found.end() - 1 for found in re.finditer(r"(?m)^[ \t]*#", head)]
-        programs = set()
-        code = re.sub(r"(?m)^[ \t]*#.*", "", text)
-        uses_slurm = any(map(_is_job_variable, re.findall(r"""["'{$](SLURM_\w+)""", code)))
+        comments, programs = _comments(head), set()
+        variables = set(re.findall(r"""["'{$]([A-Z]\w+)""", re.sub(r"(?m)^[ \t]*#.*", "", text)))
     if any(text.startswith("#SBATCH", offset) for offset in comments):
         return "slurm"
-    for prefix, pattern, kind in _UNREAD_DIRECTIVES:
-        for offset in comments:
-            if text.startswith(prefix, offset) and re.compile(pattern).match(text, offset):
-                raise _unread(name, text, offset, kind)
+    if found := _by_directive(text, comments):
+        return found
     if "queue" in map(str.lower, programs) and re.search(_PROGRAM, text):
         return "htcondor"  # To condor_submit, a #! line is a comment.
-    return "slurm" if uses_slurm and text.startswith("#!") else "command"
+    if not text.startswith("#!"):
+        return "command"
+    if "srun" in programs or any(name.startswith("SLURM_") and name != "SLURM_CONF" for name in variables):
+        return "slurm"
+    return next((found for name, found in _BY_VARIABLE.items() if name in variables), "command")
 
 
-def _is_job_variable(name: str) -> bool:
-    return name.startswith("SLURM_") and name != "SLURM_CONF"
+def _comments(head: str) -> list[int]:
+    return [found.end() - 1 for found in re.finditer(r"(?m)^[ \t]*#", head)]
 
 
-def _unread(name: str, text: str, offset: int, kind: str) -> InputError:
-    return InputError(f"{place(name, text, offset)}: anyq does not read {kind} yet")
+def _by_directive(text: str, comments: Iterable[int]) -> Format | None:
+    """Of a script that has several systems' directives, the first."""
+    directive = re.compile(DIRECTIVE, re.IGNORECASE | re.ASCII)
+    matches = (directive.match(text, offset) for offset in comments)
+    return next((_BY_PREFIX[found[1].upper()] for found in matches if found), None)

@@ -15,6 +15,7 @@ _JOB_VARIABLES = frozenset(
         *("_CONDOR_JOB_IWD", "_CONDOR_JOB_PIDS", "_CONDOR_WRAPPER_ERROR_FILE", "_CONDOR_CHIRP_CONFIG", "_CONDOR_BIN"),
         *("_CONDOR_CREDS", "_CONDOR_PROCNO", "_CONDOR_NPROCS", "_CONDOR_REMOTE_SPOOL_DIR", "_CONDOR_AssignedGPUs"),
         *("_CHIRP_DELAYED_UPDATE_PREFIX", "SGE_JOB_SPOOL_DIR", "SGE_CWD_PATH", "SGE_ACCOUNT", "SGE_BINDING"),
+        *("LS_SUBCWD", "LS_EXECCWD", "LS_JOBPID"),
     )
 )
 # These tell the client commands where their system is, and belong to no job.
@@ -29,6 +30,17 @@ _JOB_MARKERS = ("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "_CONDO
 # Outside a job, these are the user's own choice.
 _GRANTED = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "BATCH_SYSTEM")
 _GRID_ENGINE = ("JOB_ID", "JOB_NAME", "JOB_SCRIPT", "NSLOTS", "NHOSTS", "NQUEUES", "PE", "PE_HOSTFILE", "QUEUE")
+# These stand for the environment of a fresh login, module system included.
+_LOGIN_VARIABLES = (
+    *("HOME", "USER", "LOGNAME", "SHELL", "MODULEPATH", "MODULESHOME", "MODULES_CMD", "LMOD_CMD", "LMOD_DIR"),
+    *("LMOD_PKG", "LMOD_ROOT", "BASH_FUNC_module%%", "BASH_FUNC_ml%%", "BASH_FUNC__module_raw%%"),
+)
+_LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
+
+
+def of_a_login(environ: Mapping[str, str]) -> dict[str, str]:
+    """For formats that do not export the submitter's environment."""
+    return {"PATH": _LOGIN_PATH} | {name: environ[name] for name in _LOGIN_VARIABLES if name in environ}
 
 
 def captured(environ: Mapping[str, str]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 
+from anyq import written
 from anyq.errors import InputError
 from anyq.formats.submission import shown
 from anyq.formats.templates import anyq_symbols, from_pattern, literal
@@ -29,6 +30,7 @@ _JOB_KEYS: tuple[str, ...] = (
     "account",
 )
 _JOB_KEYS += ("growth", "lease", "group", "preemptible", "credentials")
+_SUBMIT_FOLDERS = ("SLURM_SUBMIT_DIR", "PBS_O_WORKDIR", "SGE_O_WORKDIR", "LS_SUBCWD")
 _REQUEST_ATTRIBUTES = {
     "cpus": "requestcpus",
     "memory_mib": "requestmemory",
@@ -48,6 +50,8 @@ def apply_overrides(job: JobSpec, submission: Submission) -> None:
     elif "container" in overrides:
         job.pop("container", None)
     for part in job["parts"]:
+        if part.get("is_script"):
+            continue
         override_needs(part, overrides)
         _override_streams(job, part, submission)
         if overrides.get("inputs") or overrides.get("fetch"):
@@ -75,6 +79,8 @@ def _check(submission: Submission) -> None:
 
 
 def override_needs(part: Part, overrides: Overrides) -> None:
+    if part.get("is_script"):  # A DAG's PRE and POST scripts are no part of what the options size.
+        return
     request = overrides.get("request", {})
     if request:
         merged = part["request"] = part.get("request", {}) | request
@@ -91,6 +97,8 @@ def override_needs(part: Part, overrides: Overrides) -> None:
     given = overrides.get("attributes", {})
     if given or (request and "attributes" in part):
         replaced = {name.lower() for name in given} | {_REQUEST_ATTRIBUTES.get(key) for key in request}
+        for need, key in written.REQUEST_KEYS.items():  # What the user states is no longer the site's to interpret.
+            replaced |= {(mark + need).lower() for mark in (written.ASSUMED, written.UNITLESS) if key in request}
         kept = {name: text for name, text in part.get("attributes", {}).items() if name.lower() not in replaced}
         part["attributes"] = kept | given
 
@@ -132,10 +140,10 @@ def _override_staging(job: JobSpec, part: Part, submission: Submission) -> None:
     command = part["command"]
     # The file's own staging keeps its layout, which its job was written for.
     undeclared: Staging = {"keep_paths": True}
-    if job["format"] != "slurm" and _brings_program(job, command, given, submission):
+    if "script" not in job and _brings_program(job, command, given, submission):
         undeclared["executable"] = True
-    if "SLURM_SUBMIT_DIR" in command.get("env", {}):  # Scripts go there first, and look for their files.
-        command["env"]["SLURM_SUBMIT_DIR"] = "{workdir}"
+    for name in command.get("env", {}).keys() & _SUBMIT_FOLDERS:  # Scripts go there first, and look for their files.
+        command["env"][name] = "{workdir}"
     command["staging"] = (command.get("staging") or undeclared) | given
     for variant in part.get("variants", ()):
         if "staging" in variant:

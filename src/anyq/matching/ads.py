@@ -3,6 +3,7 @@
 from anyq.adtext import quote
 from anyq.core.model import Demand, host_name
 from anyq.matching.clauses import reads
+from anyq.matching.glue import glue_ad
 from anyq.nodes import Ad, NodeClass
 
 CHECKER = "(check)"  # Owns the jobs of `anyq check`. To a node they are those of whoever ran it.
@@ -59,7 +60,7 @@ def class_ad(kind: NodeClass, pool: str, pool_kind: str, site: Ad, requirements:
         standard[name] = str(amount * scale)
     totals = {f"Total{name}": text for name, text in standard.items() if not name.startswith("Anyq")}
     native = next((text for name, text in kind.ad.items() if name.lower() == "requirements"), None)
-    defaults = {"MyType": '"Machine"', "HasFileTransfer": "true", **totals}
+    defaults = {"MyType": '"Machine"', "HasFileTransfer": "true", **totals, **glue_ad(kind, pool, pool_kind)}
     return overlay(defaults, kind.ad, standard, site, {"Requirements": both(native, requirements)})
 
 
@@ -96,4 +97,5 @@ def is_native(demand: Demand, site: Ad) -> bool:
         *(name.lower() for name in site),
     }
     found = [reads(text) for text in (demand.requirements or "", demand.rank or "", *demand.attributes.values())]
-    return not any(each.anything or each.names & ours for each in found)
+    is_glue = any(name.startswith("glue") for each in found for name in each.names)
+    return not (is_glue or any(each.anything or each.names & ours for each in found))

@@ -1,11 +1,13 @@
 """What a site's users are used to writing, turned into requests."""
 
+from anyq import written
 from anyq.adtext import quote
 from anyq.config.routes import Habit
 from anyq.errors import InputError
 from anyq.formats.htcondor.needs import FLAVOURS
 from anyq.matching.messages import Value
 from anyq.policy.drafts import AMOUNTS, UNDEFINED, Draft, amount_of
+from anyq.policy.spellings import drop_resource
 from anyq.units import show_amount, show_seconds
 
 _ATTRIBUTES = {"cpus": "RequestCpus", "memory": "RequestMemory", "disk": "RequestDisk", "gpus": "RequestGPUs"}
@@ -16,16 +18,16 @@ async def apply_habits(habits: list[Habit], draft: Draft) -> list[str]:
     """Each sees the job as it was submitted. Returns what they did, in words."""
     demand, said = draft.demand, list[str]()
     given = {name.lower(): text for name, text in demand.attributes.items()}
-    names = sorted(given.keys() & {(each.attribute or "").lower() for each in habits})
+    names = sorted(given.keys() & {(each.attribute or f"{written.RESOURCE}{each.resource}").lower() for each in habits})
     values = dict(zip(names, await draft.values([given[name] for name in names]), strict=True))
     found = [(habit, *use) for habit in habits if (use := _use_of(habit, draft, values))]
     for habit, _, _ in found:
         _use_up(habit, draft)
-    for habit, written, value in sorted(found, key=lambda each: each[0].per_cpu):  # The cores are settled first.
+    for habit, subject, value in sorted(found, key=lambda each: each[0].per_cpu):  # The cores are settled first.
         try:
-            said += [f"{written}: {each}" for each in _apply(habit, draft, value)]
+            said += [f"{subject}: {each}" for each in _apply(habit, draft, value)]
         except InputError as error:
-            raise InputError(f"{written}: {error}") from error
+            raise InputError(f"{subject}: {error}") from error
     return said
 
 
@@ -34,6 +36,8 @@ def _use_of(habit: Habit, draft: Draft, values: dict[str, Value]) -> tuple[str, 
     if habit.partition is not None:
         return (f"partition {habit.partition}", UNDEFINED) if habit.partition in draft.demand.queues else None
     if habit.resource is not None:
+        if stated := values.get(f"{written.RESOURCE}{habit.resource}".lower()):
+            return f"resource {habit.resource}={stated.plain!s:.100}", stated
         count = draft.demand.request.get("resources", {}).get(habit.resource.lower())
         return None if count is None else (f"resource {habit.resource}={count}", Value(str(count), count))
     value = values.get((habit.attribute or "").lower(), UNDEFINED)
@@ -46,13 +50,9 @@ def _use_of(habit: Habit, draft: Draft, values: dict[str, Value]) -> tuple[str, 
 
 def _use_up(habit: Habit, draft: Draft) -> None:
     """No pool has such a partition or resource, so the job must not go on asking for it."""
-    request = draft.demand.request.copy()
-    resources = {
-        name: count for name, count in request.pop("resources", {}).items() if name != (habit.resource or "").lower()
-    }
-    if resources:
-        request["resources"] = resources
-    draft.change(request=request, queues=[each for each in draft.demand.queues if each != habit.partition])
+    if habit.resource is not None:
+        drop_resource(draft, habit.resource)
+    draft.change(queues=[each for each in draft.demand.queues if each != habit.partition])
 
 
 def _apply(habit: Habit, draft: Draft, value: Value) -> list[str]:
@@ -74,6 +74,9 @@ def _apply(habit: Habit, draft: Draft, value: Value) -> list[str]:
             name = _ATTRIBUTES[what]
             key, units, _ = AMOUNTS[name.lower()]
             is_free = draft.stated(name) is None or (what == "time" and _has_cern_time(habit, draft, value))
+            if habit.resource is not None and draft.stated(written.ASSUMED + what):
+                is_free = True
+                draft.write(written.ASSUMED + what, None)
             words = f"a time limit of {show_seconds(meant)}" if what == "time" else show_amount(key, int(meant))
             if is_free:
                 draft.put(name, Value(str(meant), meant * units))

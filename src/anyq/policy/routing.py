@@ -11,6 +11,7 @@ from anyq.matching.clauses import reads
 from anyq.matching.matcher import Matcher
 from anyq.policy.drafts import UNDEFINED, Draft, is_standard
 from anyq.policy.habits import apply_habits
+from anyq.policy.spellings import apply_spellings, has_spellings
 
 MAX_QUEUES = 32  # Each is routed by itself.
 _GROWING = {"requestmemory", "maxruntime"}
@@ -21,10 +22,17 @@ class Routed(Struct):
     edits: list[str] = []  # In words, for `plan`.
 
 
+def applies(config: Config, demand: Demand) -> bool:
+    """Whether `routed` could change the job."""
+    is_open_to_reading = bool(demand.attributes or demand.request.get("resources"))
+    return bool(config.routes or config.habits or (is_open_to_reading and has_spellings(config)))
+
+
 async def routed(config: Config, matcher: Matcher, demand: Demand) -> Routed:
     """Raises InputError if the site does not take the job."""
     draft = Draft(matcher, demand)
-    said = await apply_habits(config.habits, draft)
+    said = await apply_spellings(config, draft)
+    said += await apply_habits(config.habits, draft)
     draft.change(queue=_own_queue(config, draft.demand.queues))
     if not config.routes:
         return Routed(draft.demand, said)

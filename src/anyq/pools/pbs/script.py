@@ -41,7 +41,7 @@ def write_script(job: NativeRequest, plan: Plan, nodes: Nodes, is_torque: bool) 
     if "time_s" in job.request:
         options.append(("-l", f"walltime={clock(job.request['time_s'])}"))
     if "cpu_time_s" in job.request:
-        options.append(("-l", f"cput={clock(job.request['cpu_time_s'])}"))
+        options.append(("-l", f"cput={clock(job.request['cpu_time_s']).removeprefix('00:')}"))
     return _DIALECT.script(job, options, launcher(job))
 
 

@@ -8,6 +8,7 @@ from anyq.pools.slurm.cluster import Cluster
 from anyq.pools.slurm.placement import placement
 from anyq.pools.text import is_plain_path, label, launcher, one_line
 from anyq.spec import Request
+from anyq.written import NEEDS_CPU_TIME
 
 Options = dict[str, str | None]  # sbatch's long options, without their dashes. None for one that takes no value.
 
@@ -62,8 +63,10 @@ def _options(job: NativeRequest, cluster: Cluster) -> Options:
         **_shape(request),
         **_per_node(request, cluster),
     }
-    if "time_s" in request:
-        hours, minutes = divmod(max(1, share(request["time_s"], 60)), 60)  # Slurm counts whole minutes; 0 is no limit.
+    # Slurm has no CPU time. A job that needs some, as opposed to limiting it, must not get a shorter default time.
+    needed_s = request.get("cpu_time_s") if NEEDS_CPU_TIME in job.attributes and "time" not in extra else None
+    if (time_s := request.get("time_s", needed_s)) is not None:
+        hours, minutes = divmod(max(1, share(time_s, 60)), 60)  # Slurm counts whole minutes; 0 is no limit.
         own["time"] = f"{hours:02}:{minutes:02}:00"
     if "requeue" in extra:  # The gate turns the rerun away, and anyq counts it as a loss and queues the task itself.
         del own["no-requeue"]

@@ -1,0 +1,1 @@
+"""The reader of Grid Engine scripts."""

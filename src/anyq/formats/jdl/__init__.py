@@ -1,0 +1,1 @@
+"""The reader of gLite and DIRAC job descriptions."""

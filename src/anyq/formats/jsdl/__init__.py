@@ -1,0 +1,1 @@
+"""The reader of JSDL 1.0 documents."""

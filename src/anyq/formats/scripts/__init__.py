@@ -1,0 +1,1 @@
+"""What the readers of #PBS, #$ and #BSUB scripts share."""
