@@ -1,9 +1,12 @@
 """Small sites and workloads for the simulator."""
 
+import copy
 import tempfile
 from pathlib import Path
 
+from anyq.core import control
 from anyq.core.model import Outcome
+from anyq.core.state import State
 from anyq.simulation import scenario
 from anyq.simulation.clock import START
 from anyq.simulation.run import Simulation
@@ -63,6 +66,34 @@ class Watched(Simulation):
     def core_s(self, first, last, **fields):
         own = [each for each in self.log if all(getattr(each["job"], name) == value for name, value in fields.items())]
         return sum(each["job"].cpus * max(0, min(last, each["end"]) - max(first, each["start"])) for each in own)
+
+
+class Store:
+    """What a crash leaves."""
+
+    def __init__(self):
+        self.jobs, self.attempts, self.demands, self.counters = {}, {}, {}, State().counters
+
+    def commit(self, state, outbox):
+        """Return a copy of the outbox."""
+        outbox.used = {}
+        saved = copy.deepcopy(outbox)
+        self.jobs |= saved.jobs
+        self.attempts |= saved.attempts
+        for number in saved.dropped:
+            self.attempts.pop(number, None)
+        self.demands |= {key: shape.demand for key, shape in state.shapes.items()}
+        self.counters = copy.deepcopy(state.counters)
+        return saved
+
+    def load(self, simulation):
+        simulation.state = State(counters=copy.deepcopy(self.counters))
+        simulation.configure()
+        for key, demand in self.demands.items():
+            simulation.state.shape(key, demand)
+        unfinished = [job for job in self.jobs.values() if not job.is_finished]
+        open_attempts = [each for each in self.attempts.values() if not each.outcome]
+        control.restore(simulation.state, *copy.deepcopy((unfinished, open_attempts)), simulation.clock.now)
 
 
 def played(text, *batches, **options):

@@ -1,6 +1,5 @@
 """The design's promises under crashes, lost and late messages, dead nodes and dead pilots, and progress afterwards."""
 
-import copy
 import random
 from collections import Counter
 
@@ -8,9 +7,8 @@ import pytest
 
 from anyq.core import control, drains, forecast, reservations
 from anyq.core.model import Drain, Outcome
-from anyq.core.state import State
 from anyq.simulation.clock import START
-from tests.simulation.sites import HOUR, Watched, jobs, nodes
+from tests.simulation.sites import HOUR, Store, Watched, jobs, nodes
 
 TROUBLE_S = 6 * HOUR
 POLICY = """
@@ -42,7 +40,7 @@ class Troubled(Watched):
         text += batch.replace('"agents"', f'"slurm"\nmode = "{mode}"')
         text += chance.choice(["", POLICY, POLICY, POLICY + 'action = "suspend"\n'])
         super().__init__(text, *(self.some_jobs() for _ in range(60)), seed=seed)
-        self.jobs, self.attempts, self.demands, self.counters = {}, {}, {}, State().counters
+        self.store = Store()
         self.arrives_at, self.received, self.live = {}, [], {}
         self.is_crashing = False
         self.clock.at(START, self.disturb)
@@ -116,14 +114,7 @@ class Troubled(Watched):
 
     def commit(self, outbox):
         self.check()
-        outbox.used = {}
-        saved = copy.deepcopy(outbox)
-        self.jobs |= saved.jobs
-        self.attempts |= saved.attempts
-        for number in saved.dropped:
-            self.attempts.pop(number, None)
-        self.demands |= {key: shape.demand for key, shape in self.state.shapes.items()}
-        self.counters = copy.deepcopy(self.state.counters)
+        saved = self.store.commit(self.state, outbox)
         for each in self.received:
             super().confirm(*each)
         self.received = []
@@ -137,13 +128,7 @@ class Troubled(Watched):
         """After a commit, so that its orders to agents are never sent."""
         self.is_crashing, now = False, self.clock.now
         connected = [agent for agent in self.agents.values() if agent.link]
-        self.state = State(counters=copy.deepcopy(self.counters))
-        self.configure()
-        for key, demand in self.demands.items():
-            self.state.shape(key, demand)
-        unfinished = [job for job in self.jobs.values() if not job.is_finished]
-        open_attempts = [each for each in self.attempts.values() if not each.outcome]
-        control.restore(self.state, *copy.deepcopy((unfinished, open_attempts)), now)
+        self.store.load(self)
         self.clusters["hpc"].describe()
         for agent in connected:
             agent.link = None
@@ -197,6 +182,6 @@ def test_the_promises_hold_under_faults_and_everything_ends_once_they_stop(seed)
     result = site.run()
     waiting = [(job, site.state.shapes[job.parts[0][1]].demand) for job in site.state.jobs.values()]
     assert not waiting and result.jobs + result.never_ran.get("fit no pool", 0) == len(site.workload.jobs)
-    assert all(job.done == 1 for job in site.jobs.values() if job.id > 0)
+    assert all(job.done == 1 for job in site.store.jobs.values() if job.id > 0)
     assert not site.state.books.claims and not site.state.reserved
     assert not any(any(account.claimed) or account.reserved_cpus for account in site.state.books.members.values())

@@ -21,6 +21,7 @@ _SHARE_COLUMNS = [
     *(f"limit_{name}" for name in (*_RESOURCES, "time_s", "idle_jobs")),
     "idle_jobs",
     "suspended_tasks",
+    "vm_cpus",
 ]
 NO_GROUP = "(no group)"
 
@@ -55,9 +56,18 @@ def shares(arguments: Namespace) -> int:
     else:
         heads = ("WHO", "ALLOCATION", "RECLAIM", "WEIGHT", "CORES", "BORROWED", "DIRECT", "MEMORY", "GPUS", "RECENT")
         has_suspended = any(each["suspended_tasks"] for each in rows)
+        has_vms = any(each["vm_cpus"] for each in rows)
         text.print_table(
-            (*heads, "RUNNING", *["SUSPENDED"] * has_suspended, "WAITING", "LIMITS"),
-            [_share_row(each, has_suspended) for each in rows],
+            (
+                *heads[:7],
+                *["IN VMS"] * has_vms,
+                *heads[7:],
+                "RUNNING",
+                *["SUSPENDED"] * has_suspended,
+                "WAITING",
+                "LIMITS",
+            ),
+            [_share_row(each, has_suspended, has_vms) for each in rows],
         )
     return 0
 
@@ -73,7 +83,7 @@ def _number(value: float | None, form: str = ",") -> str | None:
     return None if value is None else format(value, form)
 
 
-def _share_row(row: Json, with_suspended: bool) -> list[object]:
+def _share_row(row: Json, with_suspended: bool, with_vms: bool) -> list[object]:
     indent = "  " * (row["group"] or "").count(".")
     names = {"group": indent + (row["group"] or NO_GROUP), "member": f"{indent}  user {row['user']}"}
     priority = f", priority {row['priority']}" if row["priority"] else ""
@@ -83,7 +93,10 @@ def _share_row(row: Json, with_suspended: bool) -> list[object]:
         row["reclaim_s"] and show_seconds(row["reclaim_s"]),
         row["weight"] and f"{row['weight']:g}{priority}",
         _number(row["cpus"]),
-        *(f"{row[each]:,}" if row[each] else None for each in ("borrowed_cpus", "direct_cpus")),
+        *(
+            f"{row[each]:,}" if row[each] else None
+            for each in ("borrowed_cpus", "direct_cpus", *["vm_cpus"] * with_vms)
+        ),
         show_mib(row["memory_mib"]) if row["memory_mib"] else None,
         row["gpus"] or None,
         _number(row["recent_cpus"], ",.1f"),

@@ -11,6 +11,7 @@ from anyq.config.kinds import for_systems, read_pool
 from anyq.config.policy import (
     DrainConfig,
     GroupConfig,
+    LeasesConfig,
     PolicyConfig,
     PreemptionConfig,
     QueueConfig,
@@ -39,6 +40,7 @@ class Config(Struct):
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     preemption: PreemptionConfig = field(default_factory=PreemptionConfig)
     drain: DrainConfig = field(default_factory=DrainConfig)
+    leases: LeasesConfig = field(default_factory=LeasesConfig)
     routes: dict[str, RouteConfig] = {}
     habits: list[Habit] = []
     signin: SignInConfig = field(default_factory=SignInConfig)
@@ -67,6 +69,7 @@ class _File(Struct, forbid_unknown_fields=True):
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     preemption: PreemptionConfig = field(default_factory=PreemptionConfig)
     drain: DrainConfig = field(default_factory=DrainConfig)
+    leases: LeasesConfig = field(default_factory=LeasesConfig)
     routes: dict[str, Any] = {}
     habits: list[Habit] = []
     signin: SignInConfig = field(default_factory=SignInConfig)

@@ -74,6 +74,13 @@ class PreemptionConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     action: Literal["requeue", "suspend"] = "requeue"
 
 
+class LeasesConfig(Struct, kw_only=True, forbid_unknown_fields=True):
+    term: Seconds = Seconds(30 * 3600)
+    notice: Delay | None = None
+    save_time: Delay | None = None
+    hook: list[Annotated[str, Meta(min_length=1)]] = []
+
+
 class DrainConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     requirements: str | None = None
     max_nodes: Count | None = None

@@ -2,6 +2,7 @@
 
 state         everything that is known, and the outbox
 tasks         the life of jobs, tasks and attempts
+graph, flow   whose turn it is in a DAG, and how far it has come
 control       what users do to jobs
 lanes         work on agents
 forwarding    work on batch pools
@@ -10,6 +11,13 @@ provision     how many to ask for
 yielding      pilots that leave for more deserving work
 standings     who holds how much, backlogs aside
 budget        core-hours spent and promised
+vms           the records of VMs
+quota         a cloud's capacity, on which VMs are tasks
+leases        the terms of users' VMs
+bursting      which VMs to start for waiting tasks
+crews         when those go
+sightings     what to ask of a cloud, given its listing
+money         a cloud's budget
 health        nodes that fail everything
 terms, rules  a site's policy
 accounts      who holds how much

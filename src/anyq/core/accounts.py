@@ -73,6 +73,11 @@ class Account:
             return True
         return any(self.claimed[each] - less[each] > self.bounds[each] for each in counted)
 
+    def covers(self, amounts: list[int], load: Load) -> bool:
+        """Whether work of this load is inside the allocation, if the account has `amounts` with it."""
+        a, b, c = (held - amount for held, amount in zip(self.claimed, amounts, strict=False))
+        return not self.is_borrowing(load, (a, b, c, 0))
+
     def guaranteed(self, resource: int, horizon_s: float) -> int:
         return self.bounds.get(resource, 0) if self.reclaim_s is not None and self.reclaim_s <= horizon_s else 0
 
@@ -198,13 +203,15 @@ class Books:
     def return_s(self, demand: Demand, may_be_evicted: bool) -> float:
         """How soon capacity that is lent to this work can be had back."""
         preemption, limit_s = self.terms.preemption, demand.request.get("time_s", math.inf)
+        if demand.flavour and not demand.is_pilot:
+            return round(preemption.min_run_s + self.terms.leases.return_s, 3) if demand.preemptible else math.inf
         if may_be_evicted and (demand.preemptible or "allocation" in preemption.grounds):
             return min(limit_s, preemption.min_run_s + preemption.grace_s)
         return limit_s
 
     def memory_return_s(self, demand: Demand) -> float:
         """At the least. A task that is suspended keeps its memory."""
-        return demand.request.get("time_s", math.inf) if self.terms.preemption.suspends else 0
+        return demand.request.get("time_s", math.inf) if self.terms.preemption.suspends and not demand.flavour else 0
 
     def set(self, claim: Claim, claimed: int, held: int, now: float, suspended: int = 0) -> None:
         counted, load = max(claimed, held) + suspended, claim.load

@@ -12,6 +12,7 @@ from anyq.core.accounts import RESOURCES, load_of
 from anyq.core.capacity import UNSTATED, Mask, Node, Numbers, bits_of
 from anyq.core.model import Demand, PoolTerms
 from anyq.core.state import Overview, Pool, Reach, Shape, State
+from anyq.core.vms import CloudTerms
 from anyq.nodes import Amounts, NodeClass
 
 
@@ -52,21 +53,26 @@ def may_use_pilots(demand: Demand) -> bool:
     """A pilot's task has no native job of its own, and no node to itself."""
     request = demand.request
     needs_nodes = request.get("nodes", 1) > 1 or request.get("whole_node") or request.get("whole_memory")
-    return not (needs_nodes or demand.system or demand.is_pilot)
+    return not (needs_nodes or demand.system or demand.is_pilot or demand.flavour)
 
 
 def charge_of(demand: Demand, terms: PoolTerms) -> str:
     """Tasks share a pilot only if the pool would charge and treat them alike."""
     native = (terms.account_for(demand), demand.native.get(terms.kind, []))
-    return repr((demand.group, demand.owner, demand.checker, demand.queue, demand.route, *native))
+    yielding = (demand.preemptible, demand.nice) if terms.cloud else ()  # A VM is evicted with all its tasks.
+    return repr((demand.group, demand.owner, demand.checker, demand.queue, demand.route, *native, *yielding))
 
 
 def pool_obstacle(shape: Shape, pool: Pool) -> Obstacle | None:
     demand, terms = shape.demand, pool.terms
     if demand.pools and pool.public_name not in demand.pools:
         return Obstacle("pool")
+    if pool.is_quota or demand.flavour:
+        return None if pool.is_quota and demand.flavour else Obstacle("pool")
     if demand.lease is not None and not pool.is_crew:
         return Obstacle("lease")
+    if terms.cloud and (words := _cloud_obstacle(demand, terms.cloud, pool.public_name)):
+        return Obstacle("refused", text=words)
     if pool.is_crew and not may_use_pilots(demand):
         return Obstacle("pilot")
     is_open_ended = "time_s" not in demand.request and (terms.mode == "forward" or not may_use_pilots(demand))
@@ -74,7 +80,9 @@ def pool_obstacle(shape: Shape, pool: Pool) -> Obstacle | None:
         return Obstacle("refused", text="it has a budget, so it takes only jobs with a time limit")
     if demand.system not in (None, terms.kind):
         return Obstacle("system")
-    is_stated = terms.forwards or pool.is_crew or terms.containers is not None  # Otherwise each agent says.
+    is_stated = (
+        terms.forwards or terms.cloud or pool.is_crew or terms.containers is not None
+    )  # Otherwise each agent says.
     if demand.container and is_stated and not images.runtimes_for(demand.container, terms.containers or ()):
         return Obstacle("container", text=",".join(terms.containers or ()))
     for command in () if demand.container else demand.software:
@@ -87,6 +95,18 @@ def pool_obstacle(shape: Shape, pool: Pool) -> Obstacle | None:
     if shape.verdict and pool.public_name in shape.verdict.refusals:
         return Obstacle("refused", text=shape.verdict.refusals[pool.public_name])
     return None
+
+
+def _cloud_obstacle(demand: Demand, terms: CloudTerms, name: str) -> str | None:
+    if terms.needs_opt_in and not demand.pools:
+        return f"it is paid for or external, so it takes only jobs that name it (--pool {name}) or that a route sends"
+    if demand.is_pilot:  # Such a one asks which flavours a lease may have.
+        return None
+    if not terms.has_image:
+        return "it has no `image` for agents to run in"
+    if not may_use_pilots(demand):
+        return "a VM takes no task that needs several nodes, a whole one, or a batch system"
+    return "a VM's life is limited, so a job that forbids reruns needs a time limit" if demand.must_finish else None
 
 
 def partitions(demand: Demand, pool: Pool) -> list[str]:
@@ -103,7 +123,7 @@ def class_obstacle(demand: Demand, pool: Pool, kind: NodeClass) -> Obstacle | No
         return Obstacle("queue")
     if (kind.charge and kind.charge != charge_of(demand, terms)) or demand.lease not in (None, kind.lease):
         return Obstacle("pilot")
-    if demand.container and not (terms.forwards or pool.is_crew):
+    if demand.container and not (terms.forwards or terms.cloud or pool.is_crew):
         advertised = kind.ad.get("ContainerRuntimes", "").strip('"')
         if not images.runtimes_for(demand.container, advertised.split(",")):
             return Obstacle("container", text=advertised)
@@ -147,9 +167,9 @@ def overview(state: State) -> Overview:
         view.pools, view.pool_of = list(state.pools.values()), np.zeros(len(table), np.int64)
         view.has_deadlines = bool(np.isfinite(table.ends_at[table.total["cpus"] > 0]).any())
         for number, pool in enumerate(view.pools):
-            view.on_agent[pool.rows], view.pool_of[pool.rows] = not pool.terms.forwards, number
+            view.on_agent[pool.rows], view.pool_of[pool.rows] = not (pool.terms.forwards or pool.has_flavours), number
             is_kept[pool.rows] = pool.keeps_guarantees
-            is_machine[[rows[0] for rows in pool.rows_by_name.values()]] = not pool.is_crew
+            is_machine[[rows[0] for rows in pool.rows_by_name.values()]] = not (pool.is_crew or pool.has_flavours)
         view.time_limits = sorted({kind.max_time_s or 0 for pool in state.pools.values() for kind in pool.classes})
         columns = [table.total.get(name, np.zeros(len(table), np.int64)) for name in RESOURCES[:3]]
         totals = [int(column[is_machine].sum()) for column in columns]
@@ -166,15 +186,15 @@ def fitting(state: State, shape: Shape) -> Mask:
 def reach(state: State, shape: Shape) -> Reach:
     if shape.reach_version != state.nodes.version:
         view, verdict, demand = overview(state), shape.verdict, shape.demand
-        matches = np.zeros(len(state.nodes), np.bool_)
-        if verdict:
+        matches = np.full(len(state.nodes), demand.flavour is not None)
+        if verdict and not demand.flavour:
             matches = state.nodes.fitted(verdict.matches, verdict.version)
         # Most shapes differ only in ways that no node cares about.
         request = demand.request.copy()
         if "time_s" in request:
             request["time_s"] = bisect_left(view.time_limits, request["time_s"])
         alike = replace(demand, request=request, requirements=None, rank=None, attributes={})
-        alike = alike if state.batch_pools else replace(alike, owner="", group="")
+        alike = alike if state.batch_pools or state.clouds else replace(alike, owner="", group="")
         key = (alike.text(), matches.tobytes(), *shape.refused, *(verdict.refusals if verdict else ()))
         shape.reach = view.reaches.get(key) or view.reaches.setdefault(key, _find_reach(state, shape, matches))
         shape.reach_version = state.nodes.version

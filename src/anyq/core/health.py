@@ -17,6 +17,7 @@ QUICK_S = 30
 STREAK = 8
 MAX_STREAK = 10_000
 WITNESSES = 3
+QUARANTINED = "its node was quarantined"
 QUARANTINE_S = 3600
 UNDECIDED = float("inf")
 
@@ -101,13 +102,14 @@ def _undo_failures(state: State, record: Record, now: float) -> None:
         job = state.jobs.get(attempt.job)
         if job is None or not job.rerunnable:
             continue
-        if attempt.result is TaskState.FAILED and attempt.id > job.touched_after:
+        has_failed = attempt.result is TaskState.FAILED and attempt.id > job.touched_after
+        if has_failed and (not job.flow or state.graphs[job.id].pardon(attempt.position)):
             attempt.result = TaskState.HELD if job.on_hold else TaskState.QUEUED
             job.failed -= 1
             tasks.put(job, attempt.result, [attempt.position, attempt.position + 1])
         elif job.failures.get(attempt.position):
             job.failures[attempt.position] -= 1
-        attempt.outcome, attempt.detail = Outcome.LOST, "its node was quarantined"
+        attempt.outcome, attempt.detail = Outcome.LOST, QUARANTINED
         state.outbox.attempts[attempt.id] = attempt
         tasks.changed(state, job, now)
 

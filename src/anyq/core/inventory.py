@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from anyq.core import fit, placement, tasks
-from anyq.core.model import CREW, PoolTerms
+from anyq.core.model import CREW, QUOTA, PoolTerms
 from anyq.core.state import Pool, Shape, State, Verdict
 from anyq.core.terms import SiteTerms
 from anyq.nodes import NodeClass
@@ -17,7 +17,9 @@ REFUSAL_LASTS_S = 600
 def configure(state: State, terms: list[PoolTerms]) -> None:
     """Set the pools. One that has attempts must stay."""
     placement.release_moves(state)
-    crews = [replace(each, name=each.name + CREW, forwards=False, spans_nodes=False) for each in terms if each.forwards]
+    piloted = [each for each in terms if each.forwards or each.cloud]
+    crews = [replace(each, name=each.name + CREW, forwards=False, spans_nodes=False) for each in piloted]
+    crews += [replace(each, name=each.name + QUOTA) for each in terms if each.cloud]
     terms = [*terms, *crews]
     for name in state.pools.keys() - {each.name for each in terms}:
         set_classes(state, state.pools[name], [])
@@ -27,6 +29,7 @@ def configure(state: State, terms: list[PoolTerms]) -> None:
         state.pools[each.name].terms = each
         state.pools[each.name].is_described |= each.kind == "agents" or each in crews
     state.batch_pools = [pool for pool in state.pools.values() if pool.terms.forwards]
+    state.clouds, state.clouds_at = [pool for pool in state.pools.values() if pool.has_flavours], 0
     state.nodes.version += 1
 
 

@@ -222,6 +222,8 @@ def connected(
     state.nodes.up[agent.node.row], state.nodes.leaving[agent.node.row] = True, False
     state.nodes.busy_hosts.pop(agent.node.row, None)
     agent.pilot, pool.problem = pilot, None
+    if pilot and (demand := state.shapes[pilot.shape].demand).flavour:  # Its own clock started only when it had booted.
+        holdings.life_s = pilot.assigned_at + demand.request["time_s"] - now
     if holdings.life_s is not None:
         fit.overview(state).has_deadlines = True
         ends_at = state.nodes.ends_at[agent.node.row] = now + holdings.life_s

@@ -86,7 +86,8 @@ def _precedence(job: Job, shape: Shape) -> tuple[bool, float, int]:
 def turn_of(state: State, job: Job, shape: Shape) -> Turn:
     width = shape.load[0] / max(shape.reach.cpus, shape.load[0])
     past, rules = forecast.loose_past(state, shape), state.books.terms.rules
-    due_at = job.submitted_at + rules.delay_s(shape.demand, past, width, state.time_scale)
+    delay_s = 0 if shape.demand.flavour else rules.delay_s(shape.demand, past, width, state.time_scale)
+    due_at = job.submitted_at + delay_s
     return (*_precedence(job, shape), due_at, job.id, job.queued.get(shape.key, [0])[0], shape.key, shape)
 
 

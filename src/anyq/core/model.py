@@ -9,13 +9,16 @@ import msgspec
 from msgspec import Struct
 
 from anyq.core import ranges
+from anyq.core.flow import Flow
 from anyq.core.ranges import Ranges
+from anyq.core.vms import CloudTerms, Vm
 from anyq.nodes import Amounts
 from anyq.spec import Condition, Request
 
 Order = tuple[bool, int, int]
 
 CREW = "/pilots"  # After a batch pool's name, it names the pool of the agents in its pilots.
+QUOTA = "/quota"  # After a cloud's, that of the one node on which its VMs are tasks.
 
 
 def digest_of(text: str) -> str:
@@ -23,7 +26,7 @@ def digest_of(text: str) -> str:
 
 
 def public_name(pool: str) -> str:
-    return pool.removesuffix(CREW)
+    return pool.removesuffix(CREW).removesuffix(QUOTA)
 
 
 def host_name(node: str) -> str:
@@ -62,6 +65,7 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memberships: list[str] = []
     route: str | None = None
     container: str | None = None  # The image.
+    flavour: str | None = None  # If it is that of a VM.
 
     @property
     def runs_as(self) -> str:
@@ -118,6 +122,7 @@ class Pilot(Struct, kw_only=True, omit_defaults=True):
     worked: set[int] = set()
     warned: set[int] = set()
     fate: Fate | None = None
+    vm: Vm | None = None  # In a cloud, where nothing is forwarded.
 
 
 class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -146,6 +151,8 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     pilot: Pilot | None = None
     touched_after: int = 0  # The last attempt, of any job, before its owner last cancelled or retried tasks.
     note: str = ""  # Why anyq itself held or cancelled tasks.
+    flow: Flow | None = None  # If it is a DAG.
+    has_log: bool = False
 
     queued: dict[str, Ranges] = {}  # By shape.
     held: Ranges = []
@@ -159,6 +166,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     failures: dict[int, int] = {}  # By position, for tasks that will be tried again.
     losses: dict[int, int] = {}
     grown: dict[int, str] = {}  # Their shape, if it is no longer that of their part.
+    requeued: set[int] = set()  # Attempts that are being ended so that their tasks start afresh.
 
     @property
     def size(self) -> int:
@@ -171,6 +179,21 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     @property
     def is_finished(self) -> bool:
         return not (self.active or self.queued or self.held)
+
+    @property
+    def is_lease(self) -> bool:
+        return self.pilot is not None and not self.pilot.origin
+
+    @property
+    def vm(self) -> Vm:
+        if self.pilot is None or self.pilot.vm is None:
+            raise LookupError(f"job {self.id} has no VM")
+        return self.pilot.vm
+
+    @property
+    def has_letters(self) -> bool:
+        """Whether files are written for its owner as it goes: an event log, or a rescue file."""
+        return self.has_log or self.flow is not None
 
     def shapes(self) -> set[str]:
         return {shape for _, shape in self.parts}.union(self.grown.values())
@@ -187,6 +210,8 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
             TaskState.FAILED: self.failed,
             TaskState.CANCELLED: ranges.size(self.cancelled),
         }
+        if self.flow and self.is_finished:
+            others[TaskState.CANCELLED] += ranges.size(self.flow.blocked)
         return {TaskState.QUEUED: self.size - sum(others.values()), **others}
 
     @property
@@ -199,6 +224,8 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
             return TaskState.HELD
         if self.cancelled:
             return TaskState.CANCELLED
+        if self.flow and self.flow.succeeded is not None:
+            return TaskState.DONE if self.flow.succeeded else TaskState.FAILED
         return TaskState.FAILED if self.failed else TaskState.DONE
 
 
@@ -286,6 +313,9 @@ class Ledger(Struct, omit_defaults=True):
     error: str = ""
     paused_until: float = 0
     is_unreachable: bool = False  # The last failure was that of connecting.
+    money: float = 0  # For VMs that have stopped, in the period of the budget that has...
+    money_at: float = 0  # ...this moment.
+    money_ever: float = 0
 
 
 class Drain(Struct, kw_only=True, omit_defaults=True):
@@ -335,6 +365,7 @@ class PoolTerms(Struct, frozen=True, kw_only=True):
     pilot_nodes: int = 1
     pilot_time_s: float = 3600
     pilot_idle_s: float = 20
+    cloud: CloudTerms | None = None
 
     def account_for(self, demand: Demand) -> str | None:
         return demand.account or self.accounts.get(demand.group) or self.account

@@ -5,23 +5,25 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from anyq.core import budget, fit, forecast, forwarding, pilots, placement, reservations, tasks
+from anyq.core import budget, fit, forecast, forwarding, money, pilots, placement, reservations, tasks
 from anyq.core.accounts import IN_A_PILOT, PLENTY, TASKS, Account, Load, load_of
 from anyq.core.capacity import Mask, Numbers, Scores
 from anyq.core.havens import Havens
-from anyq.core.model import Job
+from anyq.core.model import CREW, QUOTA, Job
 from anyq.core.placement import Holding
 from anyq.core.state import Pool, Purpose, Shape, State
 
 Place = tuple[Pool, Holding, int]  # With how many tasks it has room for.
 
 
-def allowance(state: State, shape: Shape, pool: Pool, load: Load) -> int:
-    """How many more tasks the limits, and other groups' guarantees, allow in this pool."""
+def allowance(state: State, shape: Shape, pool: Pool, load: Load, now: float) -> int:
+    """How many more tasks the limits, other groups' guarantees and a cloud's budget allow in this pool."""
     books, payer = state.books, state.books.payer(shape.demand)
     allowed = books.within_limits(payer, IN_A_PILOT if pool.is_crew else load)[0]
     if books.horizons and pool.keeps_guarantees:
         allowed = min(allowed, books.lendable_to(shape.demand, load, not pool.terms.forwards))
+    if pool.is_quota and pool.cloud.budget is not None:
+        return min(allowed, int(money.allows(state, pool, shape, now)))
     return min(allowed, books.idle_room(payer)) if pool.terms.forwards else allowed
 
 
@@ -29,7 +31,10 @@ class Openings:
     def __init__(self, state: State, now: float) -> None:
         self.state, self.now, self.table, self.view = state, now, state.nodes, fit.overview(state)
         self.usable = self.table.up > (self.table.barred | self.table.leaving)
-        self.has_pilots = any(pool.pilots for pool in state.batch_pools)
+        self.has_pilots = any(pool.pilots for pool in (*state.batch_pools, *state.clouds))
+        for pool in state.clouds:
+            if pool.problem is not None or now < pool.paused_until:
+                self.usable[state.pools[pool.name + QUOTA].rows] = False
         for agent in state.agents.values() if self.has_pilots else ():
             if agent.pilot and agent.pilot.stop:
                 self.usable[agent.node.row] = False
@@ -43,12 +48,14 @@ class Openings:
         self._delay_s: Scores | None = None
         self._learn_favourites()
 
-    def delay_s(self) -> Scores | None:
-        if self._delay_s is None and self.state.batch_pools:
+    def delay_s(self) -> Scores:
+        if self._delay_s is None:
             self._delay_s = np.zeros(len(self.table))
             for pool in self.state.batch_pools:
                 for kind, rows in zip(pool.classes, pool.class_rows, strict=True):
                     self._delay_s[rows] = 1 + pool.prompt_wait_s + (0 if kind.is_default else 1e-3)
+            for pool in self.state.clouds:  # A VM that is left idle goes, and costs no more.
+                self._delay_s[self.state.pools[pool.name + CREW].rows] = 0.5 + 0.25 * pool.cloud.needs_opt_in
         return self._delay_s
 
     def is_rationed(self, shape: Shape, load: Load) -> bool:
@@ -62,7 +69,7 @@ class Openings:
         pledged = sum(each.purpose is Purpose.PLEDGE and row in each.needs for each in shape.reservations)
         if self.is_rationed(shape, IN_A_PILOT if pool.is_crew else load):
             return pledged
-        return pledged + allowance(self.state, shape, pool, load)
+        return pledged + allowance(self.state, shape, pool, load, self.now)
 
     def permitted(self, job: Job, shape: Shape, rows: Numbers) -> Numbers:
         """Those of the rows on which a task may run for as long as it will."""
@@ -133,7 +140,8 @@ class Openings:
         state, table = self.state, self.table
         if len(rows) and not shape.may_span and (len(shape.need) > 1 or shape.takes_all):
             rows = rows[placement.room_in(state, shape, rows, shape.need) > 0]
-        ordered = placement.best_first(state, shape, rows, self.delay_s() if shape.reach.batch_pools else None)
+        delay_s = self.delay_s() if shape.reach.batch_pools or state.clouds else None
+        ordered = placement.best_first(state, shape, rows, delay_s)
         if self.havens and not (shape.verdict and shape.verdict.rank is not None):
             ordered = self.havens.packed(shape, ordered)
         if state.reserved and len(ordered) > 1 and not (shape.verdict and shape.verdict.rank is not None):

@@ -104,15 +104,14 @@ def agents_of(state: State, attempt: Attempt) -> list[Agent]:
 
 def connected(state: State, attempt: Attempt, node: str, now: float) -> None:
     job, pool = state.jobs[attempt.job], state.pools[attempt.pool]
-    forwarding.started(state, pool, attempt, node, now, now)
+    forwarding.started(state, pool, attempt, node, now, now)  # A VM counts as started already.
     if job.pilot:
         job.pilot.connected.add(attempt.id)
         state.outbox.jobs[job.id] = job
     state.ledger(pool).is_unreachable = False
 
 
-def tend(state: State, now: float) -> None:
-    """Send idle pilots away, and give up on those that their pool will not take."""
+def dismiss_idle(state: State, now: float) -> None:
     for agent in state.agents.values():
         pilot = agent.pilot and state.jobs[agent.pilot.job].pilot
         if not agent.pilot or not pilot or agent.is_draining:
@@ -123,7 +122,12 @@ def tend(state: State, now: float) -> None:
         agent.idle_since = None if agent.lanes else agent.idle_since or now
         if pilot.origin and agent.idle_since and now - agent.idle_since >= state.pools[pilot.pool].terms.pilot_idle_s:
             lanes.drain(state, agent)
-    for pool in state.pools.values():
+
+
+def tend(state: State, now: float) -> None:
+    """Send idle pilots away, and give up on those that their pool will not take."""
+    dismiss_idle(state, now)
+    for pool in state.batch_pools:
         pool.pilots = {number: job for number, job in pool.pilots.items() if not job.is_finished}
         for job in pool.pilots.values():
             shape = state.shapes[job.parts[0][1]]
@@ -155,16 +159,11 @@ def ended(
     job = state.jobs[attempt.job]
     pilot = job.pilot or Pilot(pool=pool.name)
     fate = _fate(pilot, attempt, end, state.shapes[attempt.shape], now)
-    names = {agent.key[1] for agent in agents_of(state, attempt)}
-    names.update(each.node or "" for each in state.attempts.values() if each.pool == pool.name + CREW)
-    for name in sorted(name for name in names if name.endswith(f"#{attempt.id}")):
-        lanes.remove(state, (pool.name + CREW, name), begun, f"its pilot ended ({fate})", now)
+    remove_crew(state, pool, attempt, begun, f"its pilot ended ({fate})", now)
     forwarding.ended(state, pool, end, now)
     if pool.promised_rows:
         state.yielding_at = now
 
-    ledger = state.ledger(pool)
-    ledger.fates[fate] = ledger.fates.get(fate, 0) + 1
     was_brief = (attempt.ended_at or now) - (attempt.started_at or now) < BRIEF_LIFE_S
     is_failure = {
         Fate.NEVER_CONNECTED: (attempt.started_at or now) >= open_since,
@@ -180,11 +179,26 @@ def ended(
     pilot.connected.discard(attempt.id)
     pilot.worked.discard(attempt.id)
     pilot.warned.discard(attempt.id)
+    count_fate(state, pool, attempt, fate, is_failure, job.note or str(fate), now)
+
+
+def remove_crew(state: State, pool: Pool, attempt: Attempt, begun: Collection[int], detail: str, now: float) -> None:
+    names = {agent.key[1] for agent in agents_of(state, attempt)}
+    names.update(each.node or "" for each in state.attempts.values() if each.pool == pool.name + CREW)
+    for name in sorted(name for name in names if name.endswith(f"#{attempt.id}")):
+        lanes.remove(state, (pool.name + CREW, name), begun, detail, now)
+
+
+def count_fate(
+    state: State, pool: Pool, attempt: Attempt, fate: Fate, is_failure: bool, error: str, now: float
+) -> None:
+    ledger = state.ledger(pool)
+    ledger.fates[fate] = ledger.fates.get(fate, 0) + 1
     if fate is Fate.FINISHED:
         ledger.failures = 0
     elif is_failure and attempt.assigned_at >= ledger.failed_at:  # Those that were sent together count once.
         ledger.failures, ledger.failed_at = ledger.failures + 1, now
-        ledger.error, ledger.is_unreachable = job.note or str(fate), fate is Fate.NEVER_CONNECTED
+        ledger.error, ledger.is_unreachable = error, fate is Fate.NEVER_CONNECTED
         ledger.is_unreachable &= not state.pools[pool.name + CREW].classes
         gives_up = ledger.failures >= MAX_FAILURES or (ledger.is_unreachable and pool.terms.mode == "auto")
         ledger.paused_until = now + (LONG_PAUSE_S if gives_up else 2**ledger.failures)

@@ -35,14 +35,17 @@ def is_possible(state: State) -> bool:
 
 
 def may_preempt(state: State, job: Job, shape: Shape) -> bool:
-    return is_possible(state) and not job.nice and not shape.demand.is_pilot
+    return is_possible(state) and not job.nice and (not shape.demand.is_pilot or bool(shape.demand.flavour))
 
 
 def has_any_ground(state: State, shape: Shape) -> bool:
     """False if it is plain, without a look at what runs, that the shape can evict nothing."""
     books = state.books
     terms, payer = books.terms, books.payer(shape.demand)
-    if terms.preemption.grounds - {"allocation"} or books.has_volunteers or has_own_rules(state):
+    has_volunteers = books.has_volunteers
+    if shape.demand.flavour:  # Every borrowed lease is one, so it is worth a closer look.
+        has_volunteers = any(each.demand.nice for each in state.holders.values())
+    if terms.preemption.grounds - {"allocation"} or has_volunteers or has_own_rules(state):
         return True
     is_clearing = shape.whole_node and payer.whole_node_evicts != "nothing"
     return is_clearing or any(each.entitled(shape.load) for each in payer.allocated)
@@ -62,7 +65,7 @@ def _outranks(state: State, job: Job, shape: Shape, other_job: Job, other: Shape
         (other_job.nice and ("nice" in grounds or other.demand.preemptible))
         or ("group" in grounds and ours.priority[0] > theirs.priority[0])
         or ("user" in grounds and ours.priority[0] >= theirs.priority[0] and ours.priority[1] > theirs.priority[1])
-        or ("priority" in grounds and ours.member is theirs.member and job.priority > other_job.priority)
+        or ("priority" in grounds and ours.member is theirs.member and job.priority > other_job.priority and job.id > 0)
         or evicts == "everything"
         or (evicts == "other groups" and not f"{other.demand.group}.".startswith(f"{ours.family}."))
         or terms.rules.may_evict(shape.demand, other.demand)
@@ -106,6 +109,8 @@ def _may_move(state: State, shape: Shape, other: Shape) -> bool:
     """
     books, terms = state.books, state.books.terms.preemption
     ours, theirs = books.payer(shape.demand), books.payer(other.demand)
+    if other.demand.flavour:
+        return False
     if terms.suspends or ours.group is theirs.group or not (other.demand.preemptible or "allocation" in terms.grounds):
         return False
     our_size, their_size = ((each.load[GPUS] > 0, books.cores(each.load)) for each in (shape, other))
@@ -117,6 +122,8 @@ def _ground(state: State, job: Job, shape: Shape, other_job: Job, other: Shape, 
 
     Two jobs that could evict each other do not, and an evicted task evicts nobody, except to keep a guarantee.
     """
+    if other.demand.flavour and not (other.demand.is_pilot or other.demand.preemptible):  # An allocated lease.
+        return math.inf, False
     is_outranked = _outranks(state, other_job, other, job, shape) is not False
     if _outranks(state, job, shape, other_job, other) and not is_outranked and not job.displaced:
         return now, False
@@ -167,7 +174,7 @@ class Search:
 
     def __init__(self, state: State, job: Job, shape: Shape, now: float) -> None:
         self.state, self.job, self.shape, self.now = state, job, shape, now
-        self.suspends = state.books.terms.preemption.suspends and not shape.whole_node
+        self.suspends = state.books.terms.preemption.suspends and not shape.whole_node and not shape.demand.flavour
         self.grounds: dict[tuple[str, bool, int], tuple[float, bool]] = {}
 
     def _is_last_call(self) -> bool:

@@ -53,7 +53,7 @@ class Imagined(Struct):
 
 
 def run(state: State, now: float) -> None:
-    for pool in state.pools.values():
+    for pool in state.batch_pools:
         if pool.pilots or pool.piloted:
             _Plan(state, pool, now).carry_out()
 
@@ -84,7 +84,7 @@ class _Plan:
         attempts = list(state.attempts_of.get(job.id, {}).values())
         if any(attempt.stop for attempt in attempts):
             return
-        if job.queued and not openings.allowance(state, shape, pool, shape.load):
+        if job.queued and not openings.allowance(state, shape, pool, shape.load, self.now):
             if job.pilot and job.pilot.origin:
                 control.cancel(state, job, (0, job.size), self.now)
             return
@@ -262,7 +262,7 @@ class _Plan:
         request = _request(pilot.used | {"memory_mib": memory_mib}, pilot.nodes, pilot.life_s)
         if gpu_type := pilot.origin.demand.request.get("gpu_type"):
             request["gpu_type"] = gpu_type
-        return _for_pilot(pilot.origin.demand, self.pool, kind, request)
+        return for_pilot(pilot.origin.demand, self.pool, kind, request)
 
 
 def for_lease(state: State, pool: Pool, shape: Shape, cpus: int, gpus: int) -> tuple[Demand, int]:
@@ -289,7 +289,7 @@ def for_lease(state: State, pool: Pool, shape: Shape, cpus: int, gpus: int) -> t
     request = _request(size, nodes if is_one_job else 1, time_s)
     if gpu_type := shape.demand.request.get("gpu_type"):
         request["gpu_type"] = gpu_type
-    return _for_pilot(shape.demand, pool, kind, request), 1 if is_one_job else nodes
+    return for_pilot(shape.demand, pool, kind, request), 1 if is_one_job else nodes
 
 
 def _share(kind: NodeClass, resource: str, cpus: int) -> int:
@@ -308,7 +308,7 @@ def _request(on_each_node: Amounts, nodes: int, life_s: float) -> Request:
     return request
 
 
-def _for_pilot(origin: Demand, pool: Pool, kind: NodeClass, request: Request) -> Demand:
+def for_pilot(origin: Demand, pool: Pool, kind: NodeClass, request: Request) -> Demand:
     wishes = Demand(
         requirements=origin.requirements, rank=origin.rank, attributes=origin.attributes, native=origin.native
     )

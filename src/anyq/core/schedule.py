@@ -16,6 +16,9 @@ from heapq import heappop
 import numpy as np
 
 from anyq.core import (
+    bursting,
+    control,
+    crews,
     drains,
     fit,
     forecast,
@@ -23,17 +26,20 @@ from anyq.core import (
     health,
     inventory,
     lanes,
+    leases,
     lines,
+    money,
     pilots,
     placement,
     preemption,
     provision,
+    quota,
     reservations,
     tasks,
     yielding,
 )
 from anyq.core.capacity import EVERY_ROW
-from anyq.core.model import Job
+from anyq.core.model import Attempt, Job
 from anyq.core.openings import Openings, Place
 from anyq.core.state import UNKNOWN_RUN_S, Arena, Forward, Lane, Pool, Purpose, Reach, Shape, State
 from anyq.core.waiting import Waiting
@@ -47,12 +53,16 @@ def run(state: State, now: float) -> None:
         if job := state.jobs.get(heappop(state.sleepers)[1]):
             job.begin_at = None
             tasks.changed(state, job, now)
+    if state.aborted:
+        control.abort(state, now)
     if state.suspects:
         health.review(state, now)
     drains.review(state, now)
     state.wake_at = math.inf
     while _pass(state, now):
         pass
+    if state.clouds:
+        _tend_clouds(state, now)
     if state.books.depth:
         state.books.note_waiting(
             (line.payer for each in state.arenas for line in each.lines.values() if line.turns), now
@@ -69,9 +79,28 @@ def run(state: State, now: float) -> None:
         provision.run(state, now)
 
 
+def _tend_clouds(state: State, now: float) -> None:
+    if now < state.clouds_at:
+        state.wake_at = min(state.wake_at, state.clouds_at)
+        return
+    for pool in state.clouds:
+        pool.pilots = {number: job for number, job in pool.pilots.items() if not job.is_finished}
+    pilots.dismiss_idle(state, now)
+    moments = [crews.tend(state, pool, now) for pool in state.clouds]
+    moments += [leases.review(state, state.clouds, now), bursting.run(state, now)]
+    moments += [pool.paused_until for pool in state.clouds if pool.paused_until > now]
+    moments += [money.period_start(pool.cloud, now, 1) for pool in state.clouds if pool.cloud.budget and state.waiting]
+    if state.arrivals or state.nodes.stirred:
+        moments.append(now + PROVISION_EVERY_S)  # To review what these passes bring.
+        while _pass(state, now):
+            pass
+    state.clouds_at = now + PROVISION_EVERY_S + len(state.waiting) / 1000
+    state.wake_at = min(state.wake_at, *moments)
+
+
 def is_restless(state: State) -> bool:
     """Whether time alone may bring a decision."""
-    has_pending = any(pool.pending or pool.pilots for pool in state.batch_pools)
+    has_pending = any(pool.pending or pool.pilots for pool in (*state.batch_pools, *state.clouds))
     return bool(has_pending or state.waiting or state.fed or state.sleepers or state.suspects or state.counters.drains)
 
 
@@ -243,10 +272,17 @@ class _Pass:
         lane = lanes.lane_of(state, first, shape, now)
         lanes.open_slots(state, lane, count, now)
         lanes.give(state, lane, job, count, now, peers)
+        if shape.demand.flavour:
+            self._start_vm(job, next(reversed(lane.attempts.values())))
         self.hungry.pop(shape.key, None)
         shape.promise = None
         if shape.reservations:
             reservations.trim(state, shape, now)
+
+    def _start_vm(self, job: Job, attempt: Attempt) -> None:
+        quota.placed(self.state, job, attempt, self.now)
+        if job.is_lease:
+            leases.started(self.state, job, attempt, self.now)
 
     def _fetch_ahead(self, job: Job, shape: Shape) -> None:
         state = self.state

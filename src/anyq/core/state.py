@@ -9,8 +9,22 @@ from msgspec import Struct, field
 
 from anyq.core.accounts import Account, Books, Claim, Load, Payer, load_of
 from anyq.core.capacity import Mask, Node, NodeTable, Numbers, Scores
-from anyq.core.model import Attempt, Counters, Demand, Job, Ledger, Order, PoolTerms, digest_of, public_name
+from anyq.core.graph import Graph
+from anyq.core.model import (
+    CREW,
+    QUOTA,
+    Attempt,
+    Counters,
+    Demand,
+    Job,
+    Ledger,
+    Order,
+    PoolTerms,
+    digest_of,
+    public_name,
+)
 from anyq.core.terms import SiteTerms
+from anyq.core.vms import CloudTerms, Track
 from anyq.nodes import Amounts, NodeClass
 
 UNKNOWN_RUN_S = float("inf")
@@ -157,7 +171,7 @@ class Pool:
         self.class_rows: list[Numbers] = []
         self.rows: Numbers = np.zeros(0, np.int64)
         self.rows_by_name: dict[str, list[int]] = {}
-        self.is_crew = self.name != self.public_name
+        self.is_crew, self.is_quota = self.name.endswith(CREW), self.name.endswith(QUOTA)
         self.is_described = False
         self.problem: str | None = None
         # The rest concerns batch pools.
@@ -185,9 +199,26 @@ class Pool:
         self.room_made_at: dict[Account, float] = {}  # For whom a pilot has left, until a job of theirs starts.
         self.direct: dict[tuple[str, str], Claim] = {}  # By group and user: what runs there without anyq.
         self.direct_at = 0.0
+        # These concern clouds, as do `pilots` and the pause.
+        self.tracks: dict[int, Track] = {}  # By job.
+        self.outside: Amounts = {}  # What VMs that have no attempt hold.
+        self.foreign_instances = 0
+
+    @property
+    def cloud(self) -> CloudTerms:
+        if self.terms.cloud is None:
+            raise LookupError(f"pool {self.name} is no cloud")
+        return self.terms.cloud
+
+    @property
+    def has_flavours(self) -> bool:
+        """Its nodes are only matched against. Nothing runs on them."""
+        return self.terms.cloud is not None and self.name == self.public_name
 
     @property
     def keeps_guarantees(self) -> bool:
+        if self.terms.cloud:
+            return self.is_quota and self.terms.is_dedicated
         return not self.is_crew and (self.terms.is_dedicated or not self.terms.forwards)
 
 
@@ -255,6 +286,7 @@ class AgentOrders(Struct):
     evict: list[tuple[int, int, float]] = []  # With the signal and the grace.
     suspend: list[int] = []
     resume: list[int] = []
+    signal: list[tuple[int, int, str]] = []  # With the signal, and whom it is for: steps, batch or all.
     leave: bool = False
 
 
@@ -276,6 +308,7 @@ class Outbox(Struct):
     has_counters: bool = False  # They must be stored, even if nothing else is.
     agents: dict[tuple[str, str], AgentOrders] = {}
     pools: dict[str, PoolOrders] = {}
+    clouds: set[str] = set()  # Those that may have something to do.
 
     def for_agent(self, key: tuple[str, str]) -> AgentOrders:
         return self.agents.get(key) or self.agents.setdefault(key, AgentOrders())
@@ -302,6 +335,8 @@ class State(Struct):
     attempts: dict[int, Attempt] = {}  # Those that are not over.
     attempts_of: dict[int, dict[int, Attempt]] = {}  # The same, by job.
     dependents: dict[int, set[int]] = {}
+    graphs: dict[int, Graph] = {}  # Of the jobs that are DAGs.
+    aborted: dict[int, Job] = {}  # DAGs whose other tasks are yet to be stopped.
     sleepers: list[tuple[float, int]] = []  # A heap of the jobs that may not begin yet.
     shapes: dict[str, Shape] = {}
     waiting: dict[str, Shape] = {}  # The shapes that may have a task ready.
@@ -328,6 +363,8 @@ class State(Struct):
     wake_at: float = math.inf  # When time alone next brings a decision on agents.
     overview: Overview = field(default_factory=Overview)
     batch_pools: list[Pool] = []
+    clouds: list[Pool] = []
+    clouds_at: float = 0  # When their VMs may next be reviewed.
     rematch_at: float = 0  # Until then, while the nodes are at `matched_version`, all their verdicts are good.
     matched_version: int = -1
     has_node_ranks: bool = False

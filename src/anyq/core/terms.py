@@ -40,6 +40,17 @@ class PreemptionTerms(Struct, frozen=True, kw_only=True):
     suspends: bool = False
 
 
+class LeaseTerms(Struct, frozen=True, kw_only=True):
+    term_s: float = 30 * 3600
+    notice_s: float = 600
+    save_s: float = 120
+    has_hook: bool = False
+
+    @property
+    def return_s(self) -> float:
+        return self.notice_s + self.save_s
+
+
 class SiteTerms(Struct, frozen=True, kw_only=True):
     groups: dict[
         str, GroupTerms
@@ -49,6 +60,7 @@ class SiteTerms(Struct, frozen=True, kw_only=True):
     routes: dict[str, RouteTerms] = {}
     half_life_s: float = 86400
     preemption: PreemptionTerms = PreemptionTerms()
+    leases: LeaseTerms = LeaseTerms()
     max_draining: int | None = None  # Nodes. None: a share of those that fit.
     keep_s: float = 4 * 3600
     rules: Rules = field(default_factory=Rules)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from anyq.core.accounts import Claim, Load, Payer, load_of
-from anyq.core.model import Attempt, Demand
+from anyq.core.model import Attempt, Demand, public_name
 from anyq.core.state import Pool, State, Used
 from anyq.nodes import Amounts
 
@@ -33,14 +33,13 @@ def record_attempt(state: State, used: Used, attempt: Attempt, now: float) -> No
     start, end = attempt.started_at or 0, attempt.ended_at or now
     if end > start:
         payer = state.books.payer(state.shapes[attempt.shape].demand)
-        record(
-            used, payer, attempt.pool, load_of_attempt(state, attempt), start, end, attempt.ran_s(now) / (end - start)
-        )
+        share = attempt.ran_s(now) / (end - start)
+        record(used, payer, public_name(attempt.pool), load_of_attempt(state, attempt), start, end, share)
 
 
 def record_direct(state: State, used: Used, pool: Pool, now: float) -> None:
     for claim in pool.direct.values():
-        record(used, state.books.payer(claim.demand), pool.name, claim.load, pool.direct_at, now)
+        record(used, state.books.payer(claim.demand), pool.public_name, claim.load, pool.direct_at, now)
 
 
 def recall(state: State, group: str, user: str, at: float, amounts: list[float], now: float) -> None:

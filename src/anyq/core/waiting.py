@@ -37,7 +37,8 @@ class Waiting:
             return False
         for _ in range(at_most):
             pledged = sum(each.purpose is Purpose.PLEDGE for each in shape.reservations)
-            if self.preemptions >= MAX_PREEMPTIONS or tasks.waiting_count(state, shape, pledged + 1, job) <= pledged:
+            like = None if job.pilot else job  # VMs' priorities only keep them in order.
+            if self.preemptions >= MAX_PREEMPTIONS or tasks.waiting_count(state, shape, pledged + 1, like) <= pledged:
                 return False
             rows, victims = next(self._ways(job, shape), ([], []))
             if not rows or not self.openings.allowance(shape, state.pools[state.nodes[rows[0]].pool], shape.load):
@@ -45,7 +46,7 @@ class Waiting:
             for victim in victims:
                 cause = "its group had borrowed the capacity" if victim.is_reclaimed else "it was preempted"
                 cause = "another group's guarantee needed its node" if victim.is_moved else cause
-                lanes.preempt(state, victim.attempt, victim.how, f"{cause}, for job {job.id}", self.now)
+                lanes.preempt(state, victim.attempt, victim.how, cause + f", for job {job.id}" * (job.id > 0), self.now)
             reservations.pledge(state, job, shape, rows, self.now)
             self.preemptions += 1
         return True
@@ -106,6 +107,14 @@ class Waiting:
         due_back_at = preemption.due_back_at(state, job, shape) if state.books.horizons else math.inf
         for each in shape.reservations:
             each.has_had_turn, each.job = True, job
+        if (
+            shape.demand.flavour
+            and state.books.depth
+            and not state.books.payer(shape.demand).group.entitled(shape.load)
+        ):
+            return (
+                False  # Nobody can tell when a lease will end, so room that is held for a borrower might idle for ever.
+            )
         is_wide = shape.takes_all or shape.need != {"cpus": 1}
         # Then even other groups' allocations must keep off its node, and only a drain outlasts the pass.
         is_urgent = is_wide and due_back_at < math.inf and len(state.agents) > 1

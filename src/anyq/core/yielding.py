@@ -213,7 +213,7 @@ class _Review:
                 may_ask = has_budget and now >= state.ledger(pool).paused_until
             else:
                 count, may_ask = tasks.waiting_count(state, shape, cpus // width), budget.allows(state, pool, shape)
-            allowed += openings.allowance(state, shape, pool, shape.load) if may_ask else 0
+            allowed += openings.allowance(state, shape, pool, shape.load, self.now) if may_ask else 0
             if job := tasks.first_in_line(state, shape):
                 note(job, shape, min(count - self.standings.served[shape.key], allowed))
         return list(found.values())

@@ -1,6 +1,7 @@
 """Whether allocations can be had back within the time that the configuration promises."""
 
-from anyq.config import BatchConfig, Config
+from anyq.config import BatchConfig, Config, PoolConfig
+from anyq.config.clouds import CloudConfig
 from anyq.core import fit
 from anyq.core.accounts import RESOURCES
 from anyq.core.state import State
@@ -8,7 +9,15 @@ from anyq.core.terms import SiteTerms
 from anyq.errors import InputError
 from anyq.units import show_amount, show_seconds
 
-_DEDICATED = "set `dedicated = true` for a batch pool if all its work comes through anyq or the groups' accounts"
+_DEDICATED = (
+    "set `dedicated = true` for a batch pool or cloud if all its work comes through anyq or the groups' accounts"
+)
+
+
+def can_keep(pool: PoolConfig) -> bool:
+    if isinstance(pool, CloudConfig):
+        return not pool.needs_opt_in if pool.dedicated is None else pool.dedicated
+    return not isinstance(pool, BatchConfig) or pool.dedicated
 
 
 def check_terms(config: Config, terms: SiteTerms) -> None:
@@ -19,7 +28,7 @@ def check_terms(config: Config, terms: SiteTerms) -> None:
             continue
         key = f"groups.{name}.reclaim" if config.groups[name].reclaim else "policy.reclaim"
         slowest_s = preemption.min_run_s + preemption.grace_s * (not preemption.suspends)
-        if config.pools and all(isinstance(each, BatchConfig) and not each.dedicated for each in config.pools.values()):
+        if config.pools and not any(map(can_keep, config.pools.values())):
             raise InputError(
                 f"{key}: no pool can keep this guarantee, since anyq does not decide who runs there; {_DEDICATED}"
             )
@@ -44,7 +53,7 @@ def shortfalls(state: State) -> list[str]:
     for each in books.guaranteed:
         promised = books.guaranteed_in_all(each)
         if promised > books.capacity[each]:
-            shared = [pool.name for pool in state.batch_pools if not pool.keeps_guarantees]
+            shared = [pool.name for pool in (*state.batch_pools, *state.clouds) if not pool.terms.is_dedicated]
             found.append(
                 f"the groups are guaranteed {show_amount(RESOURCES[each], promised)}, and the pools that can keep "
                 f"a guarantee have {show_amount(RESOURCES[each], books.capacity[each])}"

@@ -1,18 +1,21 @@
 """The configuration as the core's terms, refusing what contradicts itself."""
 
+import math
 import signal
 
 from msgspec.structs import replace
 
 from anyq.config import AgentsConfig, BatchConfig, Config, PoolConfig
+from anyq.config.clouds import CloudConfig
 from anyq.config.policy import UserConfig
 from anyq.core.model import PoolTerms
-from anyq.core.terms import GroupTerms, PreemptionTerms, RouteTerms, SiteTerms, Standing
+from anyq.core.terms import GroupTerms, LeaseTerms, PreemptionTerms, RouteTerms, SiteTerms, Standing
+from anyq.core.vms import CloudTerms
 from anyq.errors import InputError
 from anyq.matching.ads import CHECKER
 from anyq.policy import guarantees, plugins
 from anyq.pools.adapter import Adapter
-from anyq.units import show_amount
+from anyq.units import show_amount, show_seconds
 
 _PLAIN_TERMS = ("max_jobs", "backlog", "account", "mode", "max_pilots", "pilot_cpus", "pilot_nodes")
 
@@ -21,6 +24,16 @@ def pool_terms(config: Config, name: str, adapter: Adapter | None) -> PoolTerms:
     pool: PoolConfig = config.pools[name]
     terms = PoolTerms(name=name, kind=pool.kind, software=tuple(pool.software), is_away=pool.is_away)
     terms = replace(terms, containers=None if pool.containers is None else tuple(pool.containers))
+    if isinstance(pool, CloudConfig):
+        return replace(
+            terms,
+            shares_software=pool.shares_software,
+            is_dedicated=guarantees.can_keep(pool),
+            mode="pilot",
+            pilot_time_s=pool.pilot_time,
+            pilot_idle_s=pool.idle_timeout,
+            cloud=_cloud(pool),
+        )
     if isinstance(pool, BatchConfig | AgentsConfig):
         terms = replace(terms, shares_software=pool.shares_software or not pool.is_away, spans_nodes=True)
     if not isinstance(pool, BatchConfig) or adapter is None:
@@ -37,6 +50,39 @@ def pool_terms(config: Config, name: str, adapter: Adapter | None) -> PoolTerms:
         pilot_idle_s=pool.pilot_idle,
         **{key: getattr(pool, key) for key in _PLAIN_TERMS},
     )
+
+
+def _cloud(pool: CloudConfig) -> CloudTerms:
+    return CloudTerms(
+        needs_opt_in=pool.needs_opt_in,
+        has_image=pool.image is not None,
+        max_instances=pool.max_instances,
+        cpus=pool.cpus,
+        memory_mib=pool.memory and int(pool.memory),
+        prices=pool.prices,
+        budget=pool.budget,
+        period=pool.budget_period,
+        boot_s=pool.boot_timeout,
+        max_time_s=pool.max_time,
+        burst_after_s=pool.burst_after,
+        group=pool.group,
+    )
+
+
+def _leases(config: Config, groups: dict[str, GroupTerms]) -> LeaseTerms:
+    """What is not stated is made to fit in the shortest reclaim time."""
+    stated, usual = config.leases, LeaseTerms()
+    reclaim_s = min((each.reclaim_s for each in groups.values() if each.reclaim_s), default=math.inf)
+    room_s = max(0, reclaim_s - config.preemption.min_run)
+    save_s = min(usual.save_s, room_s / 4, max(0, room_s - (stated.notice or 0)))
+    save_s = save_s if stated.save_time is None else stated.save_time
+    notice_s = min(usual.notice_s, stated.term / 2, max(0, room_s - save_s)) if stated.notice is None else stated.notice
+    if notice_s + save_s > room_s + 1e-6:
+        raise InputError(
+            f"leases: notice, save_time and preemption.min_run let a borrowed VM stay for longer than "
+            f"{show_seconds(reclaim_s)}, within which a group must have its allocation back"
+        )
+    return LeaseTerms(term_s=stated.term, notice_s=notice_s, save_s=save_s, has_hook=bool(stated.hook))
 
 
 def site_terms(config: Config) -> SiteTerms:
@@ -56,6 +102,11 @@ def site_terms(config: Config) -> SiteTerms:
     has_limits = any(each.limits for each in (*groups.values(), *users.values(), *queues.values()))
     routes = {name: _route(config, name) for name in config.routes}
     has_limits |= any(each.limits or each.max_idle is not None for each in routes.values())
+    for name, pool in config.pools.items():
+        if isinstance(pool, CloudConfig):
+            has_limits |= pool.budget is not None
+            if pool.group is not None and pool.group not in groups:
+                raise InputError(f"pools.{name}.group: there is no group {pool.group!r}")
     terms = SiteTerms(
         groups=groups,
         users=users,
@@ -63,6 +114,7 @@ def site_terms(config: Config) -> SiteTerms:
         routes=routes,
         half_life_s=config.policy.half_life,
         preemption=preemption,
+        leases=_leases(config, groups),
         max_draining=config.drain.max_nodes,
         keep_s=config.drain.keep,
         rules=rules,

@@ -10,17 +10,18 @@ from anyq.config import Config
 from anyq.config.policy import Limits
 from anyq.core import fit, ranges, usage
 from anyq.core.accounts import RESOURCES, Account, load_of
-from anyq.core.model import CREW, Attempt
+from anyq.core.model import CREW, Attempt, Job
 from anyq.core.state import State, Used
 from anyq.matching.ads import CHECKER
 from anyq.policy import charging
+from anyq.server import standing
 from anyq.server.engine import Engine
 from anyq.store.database import usage_rows
 
 Column = Literal["group", "user", "pool", "day"]
 
 HISTORY_PAGE = 20_000
-_COUNTED = (*RESOURCES, "direct_cpus", "recent_cpus", "waiting_tasks", "suspended_tasks")
+_COUNTED = (*RESOURCES, "direct_cpus", "vm_cpus", "recent_cpus", "waiting_tasks", "suspended_tasks")
 
 
 def shares(state: State, config: Config, owner: str) -> list[Json]:
@@ -32,7 +33,7 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
     limits |= {("queue", name): each.limits for name, each in config.queues.items()}
     people = {owner, *config.users, *(user for _, user in books.members)} - {"*", CHECKER}
     limits |= {("user", name): charging.user_limits(config, name) for name in people}
-    for job in [each for each in state.jobs.values() if each.id > 0]:
+    for job in [each for each in state.jobs.values() if each.id > 0 or (each.is_lease and not each.active)]:
         for key, queued in job.queued.items():
             for account in books.payer(state.shapes[key].demand).accounts:
                 waiting[account] += ranges.size(queued)
@@ -43,9 +44,10 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
         for attempt in (each.attempt for pending in pool.pending.values() for each in pending.values()):
             for account in books.payer(state.shapes[attempt.shape].demand).accounts:
                 waiting[account] += attempt.job > 0
-        for claim in pool.direct.values():
-            for account in books.payer(claim.demand).accounts:
-                direct[account] += claim.load[0]
+    for claim in [each for pool in state.pools.values() for each in pool.direct.values()]:
+        for account in books.payer(claim.demand).accounts:
+            direct[account] += claim.load[0]
+    in_vms = standing.vm_cpus(state)
 
     def view(account: Account, kind: str, group: str | None, user: str | None) -> Json:
         account.age(now, books.terms.half_life_s)
@@ -63,6 +65,7 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
             **dict(zip(RESOURCES, account.held, strict=True)),
             "borrowed_cpus": max(0, account.held[0] - allocated) if kind == "group" and books.depth else None,
             "direct_cpus": direct[account],
+            "vm_cpus": in_vms[account],
             "recent_cpus": round(books.cores(account.mean), 3),
             "waiting_tasks": waiting[account],
             "suspended_tasks": suspended[account],
@@ -102,7 +105,7 @@ async def used(engine: Engine, by: list[Column], since: float, until: float) -> 
     live: Used = {key: list(entry) for key, entry in state.outbox.used.items()}
     for attempt in [each for each in state.attempts.values() if each.started_at and not each.pool.endswith(CREW)]:
         usage.record_attempt(state, live, attempt, now)
-    for pool in state.batch_pools:
+    for pool in state.pools.values():
         usage.record_direct(state, live, pool, now)
     stored = engine.store.usage(*hours, by_hour="day" in by)
     totals = defaultdict[tuple[str, ...], list[float]](lambda: [0, 0, 0])
@@ -145,4 +148,20 @@ async def history(engine: Engine, after: int, since: float) -> Json:
         return times | stated | {name: value for name, value in fields.items() if value}
 
     tasks = [record(each) for each in attempts if demands[each.shape].owner != CHECKER]
-    return {"tasks": tasks, "next": attempts[-1].id if len(attempts) == HISTORY_PAGE else None}
+    if len(attempts) == HISTORY_PAGE:
+        return {"tasks": tasks, "next": attempts[-1].id}
+    return {"tasks": tasks + _leases(engine, await asyncio.to_thread(engine.store.leases), since), "next": None}
+
+
+def _leases(engine: Engine, leases: list[Job], since: float) -> list[Json]:
+    """Users' VMs, with the time that they have run so far: one that never ends must count too."""
+    found, now = [], time.time()
+    for job in [each for each in leases if (each.ended_at or now) >= since]:
+        running_s = sum(each.ran_s(now) for each in engine.state.attempts_of.get(job.id, {}).values())
+        if job.pilot and job.pilot.vm and job.vm.has_run:
+            demand = engine.shape(job.parts[0][1]).demand
+            fields = dict(zip(RESOURCES[:3], load_of([demand.total()]), strict=False))
+            whose = {"user": job.owner, "group": job.group, "site": job.pilot.pool, "is_lease": True}
+            times = {"submitted_at": job.submitted_at, "run_s": max(1e-3, job.vm.ran_s + running_s)}
+            found.append(times | {name: value for name, value in (fields | whose).items() if value})
+    return found

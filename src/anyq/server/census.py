@@ -6,10 +6,10 @@ from collections import Counter
 from anyq.agent.recipe import Json
 from anyq.core import budget, health, pilots
 from anyq.core.capacity import Numbers
-from anyq.core.model import CREW, host_name, public_name
+from anyq.core.model import CREW, QUOTA, host_name, public_name
 from anyq.core.state import Pool, State
 from anyq.nodes import NodeClass
-from anyq.server import explain
+from anyq.server import cloud_views, explain
 from anyq.server.admission import ENFORCED
 from anyq.server.misfits import listed
 from anyq.server.site import Site
@@ -25,15 +25,16 @@ def pools(state: State, door_problem: str | None) -> list[Json]:
             "name": pool.name,
             "kind": pool.terms.kind,
             **_condition(state, pool, door_problem),
-            "nodes": len(pool.rows_by_name),
-            **_capacity(state, [rows[0] for rows in pool.rows_by_name.values()]),
+            "nodes": sum(job.active for job in pool.pilots.values()) if pool.has_flavours else len(pool.rows_by_name),
+            **_capacity(state, [rows[0] for rows in state.pools.get(pool.name + QUOTA, pool).rows_by_name.values()]),
             "running": tasks[pool.name, True],
             "pending": tasks[pool.name, False],
             "usual_wait_s": pool.backlog_wait_s,
             "quarantined": explain.quarantined(state, pool),
             "drained": _drained(state, pool),
             **_losses(state, pool),
-            **(_usage(state, pool) if pool.terms.forwards else {}),
+            **(_usage(state, pool) if pool.terms.forwards or pool.has_flavours else {}),
+            **({"cloud": cloud_views.figures(state, pool)} if pool.has_flavours else {}),
         }
         for pool in state.public_pools()
     ]
@@ -62,7 +63,9 @@ def _losses(state: State, pool: Pool) -> Json:
 def _usage(state: State, pool: Pool) -> Json:
     ledger, now = state.ledger(pool), time.time()
     native = [forward.attempt for forward in pool.forwards.values()]
-    own = [attempt for attempt in native if attempt.job < 0]
+    vms = [each for each in state.attempts.values() if each.pool == pool.name + QUOTA]
+    own = [each for each in native if each.job < 0] + [each for each in vms if not state.jobs[each.job].is_lease]
+    native += vms
     in_pilots = [attempt for attempt in state.attempts.values() if attempt.pool == pool.name + CREW]
     spent, pilot_s, busy_s = (
         before + sum(budget.used_core_s(state, pool, attempt, now) for attempt in attempts)
@@ -94,9 +97,9 @@ def nodes(state: State, site: Site) -> list[Json]:
 def node_class(state: State, site: Site, pool: Pool, kind: NodeClass, rows: Numbers) -> Json:
     return {
         "pool": pool.public_name,
-        "class": kind.name if pool.name == pool.public_name else f"pilot on {host_name(kind.name)}",
+        "class": f"pilot on {host_name(kind.name)}" if pool.is_crew else "all VMs" if pool.is_quota else kind.name,
         "count": len(rows),
-        "up": int((state.nodes.up & ~state.nodes.barred)[rows].sum()),
+        "up": int(((state.nodes.up | (pool.has_flavours and not pool.problem)) & ~state.nodes.barred)[rows].sum()),
         "nodes": [host_name(name) for name in kind.nodes],
         "quarantined": [host_name(name) for name in kind.nodes if health.key_of(pool.name, name) in state.suspects],
         "drained": [host_name(name) for name in kind.nodes if health.key_of(pool.name, name) in state.closed],

@@ -14,10 +14,11 @@ from anyq.core import control, forecast, schedule, usage
 from anyq.core.capacity import EVERY_ROW
 from anyq.core.model import FINAL_STATES, Attempt, Job, host_name
 from anyq.core.state import Outbox, Shape, State
-from anyq.errors import NotFoundError, UnavailableError
+from anyq.errors import InputError, NotFoundError, UnavailableError
 from anyq.paths import Paths
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server import unix_accounts, wallet
+from anyq.server.chronicle import Chronicle
 from anyq.server.recipes import Cookbook
 from anyq.spec import JobSpec
 from anyq.store.database import Batch, Deposed, JobGone, Store
@@ -45,6 +46,7 @@ class Engine:
     def __init__(self, paths: Paths, store: Store, is_owner: Callable[[], bool]) -> None:
         self.paths, self.store, self._is_owner = paths, store, is_owner
         self.state = State()
+        self.chronicle = Chronicle(self.state)
         self.is_shared = False
         self.batch = Batch()
         self.keys: dict[str, int] = {}  # Idempotency keys that are not in the store yet.
@@ -98,10 +100,17 @@ class Engine:
         return job
 
     def lease(self, number: int) -> Job | None:
+        """One that jobs can be submitted into."""
+        job = self.any_lease(number)
+        if job and job.pilot and job.pilot.vm:
+            raise InputError(f"lease {number} is a VM, which runs no agent; use --pool {job.pilot.pool} for a job")
+        return job
+
+    def any_lease(self, number: int) -> Job | None:
         job = self.state.jobs.get(-number) or (
             self.store.job(-number) if 0 < number <= self.state.counters.pilot else None
         )
-        return job if job and job.pilot and not job.pilot.origin else None
+        return job if job and job.is_lease else None
 
     def shape(self, key: str) -> Shape:
         return self.state.shapes.get(key) or self.state.shape(key, self.store.demand(key))
@@ -167,7 +176,9 @@ class Engine:
         for outlet in self.outlets:
             outlet.restart()
         self._recall(time.time())
+        self.state.graphs = {job.id: self.cookbook(job).graph(job) for job in jobs if job.flow}
         control.restore(self.state, jobs, attempts, time.time())
+        self.chronicle = Chronicle(self.state)
         self.wake()
 
     def _recall(self, now: float) -> None:
@@ -223,6 +234,7 @@ class Engine:
             self.wake()
         outbox, batch, self.batch = state.take_outbox(), self.batch, Batch()
         batch.add_outbox(outbox, state.counters)
+        batch.letters = self.chronicle.letters(state, outbox, time.time())
         actions = [outlet.prepare(outbox) for outlet in self.outlets]
         if batch:
             await asyncio.get_running_loop().run_in_executor(self._writer, self._commit, batch)

@@ -9,7 +9,7 @@ from anyq.core import budget, control, fit, forecast, forwarding, health, outloo
 from anyq.core.model import CREW, Attempt, Job, Outcome, Stop, public_name
 from anyq.core.openings import Openings
 from anyq.core.state import Pool, Shape, State
-from anyq.server import standing
+from anyq.server import cloud_views, standing
 from anyq.server.misfits import MAX_LISTED, listed
 from anyq.units import counted, show_amount, show_seconds
 
@@ -19,7 +19,7 @@ _UNTIL = {"done": "succeed", "ended": "end", "failed": "fail", "started": "start
 
 def mode(state: State, shape: Shape, pool: Pool, tasks: int) -> str | None:
     if not pool.terms.forwards:
-        return None
+        return "pilot" if pool.has_flavours else None
     return "pilot" if shape.demand.lease or pilots.suits(state, pool, shape, tasks, time.time()) else "forward"
 
 
@@ -33,7 +33,8 @@ def pilot_trouble(state: State, pool: Pool) -> str | None:
         return f"its budget of {pool.terms.budget_core_s / 3600:g} core-hours is spent"
     if not ledger.failures:
         return None
-    trouble = f"{counted(ledger.failures, 'pilot')} in a row came to nothing; the last {ledger.error}"
+    failures = counted(ledger.failures, "VM" if pool.has_flavours else "pilot")
+    trouble = f"{failures} in a row came to nothing; the last {ledger.error}"
     if pilots.falls_back(state, pool, now):
         return f"jobs are forwarded instead of run in pilots, since {trouble}"
     pause = f"; the next is tried in {show_seconds(ledger.paused_until - now)}, or at `anyq server reload`"
@@ -48,6 +49,10 @@ def _has_room(state: State, shape: Shape, pool: Pool) -> bool:
     rows = _usable_rows(state, shape, pool)
     rows = rows[state.nodes.ends_at[rows] >= time.time() + (shape.expected_s or 0)]
     return len(rows) > 0 and next(placement.holdings(state, shape, pool, rows), None) is not None
+
+
+def _pilot_has_room(state: State, shape: Shape, pool: Pool) -> bool:
+    return pool.name + CREW in state.pools and _has_room(state, shape, state.pools[pool.name + CREW])
 
 
 def _may_start(state: State, job: Job, shape: Shape, pool: Pool) -> bool:
@@ -85,9 +90,9 @@ def _after_maintenance_s(state: State, shape: Shape, pool: Pool) -> float | None
 
 def start_in_s(state: State, job: Job, shape: Shape, pool: Pool) -> float | None:
     """None when there is nothing to judge by."""
-    if pool.terms.forwards and _has_room(state, shape, state.pools[pool.name + CREW]):
+    if _pilot_has_room(state, shape, pool):
         return 0
-    if standing.restraint(state, shape, pool):
+    if pool.has_flavours or standing.restraint(state, shape, pool):
         return None
     if not pool.terms.forwards:
         if not len(Openings(state, time.time()).permitted(job, shape, _usable_rows(state, shape, pool))):
@@ -107,10 +112,14 @@ def start_in_s(state: State, job: Job, shape: Shape, pool: Pool) -> float | None
 
 def delay(state: State, job: Job, shape: Shape, pool: Pool) -> str:
     """What stands between the shape and a pool that fits it."""
-    if pool.terms.forwards and _has_room(state, shape, state.pools[pool.name + CREW]):
-        return "a pilot has room now"
+    if _pilot_has_room(state, shape, pool):
+        return f"a {'VM' if pool.has_flavours else 'pilot'} has room now"
     if restraint := standing.restraint(state, shape, pool):
         return restraint
+    if pool.has_flavours:
+        is_paused = time.time() < state.ledger(pool).paused_until
+        remarks = [None if is_paused else cloud_views.delay(state, job, shape, pool), pilot_trouble(state, pool)]
+        return "; ".join(filter(None, remarks))
     if not pool.terms.forwards:
         if _has_room(state, shape, pool) and not _may_start(state, job, shape, pool):
             rows = _usable_rows(state, shape, pool)

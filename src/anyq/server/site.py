@@ -14,7 +14,9 @@ from anyq import config as configuration
 from anyq.agent.processes import boot_id
 from anyq.agent.recipe import Json
 from anyq.agent.relay import Stream
+from anyq.clouds import registry as clouds
 from anyq.config import AgentsConfig, BatchConfig, Config, LocalConfig
+from anyq.config.clouds import CloudConfig
 from anyq.core import fit, inventory, usage
 from anyq.core.capacity import Mask
 from anyq.core.model import Attempt, Demand, public_name
@@ -30,10 +32,12 @@ from anyq.pools.adapter import JobRefused
 from anyq.pools.runner import LocalRunner
 from anyq.server import bundle, logs, sharing
 from anyq.server.agents import Agents
+from anyq.server.cloud_driver import CloudDriver
 from anyq.server.courier import Courier
 from anyq.server.door import Caller, Door, join
 from anyq.server.driver import Driver
 from anyq.server.engine import Engine, forever, log, wait_for
+from anyq.server.herald import Herald
 from anyq.server.homes import Homes
 from anyq.server.local_agents import LocalAgents
 from anyq.server.misfits import listed
@@ -57,6 +61,8 @@ class Site:
         self.homes = Homes(engine)
         self.signin = SignIn(engine.paths)
         self.drivers: dict[str, Driver] = {}
+        self.clouds: dict[str, CloudDriver] = {}
+        self.herald = Herald(engine, lambda: self.config)
         self.loops: list[asyncio.Task[None]] = []
         self._local_agents = LocalAgents(engine, self.bundle)
         self._agents_changed, self._matching_due = asyncio.Event(), asyncio.Event()
@@ -74,6 +80,8 @@ class Site:
         config.pools = config.pools or configuration.for_systems(await registry.detect(LocalRunner()))
         try:
             sharing.prepare(config, self.engine.paths)
+            for pool in [each for each in config.pools.values() if isinstance(each, CloudConfig)]:
+                clouds.require_library(pool.kind)
             if written := config.expressions():
                 await self.matcher.inspect(written)
             return config, terms.site_terms(config)
@@ -97,6 +105,9 @@ class Site:
             loop.cancel()
         for driver in self.drivers.values():
             driver.stop()
+        for cloud in self.clouds.values():
+            cloud.stop()
+        self.herald.stop()
         self.agents.restart()
         self.door.close()
         self.homes.close()
@@ -109,6 +120,8 @@ class Site:
         replaced = {name for name in old if name not in config.pools or config.pools[name].kind != old[name].kind}
         if busy := sorted(replaced & {public_name(attempt.pool) for attempt in self.engine.state.attempts.values()}):
             raise AnyqError(f"pool {busy[0]} still has tasks, so it cannot be removed; wait for them or cancel them")
+        for pool in [each for each in self.engine.state.clouds if each.name in replaced and each.pilots]:
+            raise AnyqError(f"pool {pool.name} still has VMs, so it cannot be removed; release its leases")
         self.signin.configure(config.signin)
         changed = {
             name
@@ -121,7 +134,7 @@ class Site:
         self.assessor.config, self.terms, self.config_stamp = config, site_terms, stamp
         self.agents.hang_up(changed.__contains__)
         with self.engine.changing() as state:
-            for pool in [each for each in state.batch_pools if each.name in replaced]:
+            for pool in [each for each in state.pools.values() if each.public_name in replaced]:
                 usage.found_running(state, pool, {}, time.time())
             inventory.configure(state, [pool.terms for pool in state.public_pools() if pool.name not in replaced])
             for name in changed - replaced:
@@ -142,12 +155,17 @@ class Site:
         return None
 
     def restart(self) -> None:
-        self._apply(set(self.drivers))
+        self.herald.stop()
+        self._apply({*self.drivers, *self.clouds})
 
     def _apply(self, changed: set[str]) -> None:
         for name in changed & self.drivers.keys():
             self.drivers.pop(name).stop()
+        for name in changed & self.clouds.keys():
+            self.clouds.pop(name).stop()
         for name, pool in self.config.pools.items():
+            if isinstance(pool, CloudConfig) and name not in self.clouds:
+                self.clouds[name] = CloudDriver(self.engine, name, pool, self.door, self.owner)
             if isinstance(pool, BatchConfig) and name not in self.drivers:
                 self.drivers[name] = Driver(
                     self.engine,
@@ -173,6 +191,9 @@ class Site:
 
     def prepare(self, outbox: Outbox) -> Callable[[], None]:
         actions = [self.drivers[name].prepare(orders) for name, orders in outbox.pools.items() if name in self.drivers]
+        if outbox.clouds:
+            actions += [self.clouds[name].want_survey for name in outbox.clouds & self.clouds.keys()]
+            actions.append(partial(self.herald.hear, list(outbox.jobs.values())))
         now = time.time()
         if self.engine.state.questions or inventory.may_be_unmatched(self.engine.state, now):
             self._matching_due.set()
@@ -228,6 +249,7 @@ class Site:
         for name in self.drivers:
             if courier := self.courier_of(name, demand.runs_as):
                 verdicts[name] = [folder is not None and courier.shares(folder)]
+        verdicts |= {name: [False] for name in self.clouds}
         for key, connection in self.agents.connections.items():
             if (
                 key[0] in self.config.pools

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 
 from anyq.core import fit, forecast, openings, outlook, preemption, reservations
@@ -22,7 +23,7 @@ def restraint(state: State, shape: Shape, pool: Pool) -> str | None:
     books, payer = state.books, state.books.payer(shape.demand)
     fit.reach(state, shape)
     if any(each.purpose is Purpose.PLEDGE for each in shape.reservations) or openings.allowance(
-        state, shape, pool, shape.load
+        state, shape, pool, shape.load, time.time()
     ):
         return _kept_nodes(state, shape, pool)
     allowed, tightest = books.within_limits(payer, shape.load)
@@ -38,8 +39,13 @@ def restraint(state: State, shape: Shape, pool: Pool) -> str | None:
     if pool.terms.forwards and payer.route and not books.idle_room(payer):
         idle, cap = counted(payer.route.idle, "job"), books.terms.routes[payer.route.name].max_idle
         return f"route {payer.route.name} has {idle} idle in batch pools, and its limit is {cap}"
-    horizon_s = min(each for each in books.horizons if not books.lendable(payer, shape.load, each + 1e-3))
+    too_short = [each for each in books.horizons if not books.lendable(payer, shape.load, each + 1e-3)]
+    if not too_short:  # It is a cloud's budget.
+        return None
+    horizon_s = min(too_short)
     is_memory = books.lendable(payer, (shape.load[0], 0, *shape.load[2:]), horizon_s + 1e-3) > 0
+    if shape.demand.flavour and not shape.demand.is_pilot:
+        return f"other groups must be able to have the capacity back within {show_seconds(horizon_s)}"
     return _how_to_borrow(state, pool, "memory" if is_memory else "capacity", horizon_s)
 
 
@@ -55,7 +61,7 @@ def _how_to_borrow(state: State, pool: Pool, what: str, horizon_s: float) -> str
 
 def _kept_nodes(state: State, shape: Shape, pool: Pool) -> str | None:
     """There is enough to lend, but not on the nodes that fit."""
-    if not state.books.horizons or pool.terms.forwards:
+    if not state.books.horizons or pool.terms.forwards or pool.has_flavours:
         return None
     found = openings.Openings(state, time.time())
     rows = pool.rows[(fit.fitting(state, shape) & found.usable)[pool.rows]]
@@ -82,11 +88,23 @@ def held_for_others(state: State, shape: Shape, rows: list[int]) -> str | None:
     return None
 
 
+def vm_cpus(state: State) -> Counter[Account]:
+    """With those of the VMs that were in a cloud's project already."""
+    found = Counter[Account]()
+    foreign = [claim for pool in state.pools.values() if pool.is_quota for claim in pool.direct.values()]
+    for claim in [*foreign, *(each for each in state.books.claims if each.demand.flavour)]:
+        for account in state.books.payer(claim.demand).accounts:
+            found[account] += claim.load[0] * claim.held
+    return found
+
+
 def _share(state: State, account: Account, shape: Shape) -> str:
     whose = f"Group {account.name}" if account.name else "Work outside any group"
     if account.name in state.books.groups and account is not state.books.groups[account.name]:
         whose += ", apart from its subgroups,"
     held = show_amount("cpus", account.held[0]) if account.held[0] else "no cores"
+    if in_vms := vm_cpus(state)[account]:
+        held += f" ({in_vms:,} in VMs)"
     if not state.books.depth:
         return f"{whose} is using {held}."
     if not account.allocation:

@@ -42,6 +42,9 @@ def _policy(state: State, shape: Shape) -> str | None:
 
 def _pools(state: State, shape: Shape) -> str | None:
     reach = fit.reach(state, shape)
+    for pool in [each for each in state.clouds if each.cloud.budget is not None]:
+        if reach.mask[pool.rows].any() or shape.demand.flavour:
+            return f"needed more than was left of the budget of pool {pool.name}"
     if not (reach.mask & state.nodes.up & ~state.nodes.barred).any():
         return "fit only nodes that were down or quarantined"
     for pool in reach.batch_pools:

@@ -39,7 +39,8 @@ class Result(Struct, kw_only=True):
     never_ran: dict[str, int]  # By cause, in words that follow "They".
     never_finished: dict[str, int]  # Likewise, of those that did start.
     preemptions: int  # Evictions.
-    suspensions: int
+    suspensions: int  # With the times that a lease was saved.
+    spent: float = 0  # On VMs, in the unit of their prices.
     preempted_core_hours: float
     drained_core_hours: float
     failed_core_hours: float  # Of work that was lost with a node or a pilot.

@@ -10,9 +10,11 @@ import numpy as np
 from msgspec.structs import astuple
 
 from anyq.config import BatchConfig
-from anyq.core import control, fit, inventory, schedule
+from anyq.config.clouds import CloudConfig
+from anyq.core import control, fit, inventory, leases, schedule
 from anyq.core.model import Attempt, End, Job, Outcome, digest_of
 from anyq.core.state import Outbox, Shape, State, Verdict
+from anyq.core.vms import Vm
 from anyq.errors import InputError
 from anyq.nodes import NodeClass
 from anyq.policy import charging, guarantees, routing, terms
@@ -20,6 +22,7 @@ from anyq.policy.assessor import Assessor
 from anyq.simulation import leftovers
 from anyq.simulation.agent import Agent
 from anyq.simulation.clock import START, Clock
+from anyq.simulation.cloud import Cloud
 from anyq.simulation.cluster import Cluster
 from anyq.simulation.results import Result
 from anyq.simulation.scenario import Scenario, Translator
@@ -34,11 +37,14 @@ _SHAPED = slice(2, None)  # The fields of a PastJob that its shape follows from.
 
 
 class Simulation:
+    cloud_class = Cloud
+
     def __init__(self, scenario: Scenario, workload: Workload, seed: int = 0) -> None:
         self.scenario, self.workload = scenario, workload
         self.clock, self.chance, self.state = Clock(), random.Random(seed), State()
         self.agents: dict[tuple[str, str], Agent] = {}
         self.clusters: dict[str, Cluster] = {}
+        self.clouds: dict[str, Cloud] = {}
         self.tally = Tally(scenario)
         self.past_jobs: dict[int, PastJob] = {}  # Of the jobs that have not ended.
         self._translator, self._assessor = Translator(scenario), Assessor(scenario.config)
@@ -50,6 +56,7 @@ class Simulation:
         self._loop = asyncio.Runner()
         self._shapes: dict[tuple[Any, ...], Shape | str] = {}  # Or why there is none.
         self._offset = START - workload.jobs[0].submitted_at
+        self._kept_s: dict[int, float] = {}  # What leases had run when they were saved. It is neither lost nor a wait.
         self._is_awake = False
         self._running = 0
         self._busy_at = START
@@ -76,6 +83,10 @@ class Simulation:
         self.configure()
         for name, pool in self.scenario.config.pools.items():
             classes = self.scenario.classes[name]
+            if isinstance(pool, CloudConfig):
+                self.clouds[name] = self.cloud_class(self, name, pool, classes, self.agents)
+                self.clouds[name].describe()
+                continue
             if isinstance(pool, BatchConfig):
                 cluster = self.clusters[name] = Cluster(self, name, pool, classes, self.agents)
                 cluster.describe()
@@ -141,9 +152,21 @@ class Simulation:
             self.tally.never_ran[shape] += 1
             return
         shape = state.shape(shape.key, shape.demand)
+        if shape.demand.is_pilot:
+            self._lease(past, shape)
+            return
         job = Job(id=0, serial=0, name="", parts=[(1, shape.key)], submitted_at=now, priority=past.priority)
         job.nice = shape.demand.nice
         control.submit(state, job, {}, now)
+        self.past_jobs[job.id], self._is_awake = past, True
+
+    def _lease(self, past: PastJob, shape: Shape) -> None:
+        self._assess(shape)
+        pool = self.state.pools[shape.demand.pools[0]]
+        if not pool.has_flavours or (flavour := leases.cheapest(self.state, pool, shape)) is None:
+            self.tally.never_ran["fit no pool"] += 1
+            return
+        job = leases.create(self.state, pool, shape.demand, flavour, Vm(flavour=flavour.name), None, self.clock.now)
         self.past_jobs[job.id], self._is_awake = past, True
 
     def _shape(self, past: PastJob) -> Shape | str:
@@ -182,6 +205,8 @@ class Simulation:
                 self.carry(agent.hear, agent.link, orders)
         for name, pool_orders in outbox.pools.items():
             self.clusters[name].hear(pool_orders)
+        for name in sorted(outbox.clouds):
+            self.clouds[name].hear(list(outbox.jobs.values()))
         if state.questions:
             self._loop.run(self._assessor.rule(state))
             self.wake()
@@ -193,7 +218,7 @@ class Simulation:
         return outbox
 
     def begin(self, attempt: Attempt) -> Run:
-        now, run_s = self.clock.now, self.past_jobs[attempt.job].run_s
+        now, run_s = self.clock.now, self.past_jobs[attempt.job].run_s - self._kept_s.get(attempt.job, 0)
         limit_s = self.state.shapes[attempt.shape].demand.request.get("time_s", math.inf)
         self._running += 1
         return Run(attempt, now, now + min(run_s, limit_s), Outcome.EXITED if run_s <= limit_s else Outcome.TIMED_OUT)
@@ -208,7 +233,10 @@ class Simulation:
         self._running -= 1
         is_over = run.outcome in (Outcome.EXITED, Outcome.TIMED_OUT)
         past = self.past_jobs.pop(number) if is_over else self.past_jobs[number]
-        self.tally.note(run, past, self.state.shapes[run.attempt.shape].demand, past.submitted_at + self._offset, now)
+        submitted_at = past.submitted_at + self._offset + (kept_s := self._kept_s.pop(number, 0))
+        if number < 0 and not is_over:
+            self._kept_s[number] = kept_s + now - run.started_at
+        self.tally.note(run, past, self.state.shapes[run.attempt.shape].demand, submitted_at, now)
         return run.end(now)
 
     def carry(self, action: Callable[..., object], *arguments: object) -> None:

@@ -10,12 +10,14 @@ from msgspec.structs import replace
 from anyq import config as configuration
 from anyq.adtext import quote
 from anyq.agent import facts
+from anyq.clouds.cloud import Flavour
 from anyq.config import BatchConfig, Config, LocalConfig, MachineConfig, PoolConfig
+from anyq.config.clouds import CloudConfig, LibvirtConfig
 from anyq.config.pools import Simulated, SimulatedNodes
 from anyq.core.model import Demand, PoolTerms
 from anyq.errors import InputError
 from anyq.nodes import NodeClass
-from anyq.policy import charging, terms
+from anyq.policy import charging, flavours, terms
 from anyq.pools import registry
 from anyq.pools.adapter import PoolUnreachable
 from anyq.pools.runner import LocalRunner
@@ -89,10 +91,37 @@ def of_file(path: str) -> Scenario:
 
 def _classes(name: str, pool: PoolConfig) -> list[NodeClass]:
     stated = pool.simulate or Simulated()
+    if isinstance(pool, CloudConfig):
+        return [flavours.node_class(each) for each in _flavours(name, pool, stated)]
     if isinstance(pool, BatchConfig) and stated.cpus is None and not stated.more:
         return _discovered(name, pool)
     sets = [stated] * (stated.cpus is not None or not stated.more) + stated.more
     return [_class(name, f"{name}-{n}" if len(sets) > 1 else name, pool, each) for n, each in enumerate(sets)]
+
+
+def _flavours(name: str, pool: CloudConfig, stated: Simulated) -> list[Flavour]:
+    """No cloud is asked."""
+    if isinstance(pool, LibvirtConfig):
+        sizes = {each: SimulatedNodes(cpus=size.cpus, memory=size.memory) for each, size in pool.flavours.items()}
+    else:
+        sets = [stated] * (stated.cpus is not None) + stated.more
+        names = pool.flavour_names or [f"flavour-{number + 1}" for number in range(len(sets))]
+        if not sets or len(sets) != len(names) or not all(each.cpus and each.memory for each in sets):
+            raise InputError(
+                f"pools.{name}.simulate: give the size of each of its flavours, in their order, as in "
+                'simulate = { cpus = 2, memory = "8G", more = [{ cpus = 8, memory = "32G" }] }'
+            )
+        sizes = dict(zip(names, sets, strict=True))
+    return [
+        Flavour(
+            name=each,
+            cpus=size.cpus or 1,
+            memory_mib=int(size.memory or 0),
+            gpus=size.gpus,
+            price_per_hour=pool.prices.get(each, 0),
+        )
+        for each, size in sizes.items()
+    ]
 
 
 def _class(pool_name: str, name: str, pool: PoolConfig, stated: SimulatedNodes) -> NodeClass:
@@ -137,6 +166,7 @@ class Translator:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario, self.config = scenario, scenario.config
         classes = [kind for each in scenario.classes.values() for kind in each]
+        self.clouds = [name for name, pool in self.config.pools.items() if isinstance(pool, CloudConfig)]
         self.widest = max((kind.capacity["cpus"] for kind in classes), default=0)
         self.has_memory = all("memory_mib" in kind.capacity for kind in classes)
         self.queues = {kind.queue for kind in classes} | self.config.queues.keys()
@@ -154,6 +184,8 @@ class Translator:
             )
             request |= {name: amount for name, amount in stated.items() if amount}  # type: ignore[typeddict-item]
         pool = self.scenario.pools_of_sites.get(job.site)
+        if is_lease := job.is_lease and bool(self.clouds):
+            pool = pool if pool in self.clouds else self.clouds[0]
         demand = Demand(
             owner=job.user,
             request=request,
@@ -162,6 +194,7 @@ class Translator:
             nice=job.nice,
             preemptible=job.preemptible,
             is_staged=True,
+            is_pilot=is_lease,
         )
         named = next((each for each in (job.group, job.group.removeprefix("group_")) if each in config.groups), None)
         group = named or charging.group_of_account(config, job.group) or charging.home_group(config, job.user)

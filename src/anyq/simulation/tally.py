@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
-from anyq.core.model import Demand, Outcome
+from anyq.core.model import QUOTA, Demand, Outcome
 from anyq.core.state import State
 from anyq.simulation.clock import START
 from anyq.simulation.results import GroupResult, Result, Timeline, Waits
@@ -19,7 +19,7 @@ Floats = NDArray[np.float64]
 STEPS = 200
 SLOWDOWN_BOUND_S = 10
 _ENDINGS = {Outcome.EXITED: 0, Outcome.TIMED_OUT: 0, Outcome.EVICTED: 1}
-FINISHED, EVICTED, FAILED = range(3)
+FINISHED, EVICTED, FAILED, SAVED = range(4)
 
 
 class Tally:
@@ -37,9 +37,9 @@ class Tally:
             self.groups.setdefault(name, len(self.groups)),
             (run.stopped_at or now) - run.started_at - run.stopped_s,
         )
-        self.runs.append(
-            (submitted_at, run.started_at, now, ran_s, past.cpus, group, _ENDINGS.get(run.outcome, FAILED))
-        )
+        ending = SAVED if demand.flavour and run.outcome is Outcome.EVICTED else _ENDINGS.get(run.outcome, FAILED)
+        cpus = demand.request["cpus"] if demand.flavour else past.cpus
+        self.runs.append((submitted_at, run.started_at, now, ran_s, cpus, group, ending))
 
     def note_idling(self, state: State, now: float) -> None:
         if state.idling and now > state.idling_since:
@@ -52,9 +52,8 @@ class Tally:
         wait_s = np.maximum(0, ended - submitted - ran_s).round(6)
         slowdown = np.maximum(1, (wait_s + ran_s) / np.maximum(ran_s, SLOWDOWN_BOUND_S))[done]
         span_s = max(1.0, float(ended.max(initial=START)) - START)
-        machines = {
-            (pool, node): kind for pool, each in self.scenario.classes.items() for kind in each for node in kind.nodes
-        }
+        classes = self.scenario.classes | {pool.name: state.pools[pool.name + QUOTA].classes for pool in state.clouds}
+        machines = {(pool, node): kind for pool, each in classes.items() for kind in each for node in kind.nodes}
         capacity = sum(kind.capacity["cpus"] for kind in machines.values())
         edges, rate = np.linspace(START, START + span_s, STEPS + 1), cpus * ran_s / np.maximum(ended - started, 1e-9)
         sizes = np.ceil(np.log2(cpus)).astype(int)
@@ -78,12 +77,13 @@ class Tally:
             mean_wait_s=overall.mean_wait_s,
             max_wait_s=overall.max_wait_s,
             mean_bounded_slowdown=float(slowdown.mean()) if len(slowdown) else 0,
-            utilisation=float(core_hours[done].sum()) * 3600 / capacity / span_s if capacity else 0,
+            utilisation=float(core_hours[done | (ending == SAVED)].sum()) * 3600 / capacity / span_s if capacity else 0,
             cpus=capacity,
             never_ran=dict(self.never_ran),
             never_finished=dict(self.never_finished),
             preemptions=sum(each.preemptions for each in ledgers),
-            suspensions=self.suspensions,
+            suspensions=self.suspensions + int((ending == SAVED).sum()),
+            spent=sum(each.money_ever for each in ledgers),
             preempted_core_hours=float(core_hours[ending == EVICTED].sum()),
             drained_core_hours=sum(each.drained_core_s for each in ledgers) / 3600,
             failed_core_hours=float(core_hours[ending == FAILED].sum()),

@@ -21,6 +21,7 @@ class PastJob(Struct, kw_only=True, omit_defaults=True, gc=False):
     priority: int = 0
     nice: bool = False
     preemptible: bool = False
+    is_lease: bool = False  # A VM, if the site has a cloud.
 
 
 class Workload(Struct, kw_only=True):
