@@ -61,7 +61,8 @@ def hyperqueue(count):
         return rate(run, count)
 
 
-def dask(count, processes):
+@contextlib.contextmanager
+def dask_client(processes):
     from distributed import Client, LocalCluster
 
     layout = {"n_workers": processes, "threads_per_worker": SLOTS // processes}
@@ -69,6 +70,11 @@ def dask(count, processes):
         LocalCluster(**layout, host="127.0.0.1", dashboard_address=None, silence_logs=logging.CRITICAL) as cluster,
         Client(cluster) as client,
     ):
+        yield client
+
+
+def dask(count, processes):
+    with dask_client(processes) as client:
 
         def run(count):
             assert not any(client.gather(client.map(run_true, range(count), pure=False)))
@@ -77,7 +83,7 @@ def dask(count, processes):
 
 
 @contextlib.contextmanager
-def parsl_app():
+def parsl_app(function=run_true):
     import parsl
     from parsl.executors import HighThroughputExecutor
 
@@ -88,7 +94,7 @@ def parsl_app():
         tempfile.TemporaryDirectory() as folder,
         parsl.load(parsl.Config(executors=[executor], run_dir=folder, initialize_logging=False, strategy="none")),
     ):
-        yield parsl.python_app(run_true)
+        yield parsl.python_app(function)
 
 
 def parsl(count):

@@ -14,6 +14,8 @@ import pytest
 
 from anyq.server.ssh import Ssh
 from tests import testbed
+from tests.python.programs import run_code
+from tests.system.test_executor_pools import CALLS
 from tests.system.user import kill, pilot_pool
 from tests.testbed import wait_until
 
@@ -137,6 +139,7 @@ def test_an_agent_that_can_reach_only_the_relay(remote):
         agent = wait_until(lambda: anyq.server()["agents"])[0]["pid"]
         assert os.readlink(f"/proc/{agent}/ns/net") != os.readlink(f"/proc/{anyq.server()['pid']}/ns/net")
         assert all(each["in_pilot"] for each in check_sweep(anyq, job, 50))
+        assert run_code(anyq, CALLS).split() == ["slurm", str(pwd.getpwnam(REMOTE).pw_uid), "done", "logged"]
 
 
 @pytest.mark.parametrize("mode", ["forward", "pilot"])

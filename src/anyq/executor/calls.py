@@ -10,7 +10,7 @@ from collections import ChainMap
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 
@@ -38,7 +38,7 @@ class BrokenExecutorError(AnyqError, BrokenExecutor):
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle's own way with code drops its file's name, which tracebacks need."""
 
-    dispatch_table = ChainMap(
+    dispatch_table: ClassVar[ChainMap[type, Any]] = ChainMap(
         {CodeType: lambda code: (marshal.loads, (marshal.dumps(code, 2),))}, *cloudpickle.Pickler.dispatch_table.maps
     )
 

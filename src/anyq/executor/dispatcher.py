@@ -194,6 +194,7 @@ class Dispatcher:
                 elif hand is None or hand.wire is not wire:
                     pass
                 elif verb == "results":
+                    self._send(wire, "received")
                     self._settle(hand, content[0])
                 elif verb == "returned":
                     self._take_back(hand, content[0])

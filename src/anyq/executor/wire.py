@@ -28,7 +28,7 @@ class Hello(NamedTuple):
     attempt: int
     pool: str
     is_ready: bool
-    held: list[int]  # After a lost connection: the calls whose results it has yet to send.
+    held: list[int]  # After a lost connection: the calls that it will still answer.
 
 
 class Setup(NamedTuple):

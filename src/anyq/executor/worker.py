@@ -105,6 +105,7 @@ class Worker:
         self._setups: queue.SimpleQueue[Setup] = queue.SimpleQueue()
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._results: deque[Result] = deque()
+        self._unconfirmed: deque[list[Result]] = deque()  # A connection that is lost may have swallowed them.
         self._held: set[int] = set()
         self._busy_since = _NEVER
         self._is_ready = self._is_leaving = False
@@ -153,7 +154,7 @@ class Worker:
             except OSError as error:
                 if time.monotonic() > give_up_at:
                     _quit(f"cannot reach the server: {error}")
-                if self._is_leaving and not self._results:
+                if self._is_leaving and not (self._results or self._unconfirmed):
                     return None
             time.sleep(RETRY_S)
 
@@ -173,7 +174,10 @@ class Worker:
 
     def _talk(self, wire: Wire) -> None:
         """Until the executor has let us go."""
-        wire.send("hello", *Hello(*self._identity, self._is_ready, list(self._held)))
+        sent = [result[0] for results in self._unconfirmed for result in results]
+        wire.send("hello", *Hello(*self._identity, self._is_ready, [*self._held, *sent]))
+        for results in self._unconfirmed:
+            wire.send("results", results)
         poller, has_said_goodbye = select.poll(), False
         poller.register(self._bell, select.POLLIN)
         while True:
@@ -191,6 +195,8 @@ class Worker:
                     for order in content[0]:
                         self._held.add(order[0])
                         self._orders.put(order)
+                elif verb == "received":
+                    self._unconfirmed.popleft()
                 elif verb == "setup":
                     self._setups.put(Setup(*content))
                 elif self._is_leaving or (self._is_ready and not self._held):
@@ -202,6 +208,7 @@ class Worker:
     def _report(self, wire: Wire) -> None:
         if results := [self._results.popleft() for _ in range(len(self._results))]:
             self._held.difference_update(result[0] for result in results)
+            self._unconfirmed.append(results)
             wire.send("results", results)
         returned = []
         with contextlib.suppress(queue.Empty):
