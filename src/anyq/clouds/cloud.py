@@ -131,7 +131,4 @@ class Cloud(Protocol):
         """With its disk. Repeat it until a survey shows the VM gone, or not at all; that is not an error."""
 
     def tell(self, vm_id: str, terms: Terms) -> None:
-        """Put `terms` where a guest that was created with terms can read them.
-
-        OpenStack takes them only while the VM runs or is stopped, not while it is starting, shelved or suspended.
-        """
+        """Put `terms` where a guest that was created with terms can read them. It may have to be running."""

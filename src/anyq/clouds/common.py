@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections.abc import Mapping
 from email import message_from_string
 from email.mime.multipart import MIMEMultipart
 from email.mime.text import MIMEText
 from typing import TYPE_CHECKING
 
-from anyq.clouds.cloud import CloudRefused, VmRequest
+from msgspec.structs import replace
+
+from anyq.clouds.cloud import CloudRefused, Flavour, VmRequest
 from anyq.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,6 +29,20 @@ def checked_image(config: "CloudConfig", tag_prefix: str, request: VmRequest) ->
         return config.image_for(request.image)
     except InputError as error:
         raise CloudRefused(str(error)) from error
+
+
+def listed_flavours(
+    config: "CloudConfig", known: Mapping[str, Flavour], names: list[str] | None = None
+) -> list[Flavour]:
+    """Of the cloud's, those that the pool names, with its prices."""
+    names = names or config.flavour_names or list(known)
+    if missing := [name for name in names if name not in known]:
+        raise CloudRefused(f"the cloud has no flavour {missing[0]!r}")
+    return [replace(known[name], price_per_hour=config.prices.get(name, 0)) for name in names]
+
+
+def no_such_vm(vm_id: str) -> CloudRefused:
+    return CloudRefused(f"VM {vm_id} has been deleted")
 
 
 def own_tag(tag: str | None, tag_prefix: str) -> str:

@@ -1,5 +1,6 @@
 """The tables under [pools] whose kind is a cloud."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -8,8 +9,12 @@ from anyq.config.pools import PoolConfig
 from anyq.config.server import Address
 from anyq.config.values import Count, Delay, Mib, Positive, Seconds
 from anyq.errors import AnyqError, InputError
+from anyq.nodes import Ad
 
 QEMU_HOST = "10.0.2.2"  # The host's loopback, as a guest on QEMU's user network sees it.
+_PRIVATE_URL = re.compile(
+    r"(https://([\w.-]+|\[[0-9a-fA-F:]+\])|http://(127\.0\.0\.1|localhost|\[::1\]))(:\d+)?(/\S*)?"
+)
 
 Money = Annotated[float, Meta(ge=0, le=1e12)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -57,6 +62,9 @@ class CloudConfig(PoolConfig, kw_only=True):
     def flavour_names(self) -> list[str]:
         """Empty if the pool may use all that the cloud has."""
         raise NotImplementedError
+
+    def site_ad(self) -> Ad:
+        return self._stated_runtimes() | super().site_ad()
 
     def image_for(self, name: str | None) -> str:
         """The cloud's own name for the image that a lease asks for."""
@@ -112,13 +120,23 @@ class LibvirtConfig(CloudConfig, kw_only=True):
         return super().way_to(door)
 
 
-class OpenStackConfig(CloudConfig, kw_only=True):
-    cloud: Text | None = None  # An entry of clouds.yaml. Default: the OS_ variables.
-    endpoint: Text | None = None  # Of the identity service.
+class ServiceConfig(CloudConfig, kw_only=True):
+    endpoint: Text | None = None
     region: Text | None = None
+    security_groups: list[Text] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.endpoint is not None and not _PRIVATE_URL.fullmatch(self.endpoint):
+            raise ValueError(
+                'endpoint: expected an address like "https://cloud.example.org", since boot data is secret'
+            )
+
+
+class OpenStackConfig(ServiceConfig, kw_only=True):
+    cloud: Text | None = None  # An entry of clouds.yaml. Default: the OS_ variables.
     flavours: list[Text] = field(default_factory=list)
     networks: list[Text] = field(default_factory=list)
-    security_groups: list[Text] = field(default_factory=list)
     zone: Text | None = None
     save: Literal["shelve", "suspend"] = "shelve"
 
@@ -127,13 +145,10 @@ class OpenStackConfig(CloudConfig, kw_only=True):
         return self.flavours
 
 
-class Ec2Config(CloudConfig, kw_only=True):
+class Ec2Config(ServiceConfig, kw_only=True):
     flavours: Annotated[list[Text], Meta(min_length=1)]
-    endpoint: Text | None = None
-    region: Text | None = None
     profile: Text | None = None
     subnet: Text | None = None
-    security_groups: list[Text] = field(default_factory=list)
     disk: Mib | None = None
     hibernate: bool = False
 

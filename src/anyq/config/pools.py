@@ -71,6 +71,10 @@ class PoolConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     def site_ad(self) -> Ad:
         return {name: _expression(value) for name, value in self.attributes.items()}
 
+    def _stated_runtimes(self) -> Ad:
+        """For pools whose nodes are matched before any agent has looked at them."""
+        return {} if self.containers is None else {"ContainerRuntimes": quote(",".join(self.containers))}
+
     def expressions(self) -> Ad:
         """Every expression that the site wrote, by key."""
         found = {f"attributes.{name}": text for name, text in self.site_ad().items()}
@@ -141,8 +145,7 @@ class BatchConfig(PoolConfig, kw_only=True):
         return self.ssh is not None
 
     def site_ad(self) -> Ad:
-        runtimes = {} if self.containers is None else {"ContainerRuntimes": quote(",".join(self.containers))}
-        return runtimes | super().site_ad()
+        return self._stated_runtimes() | super().site_ad()
 
     @property
     def setup_lines(self) -> list[str]:

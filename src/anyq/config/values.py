@@ -37,7 +37,7 @@ def convert(table: dict[str, Any], kind: type[Table], prefix: str) -> Table:
         if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
             known = ", ".join(keys_of(kind, key.removeprefix(prefix)))
             key, problem = f"{key}.{unknown[1]}", f"unknown key; the keys here are {known}"
-        elif key in ("server.listen", "server.https.listen"):
+        elif key in ("server.listen", "server.https.listen") or key.endswith(".server_address"):
             problem = 'expected an address, as in "10.1.2.3", "0.0.0.0:7400" or "[::1]:7400"'
         elif problem.startswith("Invalid enum value"):
             words = ", ".join(keys_of(kind, key.removeprefix(prefix)))

@@ -7,10 +7,12 @@ from anyq import images
 from anyq.adtext import quote
 from anyq.agent.recipe import Json
 from anyq.config import BatchConfig, MachineConfig, PoolConfig
+from anyq.config.clouds import CloudConfig
 from anyq.config.pools import Scavenge
 from anyq.core import fit, lanes
 from anyq.core.model import Demand, Job, host_name
 from anyq.core.state import Pool, State
+from anyq.errors import UnavailableError
 from anyq.matching import ads
 from anyq.nodes import Ad, Amounts, NodeClass
 
@@ -112,10 +114,7 @@ def in_pilot(
 ) -> tuple[NodeClass, list[str]]:
     """It has the pilot's share of the node, and the whole node's ad, which is what tasks were matched against."""
     host, capacity = host_name(hello.node), dict(fit.layout(demand, pool).piece)
-    gpus = hello.facts.gpus[: capacity.get("gpus", 0)]
-    gpus = gpus if len(gpus) == capacity.get("gpus", 0) else list(map(str, range(capacity["gpus"])))
-    queue, site = next(iter(demand.queues), None), config.site_ad()
-    short = host.partition(".")[0]
+    queue, short = next(iter(demand.queues), None), host.partition(".")[0]
     rows = pool.rows_by_name.get(host) or [
         row
         for name, rows in pool.rows_by_name.items()
@@ -128,7 +127,32 @@ def in_pilot(
     )
     unknown = NodeClass(name=host, capacity=capacity, ad=_platform(hello.facts, config), nodes={host: {}})
     kind, name = (node.kind, node.name) if node else (unknown, host)
-    ad = ads.node_ad(kind, name, pool.name, config.kind, site, config.requirements)
+    return _crew_node(hello, pool, config, job, demand, is_shared, kind, name, capacity)
+
+
+def in_vm(
+    hello: Hello, pool: Pool, config: CloudConfig, job: Job, demand: Demand, is_shared: bool
+) -> tuple[NodeClass, list[str]]:
+    """It is what its flavour promised, which is what tasks were matched against, whatever its kernel keeps."""
+    if (kind := next((each for each in pool.classes if each.name == job.vm.flavour), None)) is None:
+        raise UnavailableError("its flavour is not known yet")  # So it is not refused, and calls again.
+    return _crew_node(hello, pool, config, job, demand, is_shared, kind, kind.name, dict(kind.capacity))
+
+
+def _crew_node(
+    hello: Hello,
+    pool: Pool,
+    config: PoolConfig,
+    job: Job,
+    demand: Demand,
+    is_shared: bool,
+    kind: NodeClass,
+    name: str,
+    capacity: Amounts,
+) -> tuple[NodeClass, list[str]]:
+    gpus, queue = hello.facts.gpus[: capacity.get("gpus", 0)], next(iter(demand.queues), None)
+    gpus = gpus if len(gpus) == capacity.get("gpus", 0) else list(map(str, range(capacity["gpus"])))
+    ad = ads.node_ad(kind, name, pool.name, config.kind, config.site_ad(), config.requirements)
     ad |= _enforced(hello.facts, terms(config, hello, capacity, is_shared))
     lease = None if job.pilot and job.pilot.origin else -job.id
     charge = fit.charge_of(demand, pool.terms)

@@ -13,8 +13,9 @@ from anyq.agent.relay import Stream
 from anyq.agent.service import PROTOCOL, SILENCE_S
 from anyq.agent.supervisor import GRACE_S
 from anyq.config import AgentsConfig, BatchConfig, Config, LocalConfig
+from anyq.config.clouds import CloudConfig
 from anyq.core import lanes, pilots
-from anyq.core.model import CREW, Attempt, host_name, public_name
+from anyq.core.model import CREW, QUOTA, Attempt, host_name, public_name
 from anyq.core.state import Outbox
 from anyq.errors import UnavailableError
 from anyq.limits import MAX_REQUEST_BYTES
@@ -143,13 +144,16 @@ class Agents:
         if (hello.protocol, hello.instance, hello.pool) != (PROTOCOL, engine.store.instance, pool):
             raise Refused("it belongs to another pool, store or release")
         pilot: Attempt | None = None
-        if role == "pilot" and isinstance(config, BatchConfig):
-            pilot = engine.state.attempts.get(int(number))
-            if pilot is None or pilot.pool != pool or not hello.node.endswith(f"#{number}"):
+        if role == "pilot" and isinstance(config, BatchConfig | CloudConfig):
+            pilot, in_cloud = engine.state.attempts.get(int(number)), isinstance(config, CloudConfig)
+            if pilot is None or pilot.pool != pool + QUOTA * in_cloud or not hello.node.endswith(f"#{number}"):
                 raise Refused("its pilot is over")
             job, demand = engine.state.jobs[pilot.job], engine.state.shapes[pilot.shape].demand
-            kind, gpus = admission.in_pilot(
-                engine.state, hello, engine.state.pools[pool], config, job, demand, engine.is_shared
+            origin = engine.state.pools[pool]
+            kind, gpus = (
+                admission.in_vm(hello, origin, config, job, demand, engine.is_shared)
+                if isinstance(config, CloudConfig)
+                else admission.in_pilot(engine.state, hello, origin, config, job, demand, engine.is_shared)
             )
         elif (role == "agent" and isinstance(config, AgentsConfig)) or (
             caller is None and isinstance(config, LocalConfig)
@@ -158,13 +162,17 @@ class Agents:
         else:
             raise Refused(f"pool {pool} takes no such agent")
         key = (pool + CREW if pilot else pool, hello.node)
-        courier = self.site.courier_of(pool, engine.state.jobs[pilot.job].owner) if pilot else None
+        owner = engine.state.jobs[pilot.job].owner if pilot else ""
+        courier = self.site.courier_of(pool, owner) if pilot else None
         if pilot and engine.is_shared:
             self._doubt(hello, pilot, key)
-        if isinstance(config, AgentsConfig) and hello.facts.depot and not engine.is_shared:
+        # A shared server's agents serve everybody, and so have no depot. A VM serves one user.
+        if hello.facts.depot and (
+            isinstance(config, CloudConfig) or (isinstance(config, AgentsConfig) and not engine.is_shared)
+        ):
             place = Afar(lambda: self._open_depot(key), DEPOT_TIMEOUT_S, folder=hello.facts.depot)
             courier = Courier(
-                engine, place, self.site.homes.of(""), not config.shares_software, self.site.sharing_changed
+                engine, place, self.site.homes.of(owner), not config.shares_software, self.site.sharing_changed
             )
         welcome = {
             "gpus": gpus,
@@ -172,6 +180,7 @@ class Agents:
             "terms": admission.terms(config, hello, kind.capacity, engine.is_shared),
         }
         connection = Connection(engine, key, hello.pid, writer, welcome, courier)
+        connection.owns_courier = not isinstance(config, BatchConfig)  # A batch pool's pilots share their pool's.
         connection.on_confirmable = lambda: self._confirm(key)
         with engine.changing() as state:
             if pilot:
@@ -217,7 +226,9 @@ class Agents:
         state, now = self.engine.state, time.monotonic()
         attempts = [each for each in state.attempts.values() if public_name(each.pool) in graces] if graces else []
         on_agents = (
-            each for each in attempts if each.pool in state.pools and not state.pools[each.pool].terms.forwards
+            each
+            for each in attempts
+            if (pool := state.pools.get(each.pool)) and not (pool.terms.forwards or pool.is_quota)
         )
         silent = {(each.pool, each.node or "") for each in on_agents} - self.connections.keys()
         self._silent_since = {key: self._silent_since.get(key, now) for key in silent}

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from anyq.agent.recipe import Json
 from anyq.core import lanes
-from anyq.core.model import CREW, Attempt, End
+from anyq.core.model import Attempt, End
 from anyq.core.state import AgentOrders
 from anyq.errors import UnavailableError
 from anyq.pools.adapter import PoolUnreachable
@@ -37,6 +37,7 @@ class Connection:
     ) -> None:
         self.engine, self.key, self.pid, self.writer, self.courier = engine, key, pid, writer, courier
         self.received = self.confirmable = 0
+        self.owns_courier = True
         self.on_confirmable: Callable[[], None] = lambda: None
         self._welcome: Json | None = welcome
         self._recipes: set[str] = set()
@@ -52,7 +53,7 @@ class Connection:
         self.writer.close()
         for chore in self._chores:
             chore.cancel()
-        if self.courier is not None and not self.key[0].endswith(CREW):  # A pilot shares its pool's.
+        if self.courier is not None and self.owns_courier:
             self.courier.place.close()
 
     def write(self, message: Json) -> None:

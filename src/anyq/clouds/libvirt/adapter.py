@@ -55,17 +55,13 @@ class Libvirt:
     def flavours(self) -> list[Flavour]:
         with self._connected() as connection:
             arch = connection.getInfo()[0]
-        return [
-            Flavour(
-                name=name,
-                cpus=size.cpus,
-                memory_mib=int(size.memory),
-                disk_mib=int(size.disk or 0),
-                price_per_hour=self._config.prices.get(name, 0),
-                arch=arch,
+        sizes = {
+            name: Flavour(
+                name=name, cpus=size.cpus, memory_mib=int(size.memory), disk_mib=int(size.disk or 0), arch=arch
             )
             for name, size in self._config.flavours.items()
-        ]
+        }
+        return common.listed_flavours(self._config, sizes)
 
     def create(self, request: VmRequest, terms: Terms | None = None) -> str:
         vm_id = domains.id_of(request.tag)
@@ -164,7 +160,7 @@ class Libvirt:
 
     def _own(self, connection: libvirt.virConnect, vm_id: str) -> tuple[libvirt.virDomain, Mark]:
         if (found := self._find(connection, vm_id)) is None or found[1].phase == Phase.DELETING:
-            raise CloudRefused(f"there is no VM {vm_id}")
+            raise common.no_such_vm(vm_id)
         return found
 
     def _describe(self, domain: libvirt.virDomain) -> Vm:
