@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 PASSED_ON = ("pool", "queue", "group", "account", "requires", "rank", "priority", "lease", "preemptible", "nice")
 _FLAGS = ("preemptible", "nice")
 _MIB_PER_MB = 1e6 / 2**20
-# Snakemake gives this to every rule that has no input and states no disk. Few nodes would fit.
+# --default-resources gives this to every rule that has no input and states no disk. Few nodes would fit.
 _PLACEHOLDER_DISK_MB = 50_000
 _OF_OTHER_EXECUTORS = ("slurm_", "lsf_", "sge_", "pbs_", "htcondor_", "constraint", "mpi", "tasks", "nodes", "gres")
 
@@ -27,8 +27,8 @@ def options(job: Any, settings: Mapping[str, object]) -> tuple["Options", list[s
         **settings,
         "name": job.name,
         "cpus": cpus,
-        "memory": math.ceil(memory_mb * _MIB_PER_MB) or None,
-        "disk": math.ceil(_disk_mb(job) * _MIB_PER_MB) or None,
+        "memory": _mib(memory_mb),
+        "disk": _mib(_disk_mb(job)),
         "time": _amount(stated, "runtime") * 60 or None,
         "gpus": (f"{stated['gpu_model']}:{gpus}" if "gpu_model" in stated else gpus) if gpus else None,
     }
@@ -41,11 +41,17 @@ def options(job: Any, settings: Mapping[str, object]) -> tuple["Options", list[s
     return cast("Options", found), [f"The anyq executor does not pass on the resource {name}." for name in foreign]
 
 
+def _mib(mb: float) -> int | None:
+    """To the nearest, since Snakemake has rounded a size in MiB to whole MB."""
+    return max(1, round(mb * _MIB_PER_MB)) if mb else None
+
+
 def _disk_mb(job: Any) -> float:
     members = job.jobs if job.is_group() else [job]
-    sizes = [(_amount(each.resources, "disk_mb"), each) for each in members]
-    real = [size for size, each in sizes if each.input or size != _PLACEHOLDER_DISK_MB]
-    return _amount(job.resources, "disk_mb") if len(real) == len(sizes) else max(real, default=0)
+    real = [each for each in members if each.input or _amount(each.resources, "disk_mb") != _PLACEHOLDER_DISK_MB]
+    return max(
+        (_amount(each.resources, "disk_mb") for each in ([job] if len(real) == len(members) else real)), default=0
+    )
 
 
 def _amount(resources: Any, name: str) -> float:

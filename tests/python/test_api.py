@@ -4,13 +4,15 @@ import os
 import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
 import anyq
-from anyq.sdk import keywords
+from anyq.sdk import keywords, lending, records
+from anyq.server import job_answers, lease_views, leases
 from tests.python.programs import examples, run, run_code
 from tests.system.user import GATED
 from tests.testbed import wait_until
@@ -53,6 +55,15 @@ def test_every_option_of_submit_is_a_keyword():
         "cwd",
         "env",
     }
+
+
+def test_records_have_only_fields_that_the_server_gives():
+    namesakes = {
+        name: getattr(job_answers, name) for name in ("Attempt", "Status", "Prospect", "JobEvent", "TaskEvent")
+    }
+    for name, answer in (namesakes | {"LeaseStatus": lease_views.Lease}).items():
+        assert {each.name for each in fields(getattr(records, name))} <= answer.__annotations__.keys(), name
+    assert lending.Machine.__annotations__.keys() <= leases.LeaseWishes.__annotations__.keys()
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ class Client:
         self._named = named_server(self.paths)
         self.is_named = self._named is not None  # It is not the personal server, and `paths` are not its own.
         self.is_remote = self._named is not None and self._named.is_remote
-        self._may_start = may_start
+        self.may_start = may_start
         self._connection: Connection | None = None
         self._was_connected = False
 
@@ -94,7 +94,7 @@ class Client:
         return self
 
     def _reach(self, server: NamedServer) -> Connection:
-        deadline = time.monotonic() + RESTART_S * (self._was_connected and self._may_start)
+        deadline = time.monotonic() + RESTART_S * (self._was_connected and self.may_start)
         while True:
             try:
                 return server.connect()
@@ -114,7 +114,7 @@ class Client:
         except OSError as error:
             is_moving = os.path.exists(self.paths.residence)
             was_stopped = self._was_connected and not is_moving and not os.path.islink(self.paths.owner)
-            if was_stopped or not self._may_start:
+            if was_stopped or not self.may_start:
                 raise NotRunning from error
         from anyq.client.start import start_server
 

@@ -79,6 +79,7 @@ class Foreman:
     def _work(self) -> None:
         reached_at = time.monotonic()
         while not (self._dispatcher.is_finished or self._dispatcher.error):
+            self._client.may_start = bool(self._dispatcher.wanted)  # Idle workers are no reason to start a server.
             try:
                 self._turn()
                 reached_at = time.monotonic()

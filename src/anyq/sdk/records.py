@@ -21,6 +21,7 @@ class Attempt:
     """One try at a task. `stdout` and `stderr` are paths, and `reason` says why it did not succeed."""
 
     task: int
+    dag_node: str | None
     attempt: int
     state: str
     result: State | None
