@@ -105,6 +105,7 @@ class Cloud(Protocol):
     """
 
     settle_s: float  # For so long after a call, a survey may not show its effect, not even a new VM.
+    recreate_s: float  # So long must pass before a create that got no answer is repeated: 0 if a repeat is known.
 
     def flavours(self) -> list[Flavour]:
         """Those that the pool may use."""

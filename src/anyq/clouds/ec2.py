@@ -58,6 +58,7 @@ _PASSING = (
 
 class Adapter:
     settle_s = 300.0  # The API is eventually consistent, and its guide says to allow up to five minutes.
+    recreate_s = 0.0
 
     def __init__(self, config: "Ec2Config", tag_prefix: str) -> None:
         self._config, self._prefix = config, tag_prefix

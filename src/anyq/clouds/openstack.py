@@ -53,6 +53,7 @@ class Adapter:
     settle_s = (
         120.0  # A server is listed once the call that makes it is answered, but a lost call may still be at work.
     )
+    recreate_s = settle_s
 
     def __init__(self, config: "OpenStackConfig", tag_prefix: str) -> None:
         self._config, self._prefix = config, tag_prefix

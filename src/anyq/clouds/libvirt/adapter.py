@@ -47,6 +47,7 @@ _WITH_ALL_ITS_STATE = (
 
 class Libvirt:
     settle_s = 10.0  # Only a call that outlives its caller shows late.
+    recreate_s = 0.0
 
     def __init__(self, config: "LibvirtConfig", tag_prefix: str) -> None:
         self._config, self._prefix = config, tag_prefix
