@@ -7,7 +7,8 @@ import time
 from anyq.core.model import Attempt, Counters, Demand, Job, Outcome, TaskState
 from anyq.core.state import Outbox
 from anyq.paths import Paths
-from anyq.store.database import Batch, Store
+from anyq.store.batch import Batch
+from anyq.store.database import Store
 from benchmarks.harness import anyq, server
 
 TASKS = 1_000_000

@@ -14,7 +14,8 @@ from anyq.core.state import Outbox
 from anyq.paths import Paths
 from anyq.server import retention
 from anyq.server.engine import Engine
-from anyq.store.database import Batch, JobGone, Store
+from anyq.store.batch import Batch
+from anyq.store.database import JobGone, Store
 from anyq.store.finding import JobFilter
 from anyq.store.pruning import ROWS_PER_COMMIT, Pruning
 
@@ -76,7 +77,7 @@ def test_only_old_finished_jobs_that_nothing_needs_go(store):
     waiting = add(store, 4, shape='{"lease":7}', ended_at=None, held=[0, 1], after=[(2, "done")])
     assert prune(store) == 2
     assert [store.job(number) for number in (1, 2, 3, 4)] == [None, parent, recent, waiting]
-    assert (store.pilots(), store.job_with_key("k1"), store.attempts_of(1, (0, 9), None)) == ([lease], None, [])
+    assert (store.leases(), store.job_with_key("k1"), store.attempts_of(1, (0, 9), None)) == ([lease], None, [])
     assert (store.demand(recent.parts[0][1]).owner, store.spec(3)["environment"]) == ("shared", {"A": "3" * 1000})
     assert (store.unused_blobs(), store.job_with_serial(10**4), store.job_with_serial(2 * 10**4)) == ([], None, 2)
     with pytest.raises(JobGone):

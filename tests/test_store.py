@@ -13,7 +13,8 @@ from anyq.core.model import Attempt, Counters, Job, Outcome, Stop, TaskState
 from anyq.core.state import Outbox
 from anyq.errors import AnyqError
 from anyq.store import schema
-from anyq.store.database import Batch, Deposed, Store
+from anyq.store.batch import Batch
+from anyq.store.database import Deposed, Store
 from anyq.store.finding import JobFilter
 
 

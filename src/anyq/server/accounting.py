@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Literal
 
 from anyq.agent.recipe import Json
@@ -16,12 +17,21 @@ from anyq.matching.ads import CHECKER
 from anyq.policy import charging
 from anyq.server import standing
 from anyq.server.engine import Engine
-from anyq.store.database import usage_rows
+from anyq.store.batch import usage_rows
 
 Column = Literal["group", "user", "pool", "day"]
 
-HISTORY_PAGE = 20_000
+HISTORY_PAGE = 2000
+HISTORY_SPAN = 100_000  # The most attempts that one page looks through.
 _COUNTED = (*RESOURCES, "direct_cpus", "vm_cpus", "recent_cpus", "waiting_tasks", "suspended_tasks")
+
+
+def queued_by_shape(jobs: Iterable[Job]) -> dict[str, int]:
+    edges = defaultdict[str, list[int]](list)
+    for job in jobs:
+        for key, queued in job.queued.items():
+            edges[key] += queued
+    return {key: ranges.size(each) for key, each in edges.items()}
 
 
 def shares(state: State, config: Config, owner: str) -> list[Json]:
@@ -33,11 +43,12 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
     limits |= {("queue", name): each.limits for name, each in config.queues.items()}
     people = {owner, *config.users, *(user for _, user in books.members)} - {"*", CHECKER}
     limits |= {("user", name): charging.user_limits(config, name) for name in people}
-    for job in [each for each in state.jobs.values() if each.id > 0 or (each.is_lease and not each.active)]:
-        for key, queued in job.queued.items():
-            for account in books.payer(state.shapes[key].demand).accounts:
-                waiting[account] += ranges.size(queued)
-        for attempt in state.attempts_of[job.id].values() if job.suspended else ():
+    jobs = [each for each in state.jobs.values() if each.id > 0 or (each.is_lease and not each.active)]
+    for key, count in queued_by_shape(jobs).items():
+        for account in books.payer(state.shapes[key].demand).accounts:
+            waiting[account] += count
+    for job in [each for each in jobs if each.suspended]:
+        for attempt in state.attempts_of[job.id].values():
             for account in books.payer(state.shapes[attempt.shape].demand).accounts:
                 suspended[account] += attempt.suspended_at is not None
     for pool in state.batch_pools:
@@ -126,7 +137,8 @@ async def used(engine: Engine, by: list[Column], since: float, until: float) -> 
 
 async def history(engine: Engine, after: int, since: float) -> Json:
     """One page of the attempts that ran to their end, in the form that the simulator reads."""
-    attempts = await asyncio.to_thread(engine.store.ended_attempts, after, since, HISTORY_PAGE)
+    last = after + HISTORY_SPAN
+    attempts = await asyncio.to_thread(engine.store.ended_attempts, after, since, HISTORY_PAGE, last)
     jobs = {number: engine.job(number) for number in {each.job for each in attempts}}
     demands = {key: engine.store.demand(key) for key in {each.shape for each in attempts}}
 
@@ -150,6 +162,8 @@ async def history(engine: Engine, after: int, since: float) -> Json:
     tasks = [record(each) for each in attempts if demands[each.shape].owner != CHECKER]
     if len(attempts) == HISTORY_PAGE:
         return {"tasks": tasks, "next": attempts[-1].id}
+    if last < engine.state.counters.attempt:
+        return {"tasks": tasks, "next": last}
     return {"tasks": tasks + _leases(engine, await asyncio.to_thread(engine.store.leases), since), "next": None}
 
 

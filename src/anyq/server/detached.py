@@ -1,6 +1,7 @@
 """The server as a client starts it. Standard output is a pipe to that client, for the reason why we did not start."""
 
 import contextlib
+import gc
 import os
 import sys
 
@@ -14,6 +15,7 @@ def main() -> None:
     os.setsid()
     client = os.dup(1)
     os.dup2(2, 1)
+    gc.set_threshold(1_000_000)  # Until it serves: what the imports and the store make is not garbage.
     try:
         from anyq.server.main import run
 

@@ -1,5 +1,6 @@
 """The server's log: records that no user's text can forge, in a file of bounded size."""
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -19,9 +20,15 @@ def set_up(config: Config) -> None:
     """At each start and reload. What a call to the logger gives as `extra` becomes the record's fields."""
     handler = _BoundedLog(Paths().log, config.upkeep.log_size * 2**20)
     handler.setFormatter(_Json() if config.upkeep.log_format == "json" else _Text())
+    handler.addFilter(_is_no_cancellation)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("anyq").setLevel(logging.INFO)
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """At a stop, uvicorn cuts off a stream whose reader has stalled, says so, and then adds a traceback."""
+    return not (record.name == "uvicorn.error" and record.exc_info and record.exc_info[0] is asyncio.CancelledError)
 
 
 class _Text(logging.Formatter):

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from litestar import get
@@ -79,12 +78,17 @@ class Tally:
 
 def _unfinished_tasks(jobs: list[Job]) -> dict[tuple[str], int]:
     """`Job.counts`, summed. Calling it for each of 100,000 jobs would hold the server up for too long."""
-    running, suspended, active = (sum(map(attrgetter(name), jobs)) for name in ("running", "suspended", "active"))
-    queued = ranges.size([edge for job in jobs for each in job.queued.values() for edge in each])
-    queued += sum(ranges.size(job.flow.blocked) for job in jobs if job.flow and not job.is_finished)
+    running, suspended, active, held, blocked = 0, 0, 0, 0, 0
+    for job in jobs:
+        if job.active:
+            running, suspended, active = running + job.running, suspended + job.suspended, active + job.active
+        if job.held:
+            held += ranges.size(job.held)
+        if job.flow and not job.is_finished:
+            blocked += ranges.size(job.flow.blocked)
     return {
-        (TaskState.QUEUED,): queued + active - running,
-        (TaskState.HELD,): ranges.size([edge for job in jobs for edge in job.held]),
+        (TaskState.QUEUED,): sum(accounting.queued_by_shape(jobs).values()) + blocked + active - running,
+        (TaskState.HELD,): held,
         (TaskState.RUNNING,): running - suspended,
         (TaskState.SUSPENDED,): suspended,
     }

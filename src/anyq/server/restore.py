@@ -22,7 +22,8 @@ from anyq.paths import Paths
 from anyq.server import archive
 from anyq.server.ownership import AlreadyRunning, Ownership
 from anyq.server.recipes import FIRST_ALIAS
-from anyq.store.database import Batch, Store
+from anyq.store.batch import Batch
+from anyq.store.database import Store
 
 # Where the store that went on is lost, each number skips what it would have reached at this many a second.
 _RATES = {"job": 100, "pilot": 100, "serial": 10**6, "attempt": 10**6}

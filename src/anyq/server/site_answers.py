@@ -143,7 +143,7 @@ class Run(TypedDict, total=False):
 
 
 class History(TypedDict):
-    """`next` is the `after` of the following page, and null on the last."""
+    """`next` is the `after` of the following page, and null on the last. An earlier one may be empty."""
 
     tasks: list[Run]
     next: int | None

@@ -10,7 +10,6 @@ from typing import Any
 from urllib.parse import quote
 
 import msgspec
-from msgspec import Struct
 from sqlalchemy import (
     URL,
     Connection,
@@ -27,17 +26,16 @@ from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.sql.elements import ClauseElement
 
 from anyq.core import ranges
-from anyq.core.model import FINAL_STATES, Attempt, Counters, Demand, Job, Outcome, TaskState, digest_of
-from anyq.core.state import Outbox, Used
+from anyq.core.model import FINAL_STATES, Attempt, Counters, Demand, Job, Outcome, TaskState
 from anyq.errors import AnyqError, NotFoundError
 from anyq.spec import JobSpec
 from anyq.store import finding, pruning
+from anyq.store.batch import Batch, Row
 from anyq.store.finding import JobFilter
-from anyq.store.pruning import IS_KEPT, MARKED, Pruning
+from anyq.store.pruning import IS_KEPT, MARKED
 from anyq.store.schema import attempts, blobs, jobs, letters, server, specs, usage
 from anyq.store.upgrade import upgrade
 
-Row = tuple[Any, ...]
 RETRIED = TaskState.QUEUED
 
 # One process has the file to itself, and keeps the log's index in its own memory, since NFS cannot share a mapping.
@@ -57,63 +55,6 @@ class JobGone(NotFoundError):
             f"job {number} is no longer on record: it ended longer ago than upkeep.keep_history, "
             "or came after a backup that was restored"
         )
-
-
-def usage_rows(used: Used) -> list[Row]:
-    return [
-        (hour, *payer.key[:2], pool, load[0] * seconds, load[1] * seconds, load[2] * seconds, load[0] * moment)
-        for (hour, payer, pool, load), (seconds, moment) in used.items()
-    ]
-
-
-class Batch(Struct):
-    """One commit. Its rows are plain values, so the core may go on changing while another thread writes them."""
-
-    blobs: dict[str, str] = {}
-    specs: list[Row] = []
-    retried: list[Row] = []
-    jobs: list[Row] = []
-    attempts: list[Row] = []
-    dropped: list[Row] = []
-    usage: list[Row] = []
-    letters: list[Row] = []  # Owner, job and body.
-    delivered: list[Row] = []  # Letters' ids.
-    counters: str = ""
-    has_counters: bool = False
-    pruning: Pruning | None = None
-
-    def add_blob(self, body: str) -> str:
-        digest = digest_of(body)
-        self.blobs[digest] = body
-        return digest
-
-    def add_spec(self, job: int, spec: JobSpec) -> None:
-        # The standard encoder keeps bytes that are not UTF-8, which names, scripts and variables may have.
-        environment = self.add_blob(json.dumps(spec.get("environment", {})))
-        self.specs.append((job, spec.get("key"), environment, json.dumps({**spec, "environment": {}})))
-
-    def add_outbox(self, outbox: Outbox, counters: Counters) -> None:
-        self.jobs = [
-            (
-                job.id,
-                job.serial,
-                job.state,
-                msgspec.json.encode(job).decode(),
-                job.owner,
-                job.group,
-                finding.words_of(job),
-            )
-            for job in outbox.jobs.values()
-        ]
-        self.attempts = list(map(msgspec.structs.astuple, outbox.attempts.values()))
-        self.dropped = [(number,) for number in outbox.dropped]
-        self.blobs |= outbox.demands
-        self.usage, self.has_counters = usage_rows(outbox.used), outbox.has_counters
-        self.counters = msgspec.json.encode(counters).decode()
-
-    def __bool__(self) -> bool:
-        rows = self.jobs or self.attempts or self.dropped or self.specs or self.blobs or self.usage
-        return bool(rows or self.letters or self.delivered or self.has_counters or self.pruning)
 
 
 class Store:
@@ -265,8 +206,10 @@ class Store:
         states = [state for state in TaskState if state not in FINAL_STATES]
         return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.state.in_(states)))]
 
-    def pilots(self) -> list[Job]:
-        return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.id < 0, IS_KEPT))]
+    def leases(self) -> list[Job]:
+        is_lease = func.json_extract(jobs.c.record, "$.pilot.origin").is_(None)
+        query = select(jobs.c.record).where(jobs.c.id < 0, IS_KEPT, is_lease)
+        return [_decode_job(row[0]) for row in self._rows(query)]
 
     def job_with_key(self, key: str) -> int | None:
         number: int | None = self._value(self._job_with_key, key)
@@ -310,10 +253,11 @@ class Store:
         found = self.attempts_of(job, span, None, TaskState.FAILED)
         return ranges.of(each.position for each in found), [(RETRIED, each.id) for each in found]
 
-    def ended_attempts(self, after: int, since: float, limit: int) -> list[Attempt]:
-        """Users' attempts that ran their course, by id."""
+    def ended_attempts(self, after: int, since: float, limit: int, last: int = 2**62) -> list[Attempt]:
+        """Users' attempts that ran their course, by id, up to the id `last`."""
         ran = attempts.c.outcome.in_([Outcome.EXITED, Outcome.TIMED_OUT, Outcome.OUT_OF_MEMORY])
-        query = select(attempts).where(ran, attempts.c.id > after, attempts.c.job > 0, attempts.c.ended_at >= since)
+        query = select(attempts).where(attempts.c.id.between(after + 1, last), attempts.c.ended_at >= since)
+        query = query.where(ran, attempts.c.job > 0)
         query = query.where(attempts.c.job.not_in(select(jobs.c.id).where(jobs.c.state == MARKED)))
         return self._attempts(query.order_by(attempts.c.id).limit(limit))
 

@@ -1,0 +1,72 @@
+"""The rows of one commit."""
+
+import json
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from anyq.core.model import Counters, digest_of
+from anyq.core.state import Outbox, Used
+from anyq.spec import JobSpec
+from anyq.store import finding
+from anyq.store.pruning import Pruning
+
+Row = tuple[Any, ...]
+
+
+def usage_rows(used: Used) -> list[Row]:
+    return [
+        (hour, *payer.key[:2], pool, load[0] * seconds, load[1] * seconds, load[2] * seconds, load[0] * moment)
+        for (hour, payer, pool, load), (seconds, moment) in used.items()
+    ]
+
+
+class Batch(Struct):
+    """One commit. Its rows are plain values, so the core may go on changing while another thread writes them."""
+
+    blobs: dict[str, str] = {}
+    specs: list[Row] = []
+    retried: list[Row] = []
+    jobs: list[Row] = []
+    attempts: list[Row] = []
+    dropped: list[Row] = []
+    usage: list[Row] = []
+    letters: list[Row] = []  # Owner, job and body.
+    delivered: list[Row] = []  # Letters' ids.
+    counters: str = ""
+    has_counters: bool = False
+    pruning: Pruning | None = None
+
+    def add_blob(self, body: str) -> str:
+        digest = digest_of(body)
+        self.blobs[digest] = body
+        return digest
+
+    def add_spec(self, job: int, spec: JobSpec) -> None:
+        # The standard encoder keeps bytes that are not UTF-8, which names, scripts and variables may have.
+        environment = self.add_blob(json.dumps(spec.get("environment", {})))
+        self.specs.append((job, spec.get("key"), environment, json.dumps({**spec, "environment": {}})))
+
+    def add_outbox(self, outbox: Outbox, counters: Counters) -> None:
+        self.jobs = [
+            (
+                job.id,
+                job.serial,
+                job.state,
+                msgspec.json.encode(job).decode(),
+                job.owner,
+                job.group,
+                finding.words_of(job),
+            )
+            for job in outbox.jobs.values()
+        ]
+        self.attempts = list(map(msgspec.structs.astuple, outbox.attempts.values()))
+        self.dropped = [(number,) for number in outbox.dropped]
+        self.blobs |= outbox.demands
+        self.usage, self.has_counters = usage_rows(outbox.used), outbox.has_counters
+        self.counters = msgspec.json.encode(counters).decode()
+
+    def __bool__(self) -> bool:
+        rows = self.jobs or self.attempts or self.dropped or self.specs or self.blobs or self.usage
+        return bool(rows or self.letters or self.delivered or self.has_counters or self.pruning)
