@@ -12,9 +12,10 @@ from playwright.sync_api import expect
 
 from tests import testbed
 from tests.browser import chromium, tab, web
+from tests.clouds import beds
 from tests.signin.certificates import certificate
 from tests.system.service import ANA, BO, FARM, Service
-from tests.system.user import LOCAL, User, pilot_pool
+from tests.system.user import AGENTS, LOCAL, User, pilot_pool
 from tests.testbed import wait_until
 
 MARKUP = """<img src=x onerror=alert(1)><script>alert(2)</script>"'&amp;</td><u>"""
@@ -244,6 +245,24 @@ def test_pilots_and_leases_on_slurm(make_user, slurm, browser):
         expect(row(page, "running")).to_contain_text("2 cores")
         page.get_by_role("link", name="slurm").click()
         expect(page.locator("figcaption")).to_contain_text(re.compile(r"anyq [\d.]*[1-9].*capacity 40"))
+
+
+def test_a_cloud_shows_its_flavours_leases_and_booting_pilots(make_user, browser):
+    with beds.ec2() as cloud:
+        user = make_user(AGENTS + cloud.toml(max_instances=4, server_address="anyq.invalid"))  # No VM boots.
+        user.env |= cloud.env
+        user("lease", "create", "--pool", "cloud", "--flavour", "m5.large", "--name", MARKUP)
+        with web(user) as local, tab(browser) as page:
+            page.goto(local.first_link)
+            page.get_by_role("link", name="Leases").click()
+            expect(row(page, "running")).to_contain_text(MARKUP)
+            page.get_by_role("link", name="cloud").click()
+            expect(row(page, "m5.large").get_by_role("cell").nth(1)).to_have_text("1")
+            expect(page.locator("figcaption")).to_contain_text(re.compile(r"anyq [\d.]*[1-9].*capacity 8"))
+            user.submit("--pool", "cloud", "--input", user.write("input", ""), "--", "true")
+            page.get_by_role("navigation").get_by_role("link", name="Pilots").click()
+            pilots = page.get_by_role("table", name="Pilots", exact=True).locator("tbody tr")
+            expect(pilots).to_have_text([re.compile(r"cloudi-\w+connecting")])
 
 
 def test_a_shared_server_shows_each_user_what_is_theirs(sudo, browser):

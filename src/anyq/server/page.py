@@ -58,8 +58,7 @@ def routes(engine: Engine, site: Site) -> list[HTTPRouteHandler]:
     async def classes(pool: FromQuery[str], cursor: Start = 0) -> Reply:
         if (found := engine.state.pools.get(pool)) is None:
             raise NotFoundError(f"there is no pool {pool!r}")
-        pairs = sorted(zip(found.classes, found.class_rows, strict=True), key=lambda pair: pair[0].name)
-        return reply(sights.paged(pairs, cursor, lambda pair: census.node_class(engine.state, site, found, *pair)))
+        return reply(sights.classes(engine.state, site, found, cursor))
 
     @get("/page/groups", **_READ)
     async def groups(request: AnyRequest) -> Reply:

@@ -13,8 +13,9 @@ import msgspec
 import numpy as np
 
 from anyq.agent.recipe import Json
-from anyq.core.model import CREW
+from anyq.core.model import CREW, QUOTA
 from anyq.core.state import Pool, State
+from anyq.server import sights
 from anyq.server.engine import Engine
 
 Period = Literal["1h", "24h", "7d", "30d"]
@@ -84,13 +85,18 @@ def take(state: State) -> Sample:
     busy = (total - table.free["cpus"]).clip(0, total)
     ours = busy.copy()
     for pool in [each for each in state.public_pools() if each.is_described]:
-        rows = [twins[0] for twins in pool.rows_by_name.values()]
+        rows = [twins[0] for twins in state.pools.get(pool.name + QUOTA, pool).rows_by_name.values()]
         in_use = held = int(busy[rows].sum())
         if pool.terms.forwards:
             ours[pool.rows], by_node = 0, _forwarded(state, pool)
             for name, cpus in by_node.items():
                 ours[pool.rows_by_name.get(name, [])] = cpus
             held = by_node.total()
+        elif pool.has_flavours:
+            vms, held = sights.vms_by_flavour(pool), 0
+            for kind, members in zip(pool.classes, pool.class_rows, strict=True):
+                ours[members] = cpus = vms[kind.name] * kind.capacity["cpus"]
+                held += cpus
         idled = state.idling.get(pool.name, 0) + state.idling.get(pool.name + CREW, 0)
         sample["pools"][pool.name] = [int(total[rows].sum()), held, max(0, in_use - held), idled]
     columns = np.stack([total, ours, (busy - ours).clip(0)])

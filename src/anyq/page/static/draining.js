@@ -81,7 +81,7 @@ function clearings(found) {
   const columns = [
     ["Node", (row) => row.node],
     ["Pool", (row) => poolLink(row.pool), "minor"],
-    ["For job", (row) => row.job > 0 && link(`/jobs/${row.job}`, row.job)],
+    ["For job", (row) => row.job && link(`/jobs/${row.job}`, row.job)],
     ["By", (row) => (row.preempts ? "preemption" : "waiting"), "minor"],
     ["Cores free", (row) => meter(row.free_cpus, row.cpus)],
     ["Tasks left", (row) => number(row.running), "figure minor"],

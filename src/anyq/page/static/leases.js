@@ -38,7 +38,8 @@ function ends(lease) {
 }
 
 function columns({ server }) {
-  const note = (lease) => (lease.notice ? h("b", null, prose(lease.notice)) : lease.note && prose(lease.note));
+  const note = (lease) =>
+    lease.notice ? h("b", null, "About to end: ", prose(lease.notice)) : lease.note && prose(lease.note);
   return [
     ["Id", (lease) => lease.id, "figure"],
     ["Name", (lease) => lease.name && named(lease.name), "name"],

@@ -52,7 +52,7 @@ function card(each, series) {
   const tasks = tally({ running: each.running, pending: each.pending });
   const figures = [
     `${number(each.free_cpus)} of ${counted(each.cpus, "core")} free`,
-    counted(each.nodes, "node"),
+    counted(each.nodes, each.cloud ? "VM" : "node"),
     tasks,
   ];
   return h(
@@ -112,17 +112,24 @@ function classes(found, seriesOf) {
   ];
   const ad = (kind) => {
     const lines = Object.entries(kind.attributes).map(([name, value]) => `${name} = ${value}`);
-    const content = [h("p", null, listed(kind.nodes, 40)), h("pre", null, lines.sort().join("\n"))];
+    const content = [
+      kind.vms === null && h("p", null, listed(kind.nodes, 40)),
+      h("pre", null, lines.sort().join("\n")),
+    ];
     return h("details", null, h("summary", null, kind.class.split("#")[0]), content);
   };
   const columns = [
     ["Class", ad, "prose"],
-    ["Nodes up", (kind) => `${number(kind.up)} of ${number(kind.count)}`, "figure"],
+    ["VMs", (kind) => kind.vms, "figure"],
+    ["Nodes up", (kind) => kind.vms === null && `${number(kind.up)} of ${number(kind.count)}`, "figure"],
     ["Cores each", (kind) => number(kind.cpus), "figure minor"],
     ["Memory", (kind) => size(kind.memory_mib), "figure minor"],
     ["GPUs", (kind) => kind.gpus || null, "figure minor"],
     ["Time limit", (kind) => kind.max_time_s && duration(kind.max_time_s), "figure minor"],
-    ["Cores taken", (kind) => meter(Math.max(0, kind.up * kind.cpus - kind.free_cpus), kind.up * kind.cpus)],
+    [
+      "Cores taken",
+      (kind) => kind.vms === null && meter(Math.max(0, kind.up * kind.cpus - kind.free_cpus), kind.up * kind.cpus),
+    ],
     ["Over time", (kind) => sparkline(seriesOf(kind.class), USE)],
     ["Notes", (kind) => notes(kind).join("; "), "prose"],
   ];
