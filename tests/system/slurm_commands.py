@@ -42,16 +42,20 @@ class Shell:
         return path.read_text() if path.exists() else ""
 
 
+def shell_of(user):
+    user.env["PATH"] = f"{user('compat').stdout.strip()}:{user.env['PATH']}"
+    shell = Shell(user.work, user.env, user.who)
+    shell.user = user
+    return shell
+
+
 @contextlib.contextmanager
 def opted_in(config, *beds):
     """The server is started by the first of the commands, so it has their folder on its own PATH."""
     with testbed.shared_folder(testbed.USER if beds else os.geteuid()) as folder:
         user = User(folder, config, beds)
-        user.env["PATH"] = f"{user('compat').stdout.strip()}:{user.env['PATH']}"
-        shell = Shell(user.work, user.env, user.who)
-        shell.user = user
         try:
-            yield shell
+            yield shell_of(user)
         finally:
             user.leave()
         assert "Traceback" not in user.log(), user.log()

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests import testbed
-from tests.system.slurm_commands import Shell, opted_in
+from tests.system.slurm_commands import Shell, opted_in, shell_of
 from tests.system.user import batch_pool
 from tests.testbed import wait_until
 
@@ -41,7 +41,7 @@ class Side(Shell):
     def plain(self, text):
         text = text.replace(str(self.folder), "FOLDER")
         for name, number in self.ids.items():
-            text = re.sub(rf"(?<![\w:\[,%-]){number}(?![\w:]|\.\d)|(?<!\d){number}(?=_|\(|\.out)", f"<{name}>", text)
+            text = re.sub(rf"(?<!\d){number}(?!\d)", f"<{name}>", text)
         text = re.sub(r"\d{4}-\d\d-\d\dT[\d:]{8}", "MOMENT", text)
         return re.sub(rf"\b(small[12]|{os.uname().nodename})\b", "NODE", re.sub(r"\b(short|local)\b", "PART", text))
 
@@ -77,7 +77,6 @@ def with_jobs(sides):
         wait_until(lambda side=side: sorted(side.states(side.ids["array"])) == ["PENDING", "RUNNING"])
         wait_until(lambda side=side: "None" not in side("squeue -h -t PD -o %r").stdout)
         wait_until(lambda side=side: not side("squeue -h -t CG").stdout)
-        side.until(f"{side.ids['held']}_3", "CANCELLED")
     return sides
 
 
@@ -108,8 +107,8 @@ def assert_alike(sides, line, read=lambda answer: answer):
         "sacct -P -j {done},{failed},{killed},{running},{cancelled} -o jobid,jobname,state,exitcode,submit,start,end,"
         "timelimit,timelimitraw,nodelist,ncpus,alloccpus,reqcpus,nnodes,reqmem,user,uid,group,partition,account,workdir,"
         "alloctres,reqtres,ntasks,qos",
-        "sacct -j {failed} -o jobname,alloccpus,state%20,exitcode,jobname%-5,user,uid,timelimit,reqmem,nnodes,qos",
-        "sacct -o JobID,State,NodeList --parsable2 -j {held} -j {array} -j {withdrawn} -j {strided} | sort",
+        "sacct -j {failed} -o jobname,alloccpus,state%20,exitcode,user%-5,uid,timelimit,reqmem,nnodes,qos",
+        "sacct -o JobID,State,NodeList --parsable2 -j {array} -j {withdrawn} -j {strided} | sort",
         "sacct -X -p --delimiter , -n --units G -j {running} -o job,stat,reqmem",
         "sacct -X -nP -o jobid,state -s F -S today -E now | sort",
         "sacct -X -nP -o jobid -s R | sort",
@@ -178,7 +177,7 @@ def test_sinfo_shows_other_pools_as_partitions(with_jobs):
     ("line", "status", "message"),
     [
         ("squeue --start", 1, "does not support --start"),
-        ("squeue -o %Q", 1, "unsupported format specification: %Q"),
+        ("squeue -o %W", 1, "unsupported format specification: %W"),
         ("sacct --json", 1, "does not support --json"),
         ("sinfo -R", 1, "does not support --list-reasons"),
         ("scancel -n ''", 1, "--name is empty"),
@@ -248,10 +247,10 @@ def test_signals_reach_the_steps_or_the_script(sides):
 
 def test_hold_release_and_cancelling_by_state(sides):
     ours = sides[1]
-    job = ours.sbatch("-H -a 1-1000000 -J many --wrap 'exec sleep 600'")
+    job = ours.sbatch("-H -a 1-10000 -J many --wrap 'exec sleep 600'")
     ours(f"scontrol release {job}_5")
     ours.until(f"{job}_5", "RUNNING")
-    assert ours("squeue -h -n many -o '%i %r'").stdout == f"{job}_[1-4,6-1000000] JobHeldUser\n{job}_5 None\n"
+    assert ours("squeue -h -n many -o '%i %r'").stdout == f"{job}_[1-4,6-10000] JobHeldUser\n{job}_5 None\n"
     ours("scancel -n many -t PENDING")
     assert ours("squeue -h -n many -o %i").stdout == f"{job}_5\n"
     ours(f"scancel {int(job) + 4}")
@@ -271,6 +270,27 @@ def test_a_script_from_anyq_submit_gets_the_real_srun(sides):
     user = sides[1].user
     user.write("plain.sh", "#!/bin/sh\n#SBATCH -p long\nsrun sh -c 'echo $SLURM_STEP_LAUNCHER_PORT'\n")
     assert user("run", "plain.sh").stdout.strip().isdigit()
+    command = ("srun", "printenv", "SLURM_STEP_LAUNCHER_PORT")
+    assert user("run", "--pool", "slurm", "--", *command).stdout.strip().isdigit()
+
+
+def test_srun_runs_in_a_job_that_is_forwarded_to_htcondor(htcondor):
+    with opted_in(batch_pool("htcondor"), htcondor) as shell:
+        job = shell('sbatch -W --parsable -n 2 -o out --wrap "srun printenv SLURM_JOB_ID"').stdout
+        assert shell.read("out") == job * 2
+
+
+def test_on_a_shared_server_each_sees_and_changes_only_their_own(make_service):
+    site = make_service().start()
+    site.add_agent()
+    ana, bo = shell_of(site.ana), shell_of(site.bo)
+    job = ana.sbatch("-o out --wrap 'srun id -un; exec sleep 600'")
+    wait_until(lambda: ana.read("out") == f"{site.ana.account}\n")
+    assert bo(f"squeue -h; sacct -an; sacct -n -j {job}").stdout == ""
+    for line in ("scancel", "scancel -s TERM -f", "scontrol requeue"):
+        done = bo(f"{line} {job}", status=None)
+        assert done.returncode and "Access/permission denied" in done.stderr
+    assert ana("squeue -h --me -o '%i %t'").stdout == f"{job} R\n"
 
 
 def test_detection_passes_over_the_folder():

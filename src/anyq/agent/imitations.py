@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
 
 MARK = ".anyq-commands"
+# Slurm gives ids this high only to the 29th and later clusters of a federation, and HTCondor after two billion
+# submissions.
+FIRST_ALIAS = 2_000_000_001
 # What anyq's srun finds in its environment.
 STEPS = "ANYQ_STEPS"  # The file by which a task's steps count themselves and share its cores.
 SUPERVISOR = "ANYQ_SUPERVISOR"

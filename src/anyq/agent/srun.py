@@ -8,7 +8,7 @@ import shutil
 import sys
 from typing import NoReturn
 
-from anyq.agent.imitations import NATIVE_ID, STEPS, without_imitations
+from anyq.agent.imitations import FIRST_ALIAS, NATIVE_ID, STEPS, without_imitations
 from anyq.agent.step import Step, StepFailed, file_name
 from anyq.agent.switches import BadSwitch, Switches
 
@@ -40,6 +40,8 @@ def main(words: list[str]) -> int:
     try:
         if NATIVE_ID in os.environ:
             _hand_over(words)
+        if (job := os.environ.get("SLURM_JOB_ID", "")).isdecimal() and int(job) < FIRST_ALIAS:
+            os.execve(_real_srun(), ["srun", *words], os.environ)
         switches = Switches("srun", _READ + _WITHOUT_EFFECT, _ONLY_IN_SLURM)
         given, command = switches.read(_long_kill_switch(words), in_any_order=False)
         options = dict(given)
@@ -66,12 +68,16 @@ def _long_kill_switch(words: list[str]) -> list[str]:
     return [re.sub("^-K([01])$", r"--kill-on-bad-exit=\1", word) for word in words]
 
 
-def _hand_over(words: list[str]) -> NoReturn:
-    """Slurm must be told the job's real id, while the ranks and their files go on using the imitated one."""
-    environment = without_imitations(os.environ)
-    real = shutil.which("srun", path=environment.get("PATH"))
+def _real_srun() -> str:
+    real = shutil.which("srun", path=without_imitations(os.environ).get("PATH"))
     if real is None:
         raise StepFailed("error: this is a Slurm job, but Slurm's own srun is not on its PATH")
+    return real
+
+
+def _hand_over(words: list[str]) -> NoReturn:
+    """Slurm must be told the job's real id, while the ranks and their files go on using the imitated one."""
+    environment, real = dict(os.environ), _real_srun()
     switches = Switches("srun", _READ + _WITHOUT_EFFECT + _ONLY_IN_SLURM)
     given, command = switches.read(_long_kill_switch(words), in_any_order=False)
     argv, identity = [real], dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), os.environ["SLURM_JOB_ID"])
@@ -80,7 +86,7 @@ def _hand_over(words: list[str]) -> NoReturn:
         value = environment[NATIVE_ID] if name == "jobid" and value in identity.values() else value
         argv.append(f"--{name}={value}" if value else f"--{name}")
     if command and not any(name == "multi-prog" for name, _ in given):
-        argv += ["env", *(f"{name}={value}" for name, value in identity.items()), f"PATH={os.environ['PATH']}"]
+        argv += ["env", *(f"{name}={value}" for name, value in identity.items())]
     environment |= dict.fromkeys(identity, environment[NATIVE_ID])
     os.execve(real, argv + words[len(words) - len(command) :], environment)
 

@@ -11,17 +11,19 @@ from anyq.agent.child import Child
 
 SIGNAL = signal.SIGRTMIN + 4  # Its value is from `pack_signal`.
 _SCOPES = ("steps", "batch", "all")
-_MODULES = ("imitations", "switches", "step", "srun")
+# Read now, since a spawner gives up the agent's archive when it switches to its user.
+_SOURCES = {
+    f"anyq/agent/{name}": __spec__.loader.get_data(os.path.join(os.path.dirname(__file__), name))  # type: ignore[union-attr]
+    for name in ("imitations.py", "switches.py", "step.py", "srun.py")
+}
 _MAIN = "import sys\nfrom anyq.agent.srun import main\nsys.exit(main(sys.argv[1:]))\n"
 
 
 def srun_program() -> bytes:
     """A zipapp of its own, since the task's user may be unable to read the agent's."""
-    import pkgutil
     import zipfile
 
-    sources = {f"anyq/agent/{name}.py": pkgutil.get_data("anyq.agent", f"{name}.py") or b"" for name in _MODULES}
-    sources |= {"anyq/__init__.py": b"", "anyq/agent/__init__.py": b"", "__main__.py": _MAIN.encode()}
+    sources = _SOURCES | {"anyq/__init__.py": b"", "anyq/agent/__init__.py": b"", "__main__.py": _MAIN.encode()}
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as bundle:
         for name, content in sources.items():

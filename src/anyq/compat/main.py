@@ -11,7 +11,7 @@ from anyq.errors import AnyqError
 # Each is a module in its system's package, with `main(words) -> exit status`.
 COMMANDS = {
     "slurm": ("sbatch", "squeue", "scancel", "sacct", "sinfo", "scontrol", "srun"),
-    "htcondor": ("condor_submit", "condor_q", "condor_rm"),
+    "htcondor": ("condor_submit", "condor_submit_dag", "condor_q", "condor_rm", "condor_hold", "condor_release"),
 }
 
 

@@ -11,7 +11,7 @@ from litestar.handlers import HTTPRouteHandler
 from anyq.core import control, ranges
 from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name
 from anyq.core.ranges import Ranges
-from anyq.errors import AnyqError, ForbiddenError, InputError, NotFoundError
+from anyq.errors import AnyqError, ForbiddenError, InputError
 from anyq.server import rights
 from anyq.server.desk import Desk
 from anyq.server.engine import Engine
@@ -86,13 +86,8 @@ class _Clerk:
     def _positions(self, job: Job, position: int, target: Target) -> Ranges:
         if target.tasks is None:
             return [position, position + 1] if position else [0, job.size]
-        book, found = self.engine.cookbook(job), []
-        for index in target.tasks if book.is_array and not position else ():
-            try:
-                found.append(book.span_of(index)[0])
-            except NotFoundError:
-                continue
-        return ranges.of(found)
+        book = self.engine.cookbook(job)
+        return ranges.of(book.positions_of(target.tasks)) if book.is_array and not position else []
 
     async def listing(self, query: Query, person: Person) -> Listing:
         engine, config = self.engine, self.site.config

@@ -86,10 +86,10 @@ class _Snapshot(NamedTuple):
 
 
 class _Symbol(str):
-    """Stays what it is at any width."""
+    """A letter of Slurm's file name patterns."""
 
-    def __format__(self, _: str) -> str:
-        return self
+    def __format__(self, width: str) -> str:
+        return "%" + width.lstrip("0") + self
 
 
 class Roster:
@@ -120,16 +120,20 @@ class Roster:
     def _snapshot(self, job: Job, wanted: Ranges) -> _Snapshot:
         engine = self._engine
         attempts = [*engine.state.attempts_of.get(job.id, {}).values()]
-        queued = ranges.of(each.position for each in attempts if each.started_at is None)
-        for span in (span for each in job.queued.values() for span in ranges.spans(each)):
-            ranges.add(queued, *span)
-        waiting = {TaskState.QUEUED: queued, TaskState.HELD: list(job.held), TaskState.CANCELLED: list(job.cancelled)}
+        assigned = ranges.of(each.position for each in attempts if each.started_at is None)
+        waiting = {
+            TaskState.QUEUED: [assigned, *job.queued.values()],
+            TaskState.HELD: [job.held],
+            TaskState.CANCELLED: [job.cancelled],
+        }
+        if job.flow:
+            waiting[TaskState.CANCELLED if job.is_finished else TaskState.QUEUED].append(job.flow.blocked)
         return _Snapshot(
             replace(job),
             engine.shape(job.parts[0][1]).demand,
             self._waits_for(job),
             [(alias(engine.job(parent).serial), until) for parent, until in job.after if not job.is_finished],
-            {state: _within(each, wanted) for state, each in waiting.items()},
+            {state: _within(ranges.union(each), wanted) for state, each in waiting.items()},
             [replace(each) for each in attempts if each.started_at and ranges.contains(wanted, each.position)],
             wanted,
         )
@@ -214,7 +218,7 @@ class Roster:
 
 
 def _within(positions: Ranges, wanted: Ranges) -> Ranges:
-    return [edge for span in ranges.spans(wanted) for edge in ranges.remove(positions, *span)]
+    return [edge for span in ranges.spans(wanted) for edge in ranges.within(positions, *span)]
 
 
 def _runs(book: Cookbook, positions: Ranges) -> list[tuple[int, int, int, int]]:
@@ -222,7 +226,7 @@ def _runs(book: Cookbook, positions: Ranges) -> list[tuple[int, int, int, int]]:
     runs, start = [], 0
     for first, last, step in stated:
         indices = range(first, last + 1, step)
-        for low, high in ranges.spans(_within(positions, [start, start + len(indices)])):
+        for low, high in ranges.spans(ranges.within(positions, start, start + len(indices))):
             runs.append((indices[low - start], indices[high - 1 - start], step, alias(book.serial + low)))
         start += len(indices)
     return runs
@@ -232,7 +236,7 @@ def _paths(book: Cookbook) -> tuple[str, dict[str, str]]:
     recipe, task = book.recipe(0), book.task(0, 0, 0)
     values = recipes.fields(recipe, task, "POOL", "%N", "")
     if book.is_array:
-        values |= {"task": _Symbol("%a"), "task_alias": _Symbol("%j")}
+        values |= {"task": _Symbol("a"), "task_alias": _Symbol("j")}
     command = recipes.command_of(recipe, task)
     streams = {name: recipes.stream_path(command, name, values) for name in ("stdin", "stdout", "stderr")}
     return command["cwd"].format_map(values), streams

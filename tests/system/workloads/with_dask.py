@@ -17,6 +17,6 @@ if __name__ == "__main__":
     with cluster, Client(cluster) as client:
         cluster.scale(jobs=1)
         assert client.submit(sum, client.map(lambda n: n * n, range(20))).result() == 2470
-        (worker,) = cluster.workers.values()
-        assert client.submit(os.getenv, "SLURM_JOB_ID").result() == worker.job_id
-        print(worker.job_id)
+        (job,) = [worker.job_id for worker in cluster.workers.values()]
+        assert client.submit(os.getenv, "SLURM_JOB_ID").result() == job
+        print(job)

@@ -38,7 +38,7 @@ def executor(**parameters):
     return chosen
 
 
-checkpointed = executor(timeout_min=1, slurm_signal_delay_s=50).submit(Counter())
+checkpointed = executor(timeout_min=1, slurm_signal_delay_s=45).submit(Counter())
 doomed = executor().submit(sleep)
 while not os.path.exists("asleep"):
     time.sleep(0.05)

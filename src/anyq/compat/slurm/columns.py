@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     # By long name: its letter, if it has one; its heading; its value for a row.
     Fields = Mapping[str, tuple[str, str, Callable[[Any], object]]]
 
-_FITTED = -1
+_FITTED, _LEAST_FITTED = -1, 9
 
 
 class Column:
@@ -67,7 +67,7 @@ class Table:
         lines = [[str(value(row)) for _, _, value in fields] for row in rows]
         headings = [heading for _, heading, _ in fields]
         widths = [
-            1 + max(len(line[n]) for line in [headings, *lines]) if column.width == _FITTED else column.width
+            max([_LEAST_FITTED, *(len(line[n]) for line in lines)]) if column.width == _FITTED else column.width
             for n, column in enumerate(self.columns)
         ]
         for line in [headings] * with_heading + lines:

@@ -6,6 +6,7 @@ import re
 
 from anyq.agent.switches import BadSwitch, Switches
 from anyq.compat.main import Verbatim
+from anyq.errors import InputError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,6 +37,12 @@ def listed(given: list[tuple[str, str]], *names: str) -> list[str]:
     """The entries of an option that takes a list, and may be repeated. A comma in brackets parts nothing."""
     texts = [value for name, value in given if name in names]
     return [entry for text in texts for entry in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text)]
+
+
+def check_clusters(options: dict[str, str], ids: list[str]) -> None:
+    """Ids are unique over all pools, so with them --clusters adds nothing."""
+    if options.get("clusters", "all") != "all" and not ids:
+        raise InputError("anyq supports --clusters only as `all`, or together with job ids")
 
 
 def target(text: str) -> dict[str, Any] | None:

@@ -42,10 +42,10 @@ def size(mebibytes: float, unit: str = "") -> str:
     return "0" if not amount else f"{amount:.0f}{unit}" if amount % 1 == 0 else f"{amount:.2f}{unit}"
 
 
-def indices(runs: list[range], with_step: bool) -> str:
+def indices(runs: list[range]) -> str:
     """Slurm writes a step only for a set that is long and wholly regular."""
     first, last, count = runs[0][0], runs[-1][-1], sum(map(len, runs))
-    if with_step and len(runs) == 1 and runs[0].step > 1 and count > 5 and last - first > 10:
+    if len(runs) == 1 and runs[0].step > 1 and count > 5 and last - first > 10:
         return f"{first}-{last}:{runs[0].step}"
     spans: list[list[int]] = []
     for run in runs:

@@ -89,15 +89,15 @@ class Record:
                     self.job, {"state": self.task["state"], "alias": first + offset}, [range(index, index + 1)]
                 )
 
-    def indices(self, with_step: bool = True) -> str:
+    def indices(self) -> str:
         throttle = f"%{self.job['throttle']}" if self.job["throttle"] and "aliases" in self.task else ""
-        return notation.indices(self.runs, with_step) + throttle * (not self.is_over)
+        return notation.indices(self.runs) + throttle * (not self.is_over)
 
-    def id(self, with_step: bool = True) -> str:
+    def id(self) -> str:
         if not self.job["is_array"]:
             return str(self.alias)
         is_set = "aliases" in self.task and (not self.is_over or sum(map(len, self.runs)) > 1)
-        return f"{self.job['alias']}_" + (f"[{self.indices(with_step)}]" if is_set else self.indices())
+        return f"{self.job['alias']}_" + (f"[{self.indices()}]" if is_set else self.indices())
 
     def node_list(self) -> str:
         return compress(self.nodes)

@@ -20,8 +20,8 @@ _SWITCHES = Switches(
     "sacct",
     """A:accounts= a:allusers X:allocations b:brief delimiter= E:endtime= o:format= fields= e:helpformat j:jobs= name=
     n:noheader p:parsable P:parsable2 r:partition= S:starttime= s:state= u:user= uid= L:allclusters local noconvert
-    units= h:help usage V:version""",
-    """x:associations= B:batch-script M:clusters= c:completion C:constraints= D:duplicates env-vars federation f:file=
+    units= M:clusters= h:help usage V:version""",
+    """x:associations= B:batch-script c:completion C:constraints= D:duplicates env-vars federation f:file=
     F:flags= g:gid= group= json l:long I:ncpus= i:nnodes= N:nodelist= q:qos= R:reason= k:timelimit-min=
     K:timelimit-max= T:truncate use-local-uid v:verbose W:wckeys= whole-hetjob=? yaml""",
 )
@@ -73,6 +73,7 @@ def _is_eligible(record: Record) -> bool:
 
 def _chosen(given: list[tuple[str, str]]) -> list[Record]:
     options, ids, names = dict(given), listed(given, "jobs"), listed(given, "state")
+    invocation.check_clusters(options, ids)
     targets = [invocation.target(text.removesuffix(".batch")) for text in ids]
     if None in targets:
         raise Verbatim(f"sacct: fatal: Bad job/step specified: {ids[targets.index(None)]}")

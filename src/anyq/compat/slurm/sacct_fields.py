@@ -45,7 +45,7 @@ FIELDS: dict[str, tuple[int, Callable[[Record], object]]] = {
     "ExitCode": (8, lambda r: "0:0" if r.state in _ENDED_FROM_OUTSIDE else r.exit_code()),
     "GID": (6, lambda r: r.account_ids()[1]),
     "Group": (9, lambda r: r.account_ids()[2]),
-    "JobID": (-12, lambda r: r.id(with_step=False)),
+    "JobID": (-12, Record.id),
     "JobIDRaw": (-12, lambda r: r.alias),
     "JobName": (10, lambda r: r.name),
     "MaxRSS": (10, _nothing),

@@ -24,8 +24,7 @@ if TYPE_CHECKING:
     from anyq.spec import JobSpec
 
 _BAD_OPTION = 255
-_FIRST_IMITATED_ID = 2_000_000_001
-_OUR_OWN = ("parsable", "quiet", "wait", "test-only", "wrap", "clusters")  # Not the reader's.
+_OUR_OWN = ("parsable", "quiet", "wait", "test-only", "clusters")  # Not the reader's.
 _WAY_TO_THE_SERVER = ("ANYQ_HOME", "ANYQ_SERVER", "XDG_CONFIG_HOME", "XDG_STATE_HOME")
 _NO_SCRIPT = """sbatch: error: This does not look like a batch script.  The first
 sbatch: error: line must start with #! followed by the path to an interpreter.
@@ -86,12 +85,12 @@ def main(words: list[str]) -> int:
     name, text = _script(dict(given).get("wrap"), rest)
     submission, client = Submission({}, current_folder(), os.environ), Client()
     try:
-        directives = Directives(name, text, submission, given)
+        directives = Directives(name, text, submission, [each for each in given if each[0] != "wrap"])
         own = {option: directives.values.pop(option) for option in _OUR_OWN if option in directives}
         job = Reader(name, text, submission, directives, has_commands=True).read(rest[1:])
     except InputError as error:
         raise Verbatim(f"sbatch: error: {error}", _BAD_OPTION) from None
-    if any(int(each["job"]) < _FIRST_IMITATED_ID for each in job.get("after", ())):
+    if any(int(each["job"]) < imitations.FIRST_ALIAS for each in job.get("after", ())):
         raise InputError("Batch job submission failed: Job dependency problem")
     job["umask"] = current_umask()
     if "own_steps" in job:

@@ -19,9 +19,10 @@ if TYPE_CHECKING:
 
 _SWITCHES = Switches(
     "scancel",
-    """A:account= b:batch f:full me n:name= jobname= p:partition= Q:quiet s:signal= t:state= u:user= v:verbose ctld"""
+    """A:account= b:batch f:full me n:name= jobname= p:partition= Q:quiet s:signal= t:state= u:user= v:verbose ctld
+    M:clusters="""
     + invocation.COMMON,
-    "M:clusters= H:hurry i:interactive w:nodelist= q:qos= R:reservation= sibling= wckey=",
+    "H:hurry i:interactive w:nodelist= q:qos= R:reservation= sibling= wckey=",
 )
 _FILTERS = {"account", "me", "name", "jobname", "partition", "state", "user"}
 _SIGKILL = 9
@@ -42,6 +43,7 @@ def main(words: list[str]) -> int:
     if not number:
         raise Verbatim(f"Unknown job signal: {options['signal']}")
     ids = listed([("", word) for word in rest], "")
+    invocation.check_clusters(options, ids)
     targets = {text: invocation.target(text) for text in ids}
     if malformed := [text for text, target in targets.items() if target is None]:
         raise InputError(f"Invalid job id {malformed[0]}")

@@ -14,6 +14,7 @@ from anyq.compat.main import Verbatim
 from anyq.compat.slurm import invocation, notation
 from anyq.compat.slurm.records import Record, records
 from anyq.errors import InputError
+from anyq.formats.templates import from_pattern
 
 _SWITCHES = Switches(
     "scontrol", "a:all d:details o:oneliner Q:quiet h:help V:version", "M:clusters= u:uid= v:verbose json"
@@ -107,9 +108,12 @@ def _lines(record: Record) -> list[str]:
     ranks, memory_unit = record.request.get("ranks", 1), "CPU" if record.request.get("memory_per") == "cpu" else "Node"
     streams, restarts = job["streams"], record.task.get("restarts", 0)
     if record.started_at:
-        symbols = {"%a": str(record.runs[0][0]), "%j": str(record.alias), "%N": "".join(record.nodes[:1])}
-        for symbol, text in symbols.items():
-            streams = {name: path.replace(symbol, text) for name, path in streams.items()}
+        symbols = {
+            "a": str(record.runs[0][0]).zfill,
+            "j": str(record.alias).zfill,
+            "N": "".join(record.nodes[:1]).zfill,
+        }
+        streams = {name: from_pattern(path, symbols).format() for name, path in streams.items()}
     return [
         f"JobId={record.alias}{array}{throttle} JobName={record.name}",
         f"UserId={record.user}({uid}) GroupId={group}({gid})",

@@ -29,8 +29,8 @@ _SWITCHES = Switches(
 _USUAL = "%#P %.5a %.10l %.6D %.6t %N"
 _SUMMARY = "%#P %.5a %.10l %.16F %N"
 _LONG = "%#P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N"
-_BY_NODE = "%#N %.6D %#P %6t"
-_BY_NODE_LONG = "%#N %.6D %#P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E"
+_BY_NODE = "%#N %.6D %.#P %6t"
+_BY_NODE_LONG = "%#N %.6D %.#P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E"
 _SHORT = {"down": "down", "draining": "drng", "drained": "drain", "mixed": "mix", "allocated": "alloc", "idle": "idle"}
 
 

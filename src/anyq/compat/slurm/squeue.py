@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 _SWITCHES = Switches(
     "squeue",
     """A:account= a:all r:array o:format= O:Format= j:jobs= job= l:long me n:name= w:nodelist= h:noheader p:partition=
-    S:sort= t:states= state= u:user= users= local hide"""
+    S:sort= t:states= state= u:user= users= M:clusters= local hide"""
     + invocation.COMMON,
-    """array-unique M:clusters= federation i:iterate= json L:licenses= noconvert P:priority q:qos= R:reservation=
+    """array-unique federation i:iterate= json L:licenses= noconvert P:priority q:qos= R:reservation=
     sibling start s:steps=? v:verbose yaml""",
 )
 _USUAL = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
@@ -78,6 +78,7 @@ _FIELDS: dict[str, tuple[str, str, Callable[[Record], object]]] = {
     "mintmpdisk": ("d", "MIN_TMP_DISK", lambda r: notation.size(r.request.get("disk_mib", 0) // r.node_count)),
     "tres-per-node": ("b", "TRES_PER_NODE", _gres),
     "nice": ("y", "NICE", lambda r: -r.job["priority"]),
+    "prioritylong": ("Q", "PRIORITY", lambda r: r.job["priority"]),
     "workdir": ("Z", "WORK_DIR", lambda r: r.job["cwd"]),
     "exit_code": ("", "EXIT_CODE", lambda r: r.status()[0] << 8 | r.status()[1]),
     "stdout": ("", "STDOUT", lambda r: r.job["streams"]["stdout"]),
@@ -126,6 +127,7 @@ def main(words: list[str]) -> int:
     given = [({"job": "jobs", "state": "states", "users": "user"}.get(name, name), value) for name, value in given]
     given += _from_variables(dict(given))
     options, ids, states = dict(given), listed(given, "jobs"), _states(listed(given, "states"))
+    invocation.check_clusters(options, ids)
     table = Table(_FIELDS, options.get("format", _LONG if "long" in options else _USUAL), options.get("Format"))
     targets = list(map(invocation.target, ids))
     if None in targets:
