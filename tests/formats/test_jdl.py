@@ -64,6 +64,12 @@ def test_a_collection(folder):
     assert len(third["staging"]["inputs"]) == 2
 
 
+def test_an_inherited_requirement_sees_each_nodes_own_attributes(folder):
+    nodes = ", ".join(f"[{ECHO} {own}]" for own in ("", "Least = 1", "Least = 2", ""))
+    job = folder.read(f'Type = "collection"; Requirements = other.Memory > Least; Nodes = {{{nodes}}};')
+    assert [each.get("attributes") for each in tasks(job)] == [None, {"Least": "1"}, {"Least": "2"}, None]
+
+
 @pytest.mark.parametrize(
     ("requirements", "expected"),
     [

@@ -34,7 +34,8 @@ class Routes:
 
     def target(self, output: str) -> str:
         landing = self.landing(output)
-        return os.path.join(self.home, self.remaps.get(output, self.remaps.get(landing, landing)))
+        usual = os.path.join(self.remaps.get("", ""), landing)  # The empty name stands for all that have no remap.
+        return os.path.join(self.home, self.remaps.get(output, self.remaps.get(landing, usual)))
 
 
 class Scratch:

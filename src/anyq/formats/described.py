@@ -109,7 +109,8 @@ def _targets(command: Command) -> dict[tuple[bool, str], str]:
     """Where each stream and each output file ends up."""
     staging = command.get("staging", {})
     remaps = staging.get("remaps", {})
-    files = {(False, name): remaps.get(name) or os.path.basename(name) for name in staging.get("outputs", ())}
+    names = staging.get("outputs", [""]) if staging else []  # The empty name stands for every new file.
+    files = {(False, name): remaps.get(name) or os.path.basename(name) for name in names}
     return {(True, "stdout"): command["stdout"], (True, "stderr"): command["stderr"], **files}
 
 

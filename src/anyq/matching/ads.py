@@ -60,8 +60,9 @@ def class_ad(kind: NodeClass, pool: str, pool_kind: str, site: Ad, requirements:
         standard[name] = str(amount * scale)
     totals = {f"Total{name}": text for name, text in standard.items() if not name.startswith("Anyq")}
     native = next((text for name, text in kind.ad.items() if name.lower() == "requirements"), None)
-    defaults = {"MyType": '"Machine"', "HasFileTransfer": "true", **totals, **glue_ad(kind, pool, pool_kind)}
-    return overlay(defaults, kind.ad, standard, site, {"Requirements": both(native, requirements)})
+    defaults = {"MyType": '"Machine"', "HasFileTransfer": "true", **totals}
+    ad = overlay(defaults, kind.ad, standard, site, {"Requirements": both(native, requirements)})
+    return overlay(glue_ad(kind, pool, pool_kind, ad), ad)
 
 
 def node_differences(kind: NodeClass, name: str, site: Ad, requirements: str | None) -> Ad:

@@ -7,7 +7,7 @@ import signal
 
 from anyq.adtext import quote
 from anyq.formats.scripts import values
-from anyq.formats.scripts.needs import matching, on_hosts
+from anyq.formats.scripts.needs import matching, on_hosts, size_text
 from anyq.formats.scripts.values import NUMBER
 from anyq.formats.submission import shown
 
@@ -78,13 +78,13 @@ def _read_known(key: str, option: Option, value: str | None, needs: Needs) -> bo
     elif key in _MEMORIES:
         mib = _size(option, key, text)
         needs.put(option, "memory_mib", mib * needs.cpus)
-        needs.assume(option, "memory", key, quote(f"{mib:.3f}M"))
+        needs.assume(option, "memory", key, size_text(mib))
         if needs.cpus > 1 and key not in _LIMITS and "memory_mib" not in needs.wanted:
             option.note(f"{key} is ambiguous, as sites count it per slot or per job: it is taken per slot")
     elif key in _DISKS:
         mib = _size(option, key, text)
         needs.put(option, "disk_mib", mib)
-        needs.assume(option, "disk", key, quote(f"{mib:.3f}M"))
+        needs.assume(option, "disk", key, size_text(mib))
     elif key in _GPUS and re.fullmatch(f"(?i){NUMBER}|true|", text):
         number = 1.0 if text.lower() in ("", "true") else float(text)
         needs.put(option, "gpus", round(number * needs.cpus, 2) if number % 1 else number)
@@ -113,12 +113,12 @@ def _read_unknown(option: Option, name: str, value: str | None, needs: Needs) ->
     elif re.fullmatch(NUMBER, value) and name.lower() not in ("num_proc", "p", "m_core", "m_socket", "m_thread"):
         needs.add_resource(option, name, float(value))
     else:
-        meaning = value[:1000]  # As a habit reads one.
+        meaning = quote(value[:1000])  # As a habit reads one.
         if re.fullmatch(_SIZE, value) and not value[-1].isdigit():
-            meaning = f"{_size(option, name, value):.3f}M"
+            meaning = size_text(_size(option, name, value))
         elif re.fullmatch("[0-9]*:[0-9]*:[0-9]*", value):
-            meaning = f"{option.parsed(seconds, value)}s"
-        needs.add_site_resource(option, name, ["-l", f"{name}={value}"], quote(meaning))
+            meaning = quote(f"{option.parsed(seconds, value)}s")
+        needs.add_site_resource(option, name, ["-l", f"{name}={value}"], meaning)
 
 
 def read_queues(options: list[Option], needs: Needs) -> list[str]:

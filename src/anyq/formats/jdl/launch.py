@@ -102,7 +102,9 @@ class Launch:
         )
         if patterns:
             listing = self._fields.get("outputsandbox") or self._fields["outputdata"]
-            listing.note("has a wildcard, so every new file comes back, to the submit folder")
+            listing.note("has a wildcard, so every new file comes back")
+            staging["keep_paths"] = any("/" in name for name in outputs)
+            staging["remaps"] = {"": literal(os.path.join(self._home, ""))}
         else:
             files = {self._template(name): self._template(to) for name, to in outputs.items() if name not in streams}
             staging["outputs"] = list(files)
@@ -119,6 +121,8 @@ class Launch:
         program, arguments = texts["executable"], texts.get("arguments", "").replace("\n", " ")
         own = self._own_program(program, inputs)
         variables = {name: filled(text, row) for name, text in self._variables.items()}
+        if own:
+            self._files.take_program(own)
         if self._needs_shell:
             name = f"./{os.path.basename(own)}" if own else program
             inputs |= {os.path.basename(own): own} if own else {}
@@ -127,7 +131,6 @@ class Launch:
             command["argv"] = ["/bin/sh", "-c", self._template("; ".join(lines)), literal(name)]
             return
         if own:
-            self._files.take_program(own)
             staging["executable"] = True
             inputs.pop(os.path.basename(own), None)
         try:

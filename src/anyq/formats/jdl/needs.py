@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from anyq.formats.jdl.syntax import Record, Value
     from anyq.spec import Part, Request
 
+MAX_REFERRED = 100
 KEYS = frozenset(
     (
         *("requirements", "cerequirements", "rank", "cpunumber", "nodenumber", "smpgranularity", "hostnumber"),
@@ -39,7 +40,7 @@ _ATTRIBUTE = r"(?:target\.)?([a-z]+)"
 
 
 def read_needs(fields: Record) -> tuple[Part, set[str]]:
-    """Also returns the attributes that its expressions refer to."""
+    """Also returns the names that its expressions mention."""
     request = _sizes(fields)
     part: Part = {"count": 1, "command": {}, "request": request}
     clauses, attributes = _places(fields, request), {}
@@ -66,12 +67,14 @@ def read_needs(fields: Record) -> tuple[Part, set[str]]:
     referred: set[str] = set()
     while more := (used & fields.keys()) - KEYS - referred:
         referred |= more
+        if len(referred) > MAX_REFERRED:
+            raise fields[min(more)].error(f"the expressions refer to more than {MAX_REFERRED} of the job's attributes")
         for key in sorted(more):
             attributes[fields[key].name] = _expression(fields[key], is_data=True)
             used |= names(attributes[fields[key].name])
     if attributes:
         part["attributes"] = attributes
-    return part, referred
+    return part, used
 
 
 def _sizes(fields: Record) -> Request:
@@ -167,7 +170,9 @@ def _clauses(words: list[str]) -> list[list[str]]:
     """Those that must all be true. Past a few levels of brackets, what is left stays whole."""
     clauses = [words]
     for _ in range(20):
-        clauses = [part for clause in clauses for part in _split_once(clause)]
+        whole, clauses = clauses, [part for clause in clauses for part in _split_once(clause)]
+        if clauses == whole:
+            break
     return clauses
 
 

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from anyq.formats.described import Task
     from anyq.formats.jdl.syntax import Record
     from anyq.formats.submission import Submission
-    from anyq.spec import JobSpec
+    from anyq.spec import JobSpec, Part
 
+_COST_OF_EXPRESSIONS = 20  # Analysing a character takes about this many times as long as copying it.
 _WHOLE_JOB = ("jobname", "queuename", "priority", "retrycount", "max_nodes_running", "max_running_nodes")
 _OTHERS_READ = ("type", "jobtype", "nodes", "nodename", "file", "shallowretrycount")
 _INHERITED = ("inputsandbox", "inputsandboxbaseuri", "outputsandboxbasedesturi", "requirements", "rank")
@@ -48,27 +49,26 @@ class _Reader:
         self._job, self._root, self._fields, self._submission = job, root, root.fields or {}, submission
         self._files = launch.Files(job, submission)
         self._included: dict[str, Value] = {}
+        self._known_needs: dict[str, tuple[Part, set[str]]] = {}
         self._characters = 0
 
     def add(self, record: Value, fields: Record) -> None:
         _refuse_what_cannot_run(fields)
         dirac = parameters.is_dirac(fields)
         rows, numbers = parameters.rows(fields, dirac)
+        if len(self.tasks) + len(rows) > parameters.MAX_ROWS:
+            raise record.error(f"it makes more than {parameters.MAX_ROWS:,} jobs")
         if numbers and record is self._root:
             self._job["indices"] = [(numbers[0], numbers[-1], numbers.step)]
         start = launch.Launch(record, fields, bool(dirac), self._files)
-        wanted, referred = needs.read_needs(fields)
+        wanted, referred = self._needs(record, fields)
         texts = [text for key, value in fields.items() if key in launch.KEYS for text in value.texts()]
-        size, marks = sum(map(len, texts)), sum(len(parameters.MARK.findall(text)) for text in texts)
-        self._spend(
-            record, len(repr(wanted)) + sum(size + marks * max(map(len, row.values()), default=0) for row in rows)
-        )
+        size, marks = len(texts) + sum(map(len, texts)), sum(len(parameters.MARK.findall(text)) for text in texts)
+        self._spend(record, sum(size + marks * max(map(len, row.values()), default=0) for row in rows))
         for row in rows:
             command = start.command(row)
             self._spend(record, sum(map(len, command["staging"]["inputs"])))
             self.tasks.append((wanted, command))
-        if len(self.tasks) > parameters.MAX_ROWS:
-            raise record.error(f"it makes more than {parameters.MAX_ROWS:,} jobs")
         self._note_unread(fields, referred, is_root=record is self._root)
 
     def add_collection(self) -> None:
@@ -104,6 +104,19 @@ class _Reader:
             else:
                 job["rerunnable"] = False
 
+    def _needs(self, record: Value, fields: Record) -> tuple[Part, set[str]]:
+        """A collection's nodes mostly need the same, so that is worked out once, unless it reads their attributes."""
+        stated = repr([(key, value.is_string, value.texts()) for key, value in fields.items() if key in needs.KEYS])
+        known = self._known_needs.get(stated)
+        if known is None or not known[1].isdisjoint(fields.keys() - needs.KEYS):
+            known = needs.read_needs(fields)
+            self._spend(record, _COST_OF_EXPRESSIONS * len(repr(known[0])))
+            if known[1].isdisjoint(fields.keys() - needs.KEYS):
+                self._known_needs[stated] = known
+        elif self.tasks[-1][0] is not known[0]:  # It starts another part.
+            self._spend(record, len(stated))
+        return known
+
     def _described(self, value: Value) -> Record:
         """A node that is in a file of its own."""
         try:
@@ -111,9 +124,8 @@ class _Reader:
         except ValueError as error:
             raise value.error(str(error)) from None
         if path not in self._included:
-            text = self._submission.read(path, value.where)
-            self._spend(value, len(text))
-            self._included[path] = parse(path, text, self._submission)
+            self._included[path] = parse(path, self._submission.read(path, value.where), self._submission)
+        self._spend(value, len(self._included[path].source.text))
         return self._included[path].fields or {}
 
     def _resolved(self, value: Value) -> Value:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     Record = dict[str, "Value"]  # By name in lower case.
 
 MAX_DEPTH = 20
+MAX_ATTRIBUTES = 1000
 _COMMENT = r"\#[^\n]*+|(?<!:)//[^\n]*+|/\*.*?(?:\*/|\Z)"
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"'
 _GAP = re.compile(rf"(?s)(?:\s++|{_COMMENT})*")
@@ -132,6 +133,8 @@ class _Parser:
             if found[1].lower() in fields:
                 value.note("is given twice, which is ambiguous; the last one counts")
             fields[found[1].lower()] = value
+            if len(fields) > MAX_ATTRIBUTES:
+                raise value.error(f"there are more than {MAX_ATTRIBUTES:,} attributes")
             if self._text[self._at : self._at + 1] not in (";", closing, ""):
                 raise value.error("a ; is missing after it")
         return fields

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from anyq import written
-from anyq.adtext import quote
 from anyq.formats.scripts import values
+from anyq.formats.scripts.needs import size_text
 from anyq.formats.scripts.values import NUMBER
 from anyq.formats.submission import shown
 
@@ -134,7 +134,7 @@ class Resources:
     def _settle(self, name: str, size: _Size) -> None:
         needs, need, option = self._needs, _SIZES[name], size.option
         needs.put(option, "memory_mib" if name == "mem" else "disk_mib", size.total)
-        needs.assume(option, need, name, repr(size.each) if size.is_bare else quote(f"{size.each:.3f}M"))
+        needs.assume(option, need, name, repr(size.each) if size.is_bare else size_text(size.each))
         if size.is_bare and written.REQUEST_KEYS[need] not in needs.wanted:
             needs.attributes[written.UNITLESS + need] = repr(size.total)
             remark = f"it is in an LSF pool's memory_unit if one is set, and else MB; or write {size.text}MB or GB"

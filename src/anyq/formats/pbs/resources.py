@@ -6,6 +6,7 @@ import re
 
 from anyq.adtext import quote
 from anyq.formats.scripts import values
+from anyq.formats.scripts.needs import size_text
 from anyq.formats.scripts.values import NUMBER
 from anyq.formats.submission import shown
 
@@ -72,7 +73,7 @@ class Resources:
         elif key in _PASSED_ON:
             needs.pass_on(option, ["-l", f"{name}={value}"])
         else:
-            needs.add_site_resource(option, name, ["-l", f"{name}={value}"], _expression(option, value))
+            needs.add_site_resource(option, name, ["-l", f"{name}={value}"], _expression(option, name, value))
 
     def _read_memory(self, key: str, option: Option, value: str) -> None:
         mib = _size(option, key, value)
@@ -189,10 +190,10 @@ def _count_from_0(text: str) -> int:
     return values.count(text, least=0)
 
 
-def _expression(option: Option, value: str) -> str:
+def _expression(option: Option, name: str, value: str) -> str:
     """A site resource's value, as a habit reads one."""
     if re.fullmatch(NUMBER, value):
         return repr(float(value))
     if re.fullmatch(_SIZE, value, re.ASCII):
-        return quote(f"{_size(option, '', value):.0f}M")
+        return size_text(_size(option, name, value))
     return quote(f"{option.parsed(seconds, value):.0f}s" if re.fullmatch("[0-9]+(:[0-9]+)+", value) else value[:1000])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 from anyq import written
@@ -115,6 +116,11 @@ class Needs:
 
 def identifier(name: str) -> str:
     return re.sub(r"[^a-z0-9_]", "_", name.lower())
+
+
+def size_text(mib: float) -> str:
+    """A size as a habit reads one, which no `scale` applies to."""
+    return quote(f"{math.ceil(mib)}M")
 
 
 def matching(attribute: str, patterns: list[str], suffix: str = "") -> str:
