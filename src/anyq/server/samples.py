@@ -63,16 +63,17 @@ class Samples:
         partial.replace(self._path)
 
     async def keep(self, engine: Engine) -> None:
-        self.add(take(engine.state), time.time())
-        if time.monotonic() > self._saved_at + SAVE_EVERY_S:
-            self._saved_at = time.monotonic()
-            await asyncio.to_thread(self.save)
+        """It waits first, since agents take a moment to call again after a restart."""
         try:
             await asyncio.sleep(SAMPLE_EVERY_S)
         except asyncio.CancelledError:  # The server is stopping.
             with contextlib.suppress(OSError):
                 self.save()
             raise
+        self.add(take(engine.state), time.time())
+        if time.monotonic() > self._saved_at + SAVE_EVERY_S:
+            self._saved_at = time.monotonic()
+            await asyncio.to_thread(self.save)
 
 
 def class_topic(pool: str) -> str:

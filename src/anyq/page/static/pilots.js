@@ -25,7 +25,7 @@ function byPool(pools) {
     ["Pending", ({ pilots }) => number(pilots.pending), "figure"],
     ["Core-hours", ({ pilots }) => roughly(pilots.core_hours), "figure minor"],
     ["Idle", ({ pilots }) => percent(pilots.idle_core_hours, pilots.core_hours), "figure"],
-    ["How they ended", ({ pilots }) => tally(pilots.ended), "prose"],
+    ["How they ended", ({ pilots }) => tally(pilots.ended), "prose minor"],
     ["Last error", ({ pilots }) => pilots.last_error && prose(pilots.last_error), "prose"],
   ];
   return table("Pilots by pool", pools, (pool) => pool.name, columns);

@@ -42,7 +42,7 @@ function totals(found) {
     total("gpus") && ["Free GPUs", number(total("free_gpus")), `of ${number(total("gpus"))}`],
     ["Nodes", number(total("nodes"))],
     ["Tasks running", number(total("running"))],
-    ["Tasks pending", number(total("pending"))],
+    ["Pending in pools", number(total("pending"))],
   ]);
 }
 
