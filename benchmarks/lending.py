@@ -50,7 +50,7 @@ class Watched(Simulation):
     """Measures owners' waits without the books.
 
     One begins at any moment at which a group has a lease waiting that fits in its unused allocation. It ends when the
-    group has been given all the cores that it was short of then, or nothing that waits fits any more.
+    group has been given all the cores that it was short of then, or none of those leases fits any more.
     """
 
     def __init__(self, allocation, lends, workload):
@@ -62,21 +62,21 @@ class Watched(Simulation):
 
     def cycle(self):
         super().cycle()
-        held, waiting, now = Counter(), defaultdict(list), self.clock.now
+        held, waiting, now = Counter(), defaultdict(dict), self.clock.now
         running = {number for number in self.past_jobs if self.state.jobs[number].active}
         for number, past in self.past_jobs.items():
             if number in running:
                 held[past.group] += past.cpus
                 self.given[past.group] += past.cpus * (number not in self.running)
             else:
-                waiting[past.group].append(past.cpus)
+                waiting[past.group][number] = past.cpus
         self.running = running
         for name in GROUPS:
             debts, unused = self.debts[name], self.allocation - held[name]
             self.longest_s = max(self.longest_s, now - debts[0][0] if debts else 0)
-            debts.append((now, self.given[name] + min(unused, sum(waiting[name]))))
-            is_owed = any(cpus <= unused for cpus in waiting[name])
-            self.debts[name] = [each for each in debts if is_owed and self.given[name] < each[1]]
+            fitting = {number for number, cpus in waiting[name].items() if cpus <= unused}
+            debts.append((now, self.given[name] + min(unused, sum(map(waiting[name].get, fitting))), fitting))
+            self.debts[name] = [each for each in debts if self.given[name] < each[1] and each[2] & fitting]
 
     def figures(self, first_day, last_day):
         """Utilisation counts VMs that run, and not those that boot or are being saved."""

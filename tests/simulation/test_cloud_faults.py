@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from anyq.core.vms import Action, Answer
+from anyq.core.vms import Action, Answer, Lag
 from anyq.simulation.clock import START
 from tests.simulation.clouds import Noting, Site, cloud, leases
 from tests.simulation.sites import HOUR, Store, jobs
@@ -26,7 +26,7 @@ notice = "2m"
 class Unreliable(Noting):
     """Its listings lag, and it makes a second VM if it is asked twice."""
 
-    settle_s = SETTLE_S
+    lag = Lag(SETTLE_S, SETTLE_S)
 
     def __init__(self, *arguments):
         super().__init__(*arguments)

@@ -220,6 +220,8 @@ def room(state: State, agent: Agent, job: Job, shape: Shape, need: Amounts, now:
         return allowed
     if held[0].purpose is Purpose.PLEDGE:
         own = 0 if shape.whole_node and agent.suspended else sum(each.shape is shape for each in held)
+        if own and shape.demand.flavour:
+            return _first_pledged(state, agent, shape, held)
         return own or min(allowed, _times(preemption.unpledged(state, agent, need), need))
     (reservation,) = held
     if not _binds(state, reservation, job, shape, need, row):
@@ -231,6 +233,16 @@ def room(state: State, agent: Agent, job: Job, shape: Shape, need: Amounts, now:
         if _is_timely(state, reservation, job, shape, now)
         else min(allowed, _times(reservation.spare[row], need))
     )
+
+
+def _first_pledged(state: State, agent: Agent, shape: Shape, pledges: list[Reservation]) -> int:
+    """A lease's notice is long, so a VM must not take the room that was made for an earlier one."""
+    row, count = agent.node.row, 0
+    free = state.nodes.free_on(row, shape.need)
+    for pledge in pledges:
+        count += pledge.shape is shape and _times(free, shape.need) > 0
+        free = {name: amount - pledge.needs[row].get(name, 0) for name, amount in free.items()}
+    return count
 
 
 def used(state: State, row: int, job: Job, shape: Shape, need: Amounts, count: int, now: float) -> None:

@@ -1,7 +1,7 @@
 """From what a cloud lists, to the calls that make its VMs what the records say.
 
 Nothing here remembers an order: each listing is compared with the records afresh, so a crash at any step loses none.
-A listing may be out of date for `settle_s` after a call, and until then a VM's absence proves nothing.
+A listing may be out of date for a while after a call, and until then a VM's absence proves nothing.
 """
 
 from collections.abc import Collection
@@ -9,9 +9,9 @@ from collections.abc import Collection
 from anyq.core import crews, forwarding, leases, quota
 from anyq.core.model import Attempt, Fate, Job
 from anyq.core.state import Pool, State
-from anyq.core.vms import Action, Answer, Condition, Sighting, Step, Track
+from anyq.core.vms import Action, Answer, Condition, Lag, Sighting, Step, Track
 
-MAX_SAVES = 3  # Then it is stopped with only its disk, since somebody is waiting.
+MIN_SAVES = 3  # That must fail before a VM is stopped with only its disk, since somebody is waiting.
 MAX_BACKOFF_S = 300
 
 
@@ -20,7 +20,7 @@ def surveyed(
     pool: Pool,
     listing: list[Sighting],
     over: Collection[int],
-    settle_s: float,
+    lag: Lag,
     asked_at: float,
     now: float,
 ) -> list[Step]:
@@ -39,7 +39,7 @@ def surveyed(
         track = quota.track_of(pool, job.id, now)
         if not track.is_busy and track.answered_at <= asked_at:
             twin = next((each for each in own if each is not found and each.condition is not Condition.GONE), None)
-            step = _Case(state, pool, job, found, settle_s, now).step()
+            step = _Case(state, pool, job, found, lag, now).step()
             if twin and found and job.vm.native_id and not step:  # A call was repeated, and took effect twice.
                 step = Step(Action.DELETE, job.id, twin.id)
             steps.append(step)
@@ -51,26 +51,27 @@ def surveyed(
             steps.append(Step(Action.DELETE, number, stray.id))
     pool.tracks = {number: each for number, each in pool.tracks.items() if number in pool.pilots or number in by_job}
     quota.set_outside(state, pool, [each for each in listing if each.holds_cores and each.id not in claimed], now)
-    return [step for step in steps if step and _take(pool.tracks[step.job], step, settle_s, now)]
+    return [step for step in steps if step and _take(pool.tracks[step.job], step, lag, now)]
 
 
-def _take(track: Track, step: Step, settle_s: float, now: float) -> bool:
+def _take(track: Track, step: Step, lag: Lag, now: float) -> bool:
     """A call is repeated only when its effect is overdue, and less and less often."""
     if step.action is not track.action:
         track.action, track.tries = step.action, 0
-    elif track.tries and now < track.answered_at + max(settle_s, min(MAX_BACKOFF_S, 2 ** (track.tries - 1))):
+    pause_s = max(lag.settle_s * track.was_taken, min(MAX_BACKOFF_S, 2 ** (track.tries - 1)))
+    if track.tries and now < track.answered_at + pause_s:
         return False
     track.is_busy = True
     return True
 
 
 class _Case:
-    def __init__(self, state: State, pool: Pool, job: Job, found: Sighting | None, settle_s: float, now: float) -> None:
+    def __init__(self, state: State, pool: Pool, job: Job, found: Sighting | None, lag: Lag, now: float) -> None:
         self.state, self.pool, self.job, self.vm, self.found, self.now = state, pool, job, job.vm, found, now
         self.attempt, self.track = quota.attempt_of(state, job), pool.tracks[job.id]
         self.track.missing_since = None if found else self.track.missing_since or now
-        self.is_settled = now >= self.track.changed_at + settle_s
-        self.is_missed = self.is_settled and now >= (self.track.missing_since or now) + settle_s
+        self.lag, self.is_settled = lag, now >= self.track.changed_at + lag.settle_s
+        self.missing_s = now - (self.track.missing_since or now)  # Since the last call that might have made it.
 
     def step(self) -> Step | None:
         vm, found = self.vm, self.found
@@ -78,9 +79,7 @@ class _Case:
             if vm.asked_at is None:
                 vm.asked_at = self.now
                 self.state.outbox.jobs[self.job.id] = self.job
-            elif (
-                found is None and not self.is_missed
-            ):  # The last call may have made it, and not every cloud would know.
+            elif found is None and self.missing_s < self.lag.recreate_s:
                 return None
             return self._step(Action.CREATE)
         if found is None or found.condition is Condition.GONE:
@@ -103,8 +102,8 @@ class _Case:
 
     def _absent(self) -> None:
         state, job, vm = self.state, self.job, self.vm
-        was_deleted = self.track.action is Action.DELETE  # So it had been seen.
-        is_gone = vm.asked_at is None or self.found is not None or was_deleted or self.is_missed
+        was_deleted = vm.is_doomed and self.track.action is Action.DELETE and self.track.was_taken
+        is_gone = vm.asked_at is None or self.found is not None or was_deleted or self.missing_s >= self.lag.settle_s
         if not is_gone or (vm.native_id is None and not vm.is_doomed):
             return
         if not vm.is_doomed:
@@ -131,8 +130,10 @@ class _Case:
         return step if step.terms != self.track.told else None
 
     def _halt(self) -> Step:
-        track = self.track
-        has_failed = track.action is Action.STOP or (track.action is Action.SAVE and track.tries >= MAX_SAVES)
+        track, is_late = self.track, self.now >= (self.vm.due_at or 0) + self.state.books.terms.leases.save_s / 2
+        has_failed = track.action is Action.STOP or (
+            track.action is Action.SAVE and track.tries >= MIN_SAVES and is_late
+        )
         return self._step(Action.STOP if has_failed or self.vm.on_end == "stop" else Action.SAVE)
 
     def _not_running(self, found: Sighting, attempt: Attempt) -> Step | None:
@@ -158,8 +159,8 @@ def answered(state: State, pool: Pool, step: Step, answer: Answer, text: str, no
     """`text` is a new VM's id, or the cloud's words on a call that it did not take."""
     track, job = quota.track_of(pool, step.job, now), pool.pilots.get(step.job)
     track.is_busy, track.answered_at, state.clouds_at = False, now, 0
-    track.tries += answer is not Answer.THROTTLED
-    if step.action is not Action.TELL:
+    track.tries, track.was_taken = track.tries + (answer is not Answer.THROTTLED), answer is Answer.TAKEN
+    if step.action is not Action.TELL and answer in (Answer.TAKEN, Answer.UNKNOWN):
         track.changed_at, track.missing_since = now, None
     if job is None or job.is_finished:
         return
@@ -177,9 +178,8 @@ def answered(state: State, pool: Pool, step: Step, answer: Answer, text: str, no
     elif not vm.is_doomed and answer is not Answer.THROTTLED:
         job.note = f"the cloud could not {step.action} it: {text}"
         state.outbox.jobs[job.id] = job
-        if step.action is Action.SAVE:
-            then = "it will be stopped, keeping only its disk" if track.tries >= MAX_SAVES else "it is tried again"
-            quota.tell(state, job, "save-failed", f"{job.note}; {then}", now)
+        if step.action is Action.SAVE and track.tries == 1:
+            quota.tell(state, job, "save-failed", f"{job.note}; if that goes on, only its disk will be kept", now)
 
 
 def _not_started(state: State, pool: Pool, job: Job, attempt: Attempt, answer: Answer, why: str, now: float) -> None:

@@ -126,6 +126,13 @@ class Answer(StrEnum):
     REFUSED = "refused"
 
 
+class Lag(Struct, frozen=True):
+    """Of a cloud."""
+
+    settle_s: float = 0  # For so long, a listing may not show a call's effect.
+    recreate_s: float = 0  # For so long, to repeat a call that may have made a VM could make a second.
+
+
 class Track(Struct):
     """How our dealings with one VM stand. A restart forgets this."""
 
@@ -135,5 +142,6 @@ class Track(Struct):
     changed_at: float = 0  # When a call last may have changed its condition.
     action: Action | None = None
     tries: int = 0  # Of that action, in a row.
+    was_taken: bool = False  # The last of those.
     missing_since: float | None = None
     told: tuple[Kind, float | None] | None = None

@@ -14,7 +14,7 @@ from anyq.config.clouds import CloudConfig
 from anyq.core import quota, sightings
 from anyq.core.model import Fate, Job, digest_of
 from anyq.core.state import Pool
-from anyq.core.vms import Action, Answer, Condition, Sighting, Step
+from anyq.core.vms import Action, Answer, Condition, Lag, Sighting, Step
 from anyq.errors import AnyqError
 from anyq.policy import flavours
 from anyq.server import boot_data
@@ -50,6 +50,7 @@ class CloudDriver:
         self.engine, self.name, self.config, self.door, self.owner = engine, name, config, door, owner
         self.prefix = f"anyq-{engine.store.instance}-{digest_of(name)[:8]}-"
         self.cloud = registry.make_cloud(config, self.prefix)
+        self._lag = Lag(self.cloud.settle_s, self.cloud.recreate_s)
         self._described_at = float("-inf")
         self._next_call_at = 0.0
         self._survey_due = asyncio.Event()
@@ -99,7 +100,7 @@ class CloudDriver:
             if offered is not None:  # Only with a listing, so that nothing starts before we know what runs.
                 quota.described(state, self.pool, list(map(flavours.node_class, offered)), time.time())
                 self._described_at = time.monotonic()
-            steps = sightings.surveyed(state, self.pool, found, over, self.cloud.settle_s, asked_at, time.time())
+            steps = sightings.surveyed(state, self.pool, found, over, self._lag, asked_at, time.time())
         if steps:
             await self.engine.durable()
         for step in steps:

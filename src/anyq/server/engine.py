@@ -21,7 +21,8 @@ from anyq.server import unix_accounts, wallet
 from anyq.server.chronicle import Chronicle
 from anyq.server.recipes import Cookbook
 from anyq.spec import JobSpec
-from anyq.store.database import Batch, Deposed, JobGone, Store
+from anyq.store.batch import Batch
+from anyq.store.database import Deposed, JobGone, Store
 
 TICK_S = 0.5
 RUNS_RECALLED = 5000

@@ -14,7 +14,7 @@ from anyq.config.clouds import CloudConfig
 from anyq.core import fit, lanes, leases, quota, sightings
 from anyq.core.model import CREW, Attempt, Fate, Job, Outcome
 from anyq.core.state import Pool
-from anyq.core.vms import Action, Answer, Cause, Condition, Sighting, Step
+from anyq.core.vms import Action, Answer, Cause, Condition, Lag, Sighting, Step
 from anyq.errors import AnyqError
 from anyq.matching import ads
 from anyq.nodes import NodeClass
@@ -45,7 +45,7 @@ def _is_steady(job: Job) -> bool:
 
 
 class Cloud:
-    settle_s = 0.0
+    lag = Lag()
 
     def __init__(
         self,
@@ -82,14 +82,18 @@ class Cloud:
     def _want_survey(self, after_s: float = 1) -> None:
         if (at := self.clock.now + after_s) < self._survey_at:
             self._survey_at = at
-            self.clock.at(at, lambda: self._survey_at == at and self.survey())
+            self.clock.at(at, self._survey_if_due)
+
+    def _survey_if_due(self) -> None:
+        if self.clock.now >= self._survey_at:
+            self.survey()
 
     def listing(self) -> list[Sighting]:
         return [each.sighting() for each in self.machines.values()]
 
     def survey(self) -> None:
         state, now, self._survey_at = self.world.state, self.clock.now, math.inf
-        for step in sightings.surveyed(state, self.pool, self.listing(), (), self.settle_s, now, now):
+        for step in sightings.surveyed(state, self.pool, self.listing(), (), self.lag, now, now):
             self.call(step)
         if not all(_is_steady(job) for job, _ in quota.machines(state, self.pool)):
             self._want_survey(self.config.poll_interval)
