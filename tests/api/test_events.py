@@ -3,10 +3,12 @@ import json
 import math
 import socket
 from itertools import islice
-from unittest.mock import MagicMock
+from unittest.mock import AsyncMock, MagicMock
 
 from anyq.core.model import Job
 from anyq.core.state import Outbox
+from anyq.errors import SignInError
+from anyq.server import event_routes
 from anyq.server import feed as feeds
 from tests.api.conftest import finish, get, post, submit
 
@@ -65,6 +67,23 @@ def test_one_who_does_not_read_holds_nobody_up(anyq):
         next(events := frames(answer))
         jobs = [submit(anyq, name="x" * 100_000, hold=True) for _ in range(20)]  # Far more than its socket holds.
         assert [each["id"] for _, each in islice(events, len(jobs))] == jobs
+
+
+def test_a_stream_ends_once_its_token_is_no_longer_good(monkeypatch):
+    async def scene():
+        monkeypatch.setattr(event_routes, "LONGEST_WAIT_S", 0)
+        feed, _ = await new_feed()
+        feed.engine.stopping = asyncio.Event()
+        guard = MagicMock(identify_again=AsyncMock(side_effect=SignInError("it was revoked")))
+        request = MagicMock(query_params={})
+        request.route_handler.parsed_fn_signature.parameters = {}
+        reader = event_routes.Reader(feed, guard, request, None, None, False, None)
+        stream = event_routes._frames(reader, math.inf)
+        assert b"ready" in await anext(stream)
+        feed.prepare(outbox_of(1))()
+        assert [each async for each in stream] == [b": it was revoked\n\n"]
+
+    asyncio.run(scene())
 
 
 def outbox_of(*numbers):

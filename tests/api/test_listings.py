@@ -71,6 +71,18 @@ def test_tasks_and_attempts_agree_with_each_tasks_own_status(anyq):
     finish(anyq, job)
 
 
+def test_a_dags_tasks_are_listed_in_the_states_that_the_dag_gives_them(anyq):
+    for name in ("true", "false"):
+        anyq.write(f"{name}.sub", f"executable = /bin/{name}\nqueue\n")
+    nodes = "JOB A false.sub\nSCRIPT POST A /bin/true\nJOB B false.sub\nJOB C true.sub\nPARENT B CHILD C\n"
+    job = finish(anyq, anyq.submit(anyq.write("flow.dag", nodes)))
+    found = {
+        state: [each["dag_node"] for each in every(anyq, f"/jobs/{job}/tasks", limit=1, states=state)]
+        for state in ("done", "failed", "cancelled", "queued")
+    }
+    assert found == {"done": ["A", "A (POST)"], "failed": ["B"], "cancelled": ["C"], "queued": []}
+
+
 def test_the_commands_go_through_every_page(anyq):
     job = finish(anyq, submit(anyq, "echo $ANYQ_TASK_ID", 25))
     attempts = anyq.json("show", job)["attempts"]

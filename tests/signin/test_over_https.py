@@ -75,7 +75,7 @@ def routes(tmp_path, monkeypatch):
 
     async def application():
         (paths := Paths()).create()
-        engine = MagicMock(is_shared=False, paths=paths)
+        engine = MagicMock(is_shared=False, paths=paths, in_background=lambda chore: chore.close())
         return api.create(engine, MagicMock(engine=engine, signin=SignIn(paths)))
 
     def scope_of(handler):

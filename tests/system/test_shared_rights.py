@@ -75,7 +75,7 @@ def test_no_route_lets_a_user_at_anothers_job_or_at_the_server(site):
         assert site.bo.call(*call)[0] == 403, call
     assert site.bo.json("jobs", "--all-users") == []
     assert site.bo.call("GET", f"/jobs?of_others=true&ids={job}&owner={ANA}")[1]["items"] == []
-    assert [bool(each.call("POST", "/imitated/clusters", {})[1]) for each in (site.ana, site.bo)] == [True, False]
+    assert [len(each.call("POST", "/imitated/clusters", {})[1]["clusters"]) for each in (site.ana, site.bo)] == [1, 0]
     targets = [{"id": FIRST_ALIAS}]
     assert site.bo.call("POST", "/imitated/jobs", {"targets": targets})[1]["jobs"] == []
     assert site.bo.call("POST", "/imitated/actions", {"verb": "cancel", "targets": targets})[1] == ["forbidden"]
