@@ -59,7 +59,7 @@ class Staging(TypedDict, total=False):
     inputs: list[Template]  # A folder with a trailing slash gives its contents.
     executable: bool  # Also copy argv[0] in, and run the copy.
     outputs: list[Template]  # Absent: every new or changed file at the top of the scratch folder.
-    remaps: dict[Template, Template]
+    remaps: dict[Template, Template]  # The empty name gives the folder of all others.
     landings: dict[Template, Template]  # The names that some inputs get in the scratch folder.
     keep_paths: bool  # Relative paths keep their folders, instead of landing at the top.
 

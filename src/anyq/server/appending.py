@@ -11,7 +11,7 @@ from pathlib import Path
 from anyq import rescue
 from anyq.agent.launcher import explain
 
-_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOLCK)
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EMFILE, errno.ENFILE)
 _END = b"\n...\n"
 
 
@@ -31,13 +31,22 @@ def append(path: str, events: list[str], umask: int, may_have_some: bool) -> Non
     """If it `may_have_some`, an earlier try may have written the first of them, and part of the next."""
     texts = [event.encode(errors="backslashreplace") for event in events]
     with open(_opened(path, os.O_RDWR | os.O_APPEND, umask), "ab") as file:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Against the deputy of a server that has just died.
+        _lock(file.fileno())
         if may_have_some and os.fstat(file.fileno()).st_size:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as written:
                 texts = _missing(written, texts)
         file.write(b"".join(texts))
         file.flush()
         os.fsync(file.fileno())
+
+
+def _lock(descriptor: int) -> None:
+    """Against the deputy of a server that has just died. A file system without locks still gets its events."""
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno == errno.EAGAIN:
+            raise
 
 
 def _missing(written: mmap.mmap, texts: list[bytes]) -> list[bytes]:

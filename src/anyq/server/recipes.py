@@ -6,6 +6,7 @@ from copy import deepcopy
 from functools import cached_property
 from itertools import accumulate
 
+from anyq.agent.imitations import FIRST_ALIAS as FIRST_ALIAS
 from anyq.agent.recipe import Json, Task
 from anyq.core.graph import Graph, Layout, job_span
 from anyq.core.model import Attempt, Job
@@ -14,9 +15,7 @@ from anyq.formats.sizes import resize_variables
 from anyq.server import node_fields
 from anyq.spec import JobSpec, Request
 
-# Slurm gives ids this high only to the 29th and later clusters of a federation, and HTCondor after two billion
-# submissions. They stay below 2**31, since a larger number could wrap round to a real id.
-FIRST_ALIAS, ALIASES = 2_000_000_001, 147_000_000
+ALIASES = 147_000_000  # They stay below 2**31, since a larger number could wrap round to a real id.
 _SHARED = ("script", "executables", "umask", "notice", "own_steps")
 _SIZES = {"cpus": 1, "memory_mib": 0, "gpus": 0}
 

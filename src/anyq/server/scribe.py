@@ -68,8 +68,9 @@ class Scribe:
                     waiting.pop(0).set()
                 engine.batch.delivered += [(number,) for number, _, _ in letters]
                 await engine.durable()
-            except (PoolUnreachable, OSError, AnyqError) as error:
-                log.warning("the event logs of %s must wait: %s", owner, error)
+            except Exception as error:
+                is_expected = isinstance(error, PoolUnreachable | OSError | AnyqError)
+                log.warning("the event logs of %s must wait: %s", owner, error, exc_info=not is_expected)
                 may_have_some, pause_s = True, min(2 * pause_s, LONGEST_PAUSE_S)
                 await asyncio.sleep(pause_s)
             else:

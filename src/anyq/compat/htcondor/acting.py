@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 
 from anyq.client.api import Client
 from anyq.compat.htcondor.words import Words, selected_by
+from anyq.errors import NotFoundError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,7 +51,8 @@ class Action:
         if not targets:
             raise words.refusal("You did not specify any jobs")
         client = Client()
-        return int(not all([self._carry_out(client, *target) for target in targets]))  # noqa: C419
+        outcomes = [self._carry_out(client, *target) for target in targets]
+        return int(not all(outcomes))
 
     def _carry_out(self, client: Client, selection: Json, which: str) -> bool:
         found = client.call("POST", "/imitated/clusters", selection | {"status": self._status})["clusters"]
@@ -57,7 +60,8 @@ class Action:
             runs = cluster["processes"]
             tasks = [None] if cluster["is_whole"] else [n for first, last in runs for n in range(first, last + 1)]
             for task in tasks:
-                client.act(self._verb, cluster["job"], task)
+                with contextlib.suppress(NotFoundError):  # An array's indices may have gaps.
+                    client.act(self._verb, cluster["job"], task)
         number, process = selection.get("ids", [(0, None)])[0]
         if process is not None and found:
             print(f"Job {number}.{process} {self._participle}")

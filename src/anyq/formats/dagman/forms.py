@@ -16,7 +16,7 @@ from anyq.formats.htcondor.items import Queue
 from anyq.formats.htcondor.launch import Launch, analyse_scripts
 from anyq.formats.htcondor.macros import MAX_WORK, Macros, NeedsTaskNumber
 from anyq.formats.htcondor.needs import read_needs
-from anyq.formats.htcondor.parts import Section
+from anyq.formats.htcondor.parts import Memo, Section
 from anyq.formats.htcondor.policy import Policy
 from anyq.formats.htcondor.statements import Statements
 from anyq.formats.submission import shown
@@ -65,7 +65,7 @@ class Form:
             if key in macros.used or macros.table.get(key, ())[:2] != (value, where)
         )
         self._free = [key for key in step.variables if key not in self.fixed]
-        self._needs = Section(lambda: read_needs(macros), is_exact=True)
+        self._needs = Memo(lambda: read_needs(macros))
         self._sections = [Section(each, is_exact=True) for each in Launch(macros, self.job, is_later).readers]
         self._first_row = macros.row
         self.shell_lines: dict[str, Command] = {}

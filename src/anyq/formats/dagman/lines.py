@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from anyq.formats.submission import Submission
 
 MAX_DEPTH = 50
-MAX_FILES = 100_000
+MAX_FILES = 20_000
 MAX_LINES = 5_000_000
 _MAY_HAVE_A_BLOCK = ("JOB", "NODE", "FINAL", "SUBMIT-DESCRIPTION", "SERVICE", "PROVISIONER")
 

@@ -67,20 +67,27 @@ def _read(name: str, text: str, submission: Submission, resumes: bool) -> JobSpe
 
 
 def _resume(outline: Outline, name: str, submission: Submission) -> None:
-    steps = {step.node["name"]: step for n, step in enumerate(outline.steps) if n != outline.final}
-    done = 0
+    steps: dict[str, list[Step]] = {}
+    for step in (step for n, step in enumerate(outline.steps) if n != outline.final):
+        whole = step.node["name"]
+        while whole:  # To DAGMan, a SUBDAG is one node.
+            steps.setdefault(whole, []).append(step)
+            whole = whole.rpartition("+")[0]
+    settings = {}
     for line in outline.files.lines(name, outline.files.read(name, f"{name}:1"), "", ()):
         if line.keyword not in ("DONE", "RETRY"):
             raise InputError(f"{line.where}: a rescue file has only DONE and RETRY lines")
         node, apply = SETTINGS[line.keyword](line)
-        # To DAGMan, a SUBDAG is one node.
-        found = [steps[node]] if node in steps else [each for key, each in steps.items() if key.startswith(f"{node}+")]
-        if not found:
+        if node not in steps:
             raise InputError(f"{line.where}: the DAG has no node {shown(node)}; remove this line, or the file")
-        for step in found:
+        settings[node, line.keyword] = apply
+    for (node, _), apply in settings.items():
+        for step in steps[node]:
             apply(step)
-        done += len(found) * (line.keyword == "DONE")
-    submission.note(name, f"{done:,} of the {len(outline.steps):,} nodes are done already; remove it to run them again")
+    if done := sum("is_done" in step.node for step in outline.steps):
+        submission.note(
+            name, f"{done:,} of the {len(outline.steps):,} nodes are done already; remove it to run them again"
+        )
 
 
 def _batches(outline: Outline, forms: Forms, submission: Submission) -> list[Batch]:

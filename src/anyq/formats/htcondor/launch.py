@@ -33,7 +33,7 @@ class Launch:
         self._is_later = is_later
         self._job = job
         self._cwd = macros.submission.cwd
-        self._programs: set[str] = set()
+        self._programs: dict[str, str] = {}  # Paths, by the names that the file gives.
         self._existing: set[str] = set()
         self._checks_left = _MAX_CHECKS
         self.readers: list[Callable[[], Command]] = [
@@ -73,11 +73,10 @@ class Launch:
         return values.arguments(text)
 
     def _program(self, text: str) -> str:
+        if text in self._programs:
+            return self._programs[text]
         macros = self._macros
-        path = macros.submission.absolute(values.local_path(macros.concrete(text)))
-        if path in self._programs:
-            return path
-        self._programs.add(path)
+        path = self._programs[text] = macros.submission.absolute(values.local_path(macros.concrete(text)))
         if not os.path.isfile(path):
             if self._is_later:
                 macros.note(f"there is no file {shown(path)} yet, so an earlier step must make it")

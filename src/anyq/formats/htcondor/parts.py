@@ -35,6 +35,21 @@ class Section:
         return self._result
 
 
+class Memo(Section):
+    """A section whose few results come round again and again, as the requests of a DAG's nodes do."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        super().__init__(read, is_exact=True)
+        self._known: dict[tuple[tuple[str, str | None], ...], Any] = {}
+
+    def result(self, macros: Macros) -> Any:
+        found = self._known.get(tuple([(key, macros.row.get(key)) for key in self._seen or ()]))
+        if found is None:
+            found = super().result(macros)
+            self._known[tuple((self._seen or {}).items())] = found
+        return found
+
+
 def imitated_variables(part: Part, inherited: Container[str], overrides: Overrides) -> dict[str, str]:
     variables = {"BATCH_SYSTEM": "HTCondor", "_CONDOR_JOB_IWD": "{workdir}"}
     if "staging" in part["command"] or overrides.get("inputs") or overrides.get("fetch"):
