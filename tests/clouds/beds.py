@@ -65,6 +65,10 @@ class Libvirt(CloudBed):
         path = self.folder / "consoles" / f"{tag}.log"
         return path.read_text(errors="replace").splitlines() if path.exists() else []
 
+    def complaints(self):
+        lines = (line for path in (self.folder / "consoles").iterdir() for line in self.console(path.stem))
+        return [line for line in lines if re.search("Error|anyq agent: (?!connected)", line)]
+
     def volumes(self):
         return sorted({path.name for path in (self.folder / "images").iterdir()} - {"guest.qcow2", "blank.qcow2"})
 
