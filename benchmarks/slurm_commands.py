@@ -18,10 +18,10 @@ def _milliseconds(*argv, calls=CALLS):
 
 
 def suite(rounds):
+    """Milliseconds a call, for the Slurm-compatible commands."""
     with server() as home:
         folder, script = anyq("compat").strip(), home / "job.sh"
         script.write_text("#!/bin/sh\n#SBATCH --hold\nsrun true\n")
-        print("Milliseconds a call")
         first = subprocess.check_output([f"{folder}/sbatch", "--parsable", script], text=True).strip()
         in_turns(
             {

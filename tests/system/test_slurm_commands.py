@@ -1,10 +1,14 @@
 """anyq's sbatch, squeue and the rest, side by side with Slurm's own."""
 
+import asyncio
 import os
 import re
 
 import pytest
 
+from anyq.agent.depot import Depot
+from anyq.compat.folder import fill
+from anyq.pools.runner import LocalRunner
 from tests import testbed
 from tests.system.slurm_commands import Shell, opted_in, shell_of
 from tests.system.user import batch_pool
@@ -293,9 +297,11 @@ def test_on_a_shared_server_each_sees_and_changes_only_their_own(make_service):
     assert ana("squeue -h --me -o '%i %t'").stdout == f"{job} R\n"
 
 
-def test_detection_passes_over_the_folder():
-    with opted_in(None) as shell:
-        assert "slurm" not in shell.user("init", "--print").stdout
+def test_commands_for_pools_here_and_behind_ssh_pass_over_the_folder(tmp_path, monkeypatch):
+    fill(str(tmp_path), ["slurm"])
+    monkeypatch.setenv("PATH", f"{tmp_path}:/bin")
+    assert asyncio.run(LocalRunner().run(["printenv", "PATH"])).stdout == "/bin\n"
+    assert Depot(str(tmp_path / "depot"), None, None).run(["printenv", "PATH"], "", 60) == [0, "/bin\n", ""]
 
 
 def test_the_folder_holds_only_what_was_asked_for(anyq):

@@ -139,8 +139,10 @@ class Roster:
         )
 
     def _waits_for(self, job: Job) -> Wait:
-        if job.after or job.begin_at is not None:
-            return "dependency" if job.after else "begin"
+        if job.after or (job.flow and not job.queued):
+            return "dependency"
+        if job.begin_at is not None:
+            return "begin"
         if job.throttle is not None and job.running >= job.throttle:
             return "throttle"
         shape = next(map(self._engine.shape, job.queued), None)

@@ -28,6 +28,8 @@ class Table:
         self._by_letter = {letter: name for name, (letter, _, _) in fields.items() if letter}
         self._prefix = "" if long else short.partition("%")[0]
         self.columns = self._long(long) if long else self._short(short)
+        if not self.columns:
+            raise self._unsupported(repr(long or short))
 
     def _unsupported(self, field: str) -> InputError:
         return InputError(f"Invalid or unsupported format specification: {field}")

@@ -31,7 +31,7 @@ _REFUSALS = {
     "pending": "Job is pending execution",
     "forbidden": "Access/permission denied",
     "not rerunnable": "Requested operation is presently disabled",
-    "done": "anyq does not rerun what has completed; submit it again,",
+    "done": "Requeuing after completion is not supported by anyq",
 }
 
 
