@@ -17,8 +17,8 @@ RECLAIM_S = 900
 SIZES = (1, 2, 2, 4, 4, 8)  # Cores.
 MEAN_RUN_S = 8 * HOUR
 MEAN_GAP_S = 3 * DAY  # Between a group's bursts.
-DAYS, ALLOCATION = 30, 64
-LOADS = (0.6, 0.8, 1.0)
+DAYS, ALLOCATION = 21, 16
+LOADS = (0.6, 0.9, 1.2)
 
 
 def site(allocation, lends):

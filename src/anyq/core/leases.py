@@ -230,6 +230,10 @@ def _is_reprieved(state: State, pool: Pool, attempt: Attempt, now: float) -> boo
     if agent is None or state.nodes.closes_at[agent.node.row] < math.inf:  # A person has drained the pool.
         return False
     spare = preemption.unpledged(state, agent, shape.need)
+    due_at = state.jobs[attempt.job].vm.due_at or math.inf
+    for lane in agent.lanes.values():  # An owner must not be left to wait for those whose notice runs longer.
+        later = sum((state.jobs[each.job].vm.due_at or math.inf) > due_at for each in lane.preempted.values())
+        spare = {name: amount - lane.need.get(name, 0) * later for name, amount in spare.items()}
     is_spare = all(spare[name] >= amount for name, amount in shape.need.items())
     return is_spare and not quota.owners_waiting(state, pool, shape.demand, now)[1]
 

@@ -85,10 +85,10 @@ class Openings:
             back_at = self.now + state.books.return_s(shape.demand, True)
             is_evictable = back_at < self.now + shape.demand.request.get("time_s", math.inf)
             # A task that has a pledge is in its group's figures already, so it only seems to borrow.
-            pledged = sum({1 << row for each in shape.reservations if each.claim for row in each.needs})
+            made = sum({1 << row for each in shape.reservations if each.claim for row in each.needs})
             for bits, due_at in self.due_back_at.items():
                 if back_at > due_at and not (is_evictable and due_at < self.now):
-                    rows = rows[~table.mask_of(bits & ~pledged)[rows]]
+                    rows = rows[~table.mask_of(bits & ~made)[rows]]
         return self.havens.permitted(shape, rows) if self.havens else rows
 
     def _pools(self, rows: Numbers) -> list[Pool]:
