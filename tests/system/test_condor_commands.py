@@ -35,11 +35,11 @@ condor_hold B.0
 condor_release B
 condor_release B
 condor_rm A.1
+until it is gone
 condor_rm A.1
 condor_rm A.7
 condor_rm 999999
 condor_rm nobody
-until it is gone
 condor_q A
 condor_rm -constraint ProcId==2
 condor_rm B
@@ -119,7 +119,8 @@ def test_the_commands_answer_as_the_real_ones_do(make_user, htcondor):
         assert mine(line)[0] == real(line)[0] == 1, line
     wait_until(lambda: not any(each("condor_q -af ProcId")[1] for each in (mine, real)))
     assert mine("condor_rm -all") == real("condor_rm -all")
-    assert kinds(ours) == [["000", "012", "009"]] * 3 + kinds(theirs)[3:]
+    assert kinds(ours) == kinds(theirs) and kinds(ours)[3] == ["000", "012", "013", "009"]
+    assert htcondor.run("condor_wait", "log", cwd=ours.work).stdout == "All jobs done.\n"
 
 
 def test_condor_wait_follows_the_log_and_htcondors_own_reader_understands_it(make_user, htcondor):

@@ -92,7 +92,7 @@ class Chronicle:
         told = self._told.setdefault(job.id, _Told())
         if job.has_log:
             if is_new and not job.flow:  # It may be over already.
-                told.live = [0, job.size]
+                told.live, told.held = [0, job.size], list(job.held)  # HTCondor logs no hold at submission.
                 yield Entry("submitted", now, [0, job.size])
             for attempt in attempts:
                 yield from _of_attempt(told, attempt, now)
