@@ -2,16 +2,22 @@
 
 import base64
 import contextlib
+import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from werkzeug.wrappers import Request, Response
 
 from tests.clouds import beds, guests
 from tests.clouds.wire import answer, serving
+from tests.system.service import ANA, BO, owner_of
 from tests.system.user import running
 from tests.testbed import wait_until
+
+SETTINGS = {"flavours": ["t3.micro"], "server_address": "127.0.0.1", "max_instances": 1}
+SETTINGS |= {"poll_interval": 0.3, "burst_after": 0}
 
 
 class SpotNotices:
@@ -41,8 +47,7 @@ def moto():
 
 @pytest.fixture
 def anyq(moto, make_user):
-    settings = {"flavours": ["t3.micro"], "server_address": "127.0.0.1", "poll_interval": 0.3, "max_instances": 1}
-    user = make_user(moto.toml(**settings, burst_after=0) + '[server]\nlisten = "127.0.0.1"\n')
+    user = make_user(moto.toml(**SETTINGS) + '[server]\nlisten = "127.0.0.1"\n')
     user.env |= moto.env
     yield user
     user.leave()
@@ -106,3 +111,16 @@ def test_the_loader_trusts_only_its_server_and_the_agent_keeps_results_for_it(an
         assert (anyq.lines("out"), len(anyq.lines("starts"))) == (["done"], 1)
         anyq.kill_server()
         assert "cannot reach the server" in agent.communicate()[1]  # With nothing to keep, it powers off.
+
+
+def test_on_a_shared_server_a_vm_runs_one_users_tasks_as_that_user(moto, make_service, request):
+    request.addfinalizer(moto.reset)
+    service = make_service(moto.toml(**SETTINGS))
+    service.server.env |= moto.env
+    depots = f"anyq-depot-{service.start().instance}-*"
+    service.stack.callback(lambda: [shutil.rmtree(each) for each in Path("/var/tmp").glob(depots)])
+    for number, (person, account) in enumerate([(service.ana, ANA), (service.bo, BO)]):
+        job = person.sh("id -un > out", "--pool", "cloud", "--memory", "100M", "--fetch", "out")
+        service.stack.enter_context(booted(service.root, moto, number))
+        assert person.finish(job)["attempts"][0]["node"] == f"vm{number + 1}"
+        assert (person.lines("out"), owner_of(person.work / "out")) == ([account], account)
