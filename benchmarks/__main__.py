@@ -6,18 +6,31 @@ import sys
 from pathlib import Path
 
 import anyq
-from benchmarks import clusters, dispatch, draining, isolation, local, simulation
+from benchmarks import (
+    clusters,
+    dags,
+    dispatch,
+    draining,
+    functions,
+    isolation,
+    lending,
+    listings,
+    local,
+    page,
+    readers,
+    simulation,
+    slurm_commands,
+)
 from benchmarks.harness import TRACES
 
-SUITES = {
-    suite.__name__: suite for suite in (local.tasks, local.array, local.submit, dispatch.dispatch, dispatch.delay)
-}
-SUITES["scavenger"] = isolation.scavenger
+suites = [local.tasks, local.array, local.submit, dispatch.dispatch, dispatch.delay, isolation.scavenger]
+suites += [functions.functions, dags.dag, readers.readers, listings.listings, page.page, lending.lending]
+suites += [slurm_commands.slurm_commands]
 if TRACES.is_dir():
-    SUITES |= {suite.__name__: suite for suite in (simulation.traces, simulation.simulate, draining.draining)}
+    suites += [simulation.traces, simulation.simulate, draining.draining]
 if os.geteuid() == 0:  # The test bed needs root.
-    SUITES |= {suite.__name__: suite for suite in (clusters.pilots, clusters.round_trip, clusters.staging)}
-    SUITES["switching"] = isolation.switching
+    suites += [clusters.pilots, clusters.round_trip, clusters.staging, isolation.switching]
+SUITES = {suite.__name__: suite for suite in suites}
 
 
 def main():

@@ -17,7 +17,7 @@ def _milliseconds(*argv, calls=CALLS):
     return lambda: seconds(repeat) / calls * 1000
 
 
-def suite(rounds):
+def slurm_commands(rounds):
     """Milliseconds a call, for the Slurm-compatible commands."""
     with server() as home:
         folder, script = anyq("compat").strip(), home / "job.sh"
