@@ -2,9 +2,15 @@
 
 export const now = () => Date.now() / 1000;
 
-export function number(value, digits = 0) {
-  return value?.toLocaleString("en", { maximumFractionDigits: digits });
-}
+// Made once: `toLocaleString` would make one for every cell of a table.
+const NUMBERS = [0, 1, 2, 3].map((digits) => new Intl.NumberFormat("en", { maximumFractionDigits: digits }));
+const TIME = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
+const DAY = { ...TIME, day: "numeric", month: "short" };
+const [TODAY, THIS_YEAR, ANY_YEAR] = [TIME, DAY, { ...DAY, year: "numeric" }].map(
+  (each) => new Intl.DateTimeFormat(undefined, each),
+);
+
+export const number = (value, digits = 0) => (typeof value === "number" ? NUMBERS[digits].format(value) : null);
 
 export const roughly = (value) => number(value, value >= 100 ? 0 : value >= 1 ? 1 : 3);
 
@@ -36,9 +42,8 @@ export const runTime = (thing) => thing?.started_at && duration((thing.ended_at 
 export function moment(at) {
   const date = new Date(at * 1000);
   const today = new Date();
-  const day = date.toDateString() === today.toDateString() ? {} : { day: "numeric", month: "short" };
-  const year = date.getFullYear() === today.getFullYear() ? {} : { year: "numeric" };
-  return date.toLocaleString(undefined, { ...year, ...day, hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
+  if (date.getFullYear() !== today.getFullYear()) return ANY_YEAR.format(date);
+  return (date.toDateString() === today.toDateString() ? TODAY : THIS_YEAR).format(date);
 }
 
 export function relative(at) {
