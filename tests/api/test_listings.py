@@ -34,6 +34,7 @@ def test_jobs_are_found_by_what_is_asked_for_and_paged_without_loss(anyq):
         ({"group": "lab"}, [d, b, a]),
         ({"states": ["cancelled", "done"]}, [b]),
         ({"owner": "nobody"}, []),
+        ({"name": "null"}, []),
     ):
         assert [job["id"] for job in every(anyq, "/jobs", ids=[*ids, 10**30], limit=2, **query)] == found, query
     assert c in [job["id"] for job in get(anyq, "/jobs", search=c)["items"]]
