@@ -120,7 +120,8 @@ class Adapter:
                     options = Config(connect_timeout=timeout_s, read_timeout=timeout_s, retries={"max_attempts": 0})
                     session = boto3.Session(profile_name=config.profile, region_name=config.region)
                     self._client = session.client("ec2", endpoint_url=config.endpoint, config=options)
-            yield self._client
+                client = self._client
+            yield client
         except ClientError as error:
             raise _translated(error.response) from error
         except ParamValidationError as error:

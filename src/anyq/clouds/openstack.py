@@ -130,7 +130,8 @@ class Adapter:
                     self._connection = openstack.connect(
                         app_name="anyq", api_timeout=float(config.call_timeout), **options
                     )
-            yield self._connection
+                connection = self._connection
+            yield connection
         except HttpException as error:
             raise _translated(error) from error
         except DuplicateResource as error:
