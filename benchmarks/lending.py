@@ -17,7 +17,7 @@ RECLAIM_S = 900
 SIZES = (1, 2, 2, 4, 4, 8)  # Cores.
 MEAN_RUN_S = 8 * HOUR
 MEAN_GAP_S = 3 * DAY  # Between a group's bursts.
-DAYS, ALLOCATION = 21, 16
+DAYS, ALLOCATION = 14, 16
 LOADS = (0.6, 0.9, 1.2)
 
 

@@ -3,8 +3,9 @@
 import pytest
 from pytest import approx
 
+from anyq.core import drains
 from anyq.core import leases as terms
-from anyq.core.model import Fate
+from anyq.core.model import Drain, Fate
 from anyq.core.vms import Action, Answer, Condition, Sighting
 from anyq.errors import AnyqError, InputError
 from benchmarks import lending
@@ -95,6 +96,41 @@ def test_the_end_action_is_the_one_asked_for(on_end, action):
     site.at(60, lambda: setattr(site.state.jobs[-2].vm, "on_end", on_end))
     assert site.play().times(action, 2)[0] == approx(HOUR + NOTICE_S, abs=3)
     assert not site.times(Action.SAVE)
+
+
+def renew(site, number):
+    terms.renew(site.state, site.state.jobs[-number], site.clock.now)
+
+
+def test_a_lease_whose_own_time_is_over_waits_for_its_holder():
+    site = Site(SITE, leases(run_s=3 * HOUR))
+    site.at(60, lambda: setattr(site.state.jobs[-1].vm, "time_s", 2 * HOUR) or renew(site, 1))
+    site.at(9 * HOUR, lambda: renew(site, 1))
+    assert site.play().times(Action.SAVE) == [approx(2 * HOUR + 60, abs=3)]
+    assert site.times(Action.RESUME) == [approx(9 * HOUR, abs=3)]
+
+
+def test_a_vm_that_is_shut_down_from_inside_frees_its_cores_and_stays_down():
+    site = Site(cloud(cpus=2), leases(run_s=2 * HOUR), later := leases(1, 60))
+
+    def shut_down():
+        own = site.clouds["cloud"]
+        own._halt(own.machines[-1])
+        own._rest(own.machines[-1])
+        own.survey()
+
+    site.at(HOUR, shut_down)
+    site.at(9 * HOUR, lambda: renew(site, 1))
+    assert site.play().starts(later) == [approx(HOUR + 30, abs=3)]
+    assert site.times(Action.RESUME) == [approx(9 * HOUR, abs=3)]
+
+
+def test_a_drained_pool_saves_what_is_borrowed_until_the_window_is_over():
+    site = Site(SITE, leases(2, run_s=5 * HOUR))
+    window = {"ordered_at": site.zero, "begins_at": site.zero + HOUR, "ends_at": site.zero + 2 * HOUR}
+    site.at(60, lambda: drains.order(site.state, [Drain(pool="cloud", node="cloud", **window)], [], site.clock.now))
+    assert site.play().events(1) == ["started", "ended"]
+    assert site.times(Action.RESUME, 2) == [approx(2 * HOUR, abs=3)]
 
 
 def test_a_failed_save_ends_in_a_stop_that_keeps_the_disk():

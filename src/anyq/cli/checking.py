@@ -34,9 +34,8 @@ def check(arguments: Namespace) -> int:
         if server["may_own_jobs"]
         else contextlib.nullcontext() as file
     ):
-        probes = {
-            pool["name"]: _probe(client, pool["name"], file.name) for pool in pools if file and pool["state"] == "up"
-        }
+        tried = [pool["name"] for pool in pools if pool["state"] == "up" and not _why_not_tried(pool)]
+        probes = {name: _probe(client, name, file.name) for name in tried if file}
         results = [_verdict(client, pool, probes.get(pool["name"]), deadline) for pool in pools]
     broken = client.call("GET", "/guarantees")
     is_good = all(result["ok"] for result in results) and not broken
@@ -52,6 +51,12 @@ def check(arguments: Namespace) -> int:
     return 0 if is_good else 1
 
 
+def _why_not_tried(pool: Json) -> str | None:
+    if "cloud" in pool and not pool["cloud"].get("takes_jobs", True):
+        return "it has no image for jobs"
+    return "a job is not tried, since a VM there may cost money" if pool.get("cloud", {}).get("needs_opt_in") else None
+
+
 def _probe(client: Client, pool: str, file: str) -> Json:
     wishes = {"name": "anyq-check", "pools": [pool], "key": os.urandom(12).hex()}
     wishes |= {"inputs": [file]}  # Staged, so that any pool can take it.
@@ -63,7 +68,8 @@ def _probe(client: Client, pool: str, file: str) -> Json:
 def _verdict(client: Client, pool: Json, receipt: Json | None, deadline: float) -> Json:
     result = {"name": pool["name"], "ok": False, "detail": pool["reason"]}
     if receipt is None:
-        untried = {"ok": True, "detail": "it answers; an administrator with an ordinary account can try a job in it"}
+        reason = _why_not_tried(pool) or "an administrator with an ordinary account can try a job in it"
+        untried = {"ok": True, "detail": f"it answers; {reason}"}
         return result | untried if pool["state"] == "up" else result
     job = receipt["id"]
     if len(pool["drained"]) == pool["nodes"] and (pool["nodes"] or pool["kind"] == "agents"):

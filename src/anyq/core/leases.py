@@ -25,8 +25,9 @@ def cheapest(state: State, pool: Pool, shape: Shape, name: str | None = None) ->
     """Of the flavours that fit, and then the smallest."""
     fits = fit.fitting(state, shape)
     found = [kind for kind, rows in zip(pool.classes, pool.class_rows, strict=True) if fits[rows[0]]]
+    has_disk = [kind for kind in found if kind.capacity.get("disk_mib", 0) >= shape.need.get("disk_mib", 0)]
     return min(
-        (kind for kind in found if name in (None, kind.name)),
+        (kind for kind in has_disk if name in (None, kind.name)),
         key=lambda kind: (money.price(pool, kind.name), *(kind.capacity[each] for each in _BY_SIZE)),
         default=None,
     )
@@ -211,11 +212,13 @@ def _running(state: State, pool: Pool, job: Job, attempt: Attempt, now: float) -
         return math.inf
     if attempt.stop and _is_reprieved(state, pool, attempt, now):
         quota.reshape(state, attempt, state.shapes[attempt.shape], now)
-        if vm.cause is Cause.RECLAIM:
+        if vm.cause in (Cause.RECLAIM, Cause.DRAIN):
             vm.cause = vm.due_at = None
             quota.tell(state, job, "reprieved", "the notice is withdrawn, since nobody needs the room now", now)
     if attempt.stop:
-        _give_notice(state, job, Cause.RECLAIM, now + terms.notice_s, now)
+        _give_notice(
+            state, job, Cause.DRAIN if _is_drained(state, pool, now) else Cause.RECLAIM, now + terms.notice_s, now
+        )
     moments = [_fund(state, pool, job, now)]
     for cause, end in ((Cause.TIME, vm.time_ends_at), (Cause.TERM, vm.term_ends_at)):
         if end and now < end - terms.notice_s:
@@ -225,9 +228,15 @@ def _running(state: State, pool: Pool, job: Job, attempt: Attempt, now: float) -
     return min(*moments, vm.due_at or math.inf)
 
 
+def _is_drained(state: State, pool: Pool, now: float) -> bool:
+    """Or is about to be. A window that is further off evicts nothing yet."""
+    agent, grace_s = quota.node_of(state, pool), state.books.terms.preemption.grace_s
+    return agent is not None and float(state.nodes.closes_at[agent.node.row]) <= now + grace_s
+
+
 def _is_reprieved(state: State, pool: Pool, attempt: Attempt, now: float) -> bool:
     shape, agent = state.shapes[attempt.shape], quota.node_of(state, pool)
-    if agent is None or state.nodes.closes_at[agent.node.row] < math.inf:  # A person has drained the pool.
+    if agent is None or _is_drained(state, pool, now):
         return False
     spare = preemption.unpledged(state, agent, shape.need)
     due_at = state.jobs[attempt.job].vm.due_at or math.inf

@@ -220,7 +220,7 @@ def room(state: State, agent: Agent, job: Job, shape: Shape, need: Amounts, now:
         return allowed
     if held[0].purpose is Purpose.PLEDGE:
         own = 0 if shape.whole_node and agent.suspended else sum(each.shape is shape for each in held)
-        if own and shape.demand.flavour:
+        if shape.demand.flavour:
             return _first_pledged(state, agent, shape, held)
         return own or min(allowed, _times(preemption.unpledged(state, agent, need), need))
     (reservation,) = held
@@ -236,13 +236,13 @@ def room(state: State, agent: Agent, job: Job, shape: Shape, need: Amounts, now:
 
 
 def _first_pledged(state: State, agent: Agent, shape: Shape, pledges: list[Reservation]) -> int:
-    """A lease's notice is long, so a VM must not take the room that was made for an earlier one."""
+    """A lease's notice is long, so no VM takes room that an earlier one needs, although more is on its way."""
     row, count = agent.node.row, 0
     free = state.nodes.free_on(row, shape.need)
     for pledge in pledges:
         count += pledge.shape is shape and _times(free, shape.need) > 0
         free = {name: amount - pledge.needs[row].get(name, 0) for name, amount in free.items()}
-    return count
+    return count or _times(free, shape.need) * all(each.shape is not shape for each in pledges)
 
 
 def used(state: State, row: int, job: Job, shape: Shape, need: Amounts, count: int, now: float) -> None:

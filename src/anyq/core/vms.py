@@ -33,6 +33,7 @@ class Cause(StrEnum):
     TERM = "its borrowed term is over"
     TIME = "the time that it asked for is over"
     RECLAIM = "the capacity that it borrowed is wanted back"
+    DRAIN = "its pool is being drained"
     BUDGET = "its pool's budget is spent"
 
 

@@ -80,7 +80,7 @@ def delay(state: State, job: Job, shape: Shape, pool: Pool) -> str:
             or f"a VM of flavour {options[0].flavour.name} would start{when}"
         )
     if (least := leases.cheapest(state, pool, shape)) is None:
-        return "no flavour fits"
+        return "no VM is ready for it"
     life_s = needed_s if shape.expected_s or pool.cloud.budget is not None else pool.cloud.max_time_s
     vm = Shape("", offer.demand_for(shape.demand, least, life_s))
     return obstacle(state, pool, vm, now) or "a limit, or another group's guarantee, leaves no room for a VM"

@@ -135,6 +135,10 @@ class Leases:
             known = misfits.listed(list(pool.rows_by_name))
             raise InputError(f"pool {pool.name} has no flavour {wanted!r}; it has {known}")
         if (flavour := leases.cheapest(state, pool, shape, wanted)) is None:
+            if wanted is None:
+                raise InputError(
+                    f"pool {pool.name}'s flavours state no disk, so --disk cannot be promised; leave it out"
+                )
             raise InputError(f"flavour {wanted} has less than was asked for, or does not meet --requires")
         (whole,) = state.pools[pool.name + QUOTA].classes
         for name, amount in quota.need_of(flavour).items():

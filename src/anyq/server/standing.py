@@ -114,7 +114,9 @@ def _share(state: State, account: Account, shape: Shape) -> str:
         in_use, most = (show_amount("memory_mib", each[MEMORY]) for each in (account.held, account.bounds))
         held += f" and {in_use}" if account.held[MEMORY] else ""
         allocation += f", with {most}"
-    standing = "fits inside it" if account.entitled(shape.load) else "would borrow"
+    vms = (job for pool in state.clouds for job in pool.pilots.values() if job.pilot and job.pilot.origin == shape.key)
+    is_claimed = any(each.claim for job in vms for each in state.shapes[job.parts[0][1]].reservations)
+    standing = "fits inside it" if is_claimed or account.entitled(shape.load) else "would borrow"
     return f"{whose} is using {held}, and its allocation is {allocation}; this job {standing}."
 
 
