@@ -33,6 +33,7 @@ FOR_EVERYONE = {
 FOR_EVERYONE |= {f"GET /{name}" for name in ("pools", "nodes", "shares", "usage", "guarantees", "drains", "server")}
 FOR_EVERYONE |= {
     "GET /metrics",
+    "GET /peers",
     "GET /openapi.json",
     "GET /",
     "GET /static/{name}",

@@ -28,10 +28,7 @@ def drain(arguments: Namespace) -> int:
         raise InputError("name the nodes, as in `anyq drain node7`")
     if arguments.undo and has_terms:
         raise InputError("--undo takes only nodes and --pool")
-    try:
-        nodes = [name for each in arguments.nodes for name in hostlist.expand(each)]
-    except ValueError as error:
-        raise InputError(str(error)) from error
+    nodes = expanded(arguments.nodes)
     wish = {"nodes": nodes, "pool": arguments.pool, "begins_at": arguments.at, "for_s": arguments.for_s}
     wish |= {"evicts": arguments.evict, "reason": arguments.reason, "undo": arguments.undo}
     found = Client().call("POST", "/drains", wish) if nodes else Client().call("GET", "/drains")
@@ -57,6 +54,13 @@ def drain(arguments: Namespace) -> int:
     if arguments.evict and (staying := sum(each["forwarded"] for each in found)):
         say(f"only a batch pool can evict its own jobs, so {counted(staying, 'forwarded task')} will run on")
     return 0
+
+
+def expanded(nodes: list[str]) -> list[str]:
+    try:
+        return [name for each in nodes for name in hostlist.expand(each)]
+    except ValueError as error:
+        raise InputError(str(error)) from error
 
 
 def _print_undone(named: list[str], undone: set[str], pool: str | None) -> None:

@@ -90,11 +90,15 @@ def _write_agent(arguments: Namespace) -> None:
     from anyq.server import bundle
 
     path, invitation = arguments.what, Client().call("POST", "/invitations", {"pool": arguments.pool})
-    descriptor, partial = tempfile.mkstemp(dir=os.path.dirname(os.path.abspath(path)))
-    with open(descriptor, "wb") as file:
-        file.write(bundle.packed(json.dumps(invitation)))
-    os.replace(partial, path)
+    write_secret(path, bundle.packed(json.dumps(invitation)), invitation["addresses"][0][0])
     print(f"wrote {path}; copy it to a machine, and run `python3 {os.path.basename(path)}` there")
     say("keep it private: whoever has it can take this pool's tasks")
-    if invitation["addresses"][0][0].startswith(("127.", "::1")):
+
+
+def write_secret(path: str, invitation: bytes, address: str) -> None:
+    descriptor, partial = tempfile.mkstemp(dir=os.path.dirname(os.path.abspath(path)))
+    with open(descriptor, "wb") as file:
+        file.write(invitation)
+    os.replace(partial, path)
+    if address.startswith(("127.", "::1")):
         say("the server listens only on this machine's loopback; set server.listen in anyq.toml for others to reach it")

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import asdict
 
 from anyq.config.kinds import for_systems, read_pool
+from anyq.config.peers import PeerConfig, read_peers
 from anyq.config.policy import (
     DrainConfig,
     GroupConfig,
@@ -42,6 +43,7 @@ class Config(Struct):
     drain: DrainConfig = field(default_factory=DrainConfig)
     leases: LeasesConfig = field(default_factory=LeasesConfig)
     routes: dict[str, RouteConfig] = {}
+    peers: dict[str, PeerConfig] = {}
     habits: list[Habit] = []
     signin: SignInConfig = field(default_factory=SignInConfig)
     upkeep: UpkeepConfig = field(default_factory=UpkeepConfig)
@@ -71,6 +73,7 @@ class _File(Struct, forbid_unknown_fields=True):
     drain: DrainConfig = field(default_factory=DrainConfig)
     leases: LeasesConfig = field(default_factory=LeasesConfig)
     routes: dict[str, Any] = {}
+    peers: dict[str, Any] = {}
     habits: list[Habit] = []
     signin: SignInConfig = field(default_factory=SignInConfig)
     upkeep: UpkeepConfig = field(default_factory=UpkeepConfig)
@@ -87,7 +90,7 @@ def read(path: str) -> Config:
         queues = {name: QueueConfig() for route in routes.values() for name in route.named_queues()} | queues
         check_habits(file.habits)
         tables: dict[str, Any] = {"pools": pools, "groups": read_groups(file.groups), "users": users, "queues": queues}
-        tables["routes"] = routes
+        tables |= {"routes": routes, "peers": read_peers(file.peers)}
         return Config(**asdict(file) | tables)
     except FileNotFoundError:
         return Config({})

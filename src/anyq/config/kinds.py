@@ -3,13 +3,14 @@
 from typing import Any
 
 from anyq.config.clouds import Ec2Config, LibvirtConfig, OpenStackConfig
+from anyq.config.peers import PeerPoolConfig
 from anyq.config.pools import POOL_NAME, AgentsConfig, BatchConfig, LocalConfig, PoolConfig
 from anyq.config.values import convert
 from anyq.errors import InputError
 
 _KINDS: dict[str, type[PoolConfig]] = {"local": LocalConfig, "agents": AgentsConfig}
 _KINDS |= dict.fromkeys(("slurm", "htcondor", "gridengine", "pbs", "lsf"), BatchConfig)
-_KINDS |= {"libvirt": LibvirtConfig, "openstack": OpenStackConfig, "ec2": Ec2Config}
+_KINDS |= {"libvirt": LibvirtConfig, "openstack": OpenStackConfig, "ec2": Ec2Config, "anyq": PeerPoolConfig}
 
 
 def for_systems(kinds: list[str]) -> dict[str, PoolConfig]:

@@ -330,6 +330,15 @@ class Drain(Struct, kw_only=True, omit_defaults=True):
     reason: str = ""
 
 
+class Loan(Struct, kw_only=True):
+    """A node that is leased to a peer."""
+
+    peer: str
+    pool: str
+    node: str
+    ends_at: float
+
+
 class Counters(Struct):
     """The last of each number that was handed out; none is ever used twice. And the little that pools keep."""
 
@@ -339,6 +348,7 @@ class Counters(Struct):
     pilot: int = 0
     ledgers: dict[str, Ledger] = {}
     drains: list[Drain] = []
+    loans: list[Loan] = []
 
 
 class PoolTerms(Struct, frozen=True, kw_only=True):
@@ -348,6 +358,7 @@ class PoolTerms(Struct, frozen=True, kw_only=True):
     kind: str
     forwards: bool = False
     is_away: bool = False
+    is_peer: bool = False  # Its `kind` is then that of the batch system behind it, if there is one.
     is_dedicated: bool = False  # Of a batch pool: all its work is anyq's, or in the groups' accounts.
     spans_nodes: bool = False
     has_queues: bool = False

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from anyq.config import AgentsConfig, BatchConfig, Config, PoolConfig
 from anyq.config.clouds import CloudConfig
+from anyq.config.peers import PeerPoolConfig
 from anyq.config.policy import UserConfig
 from anyq.core.model import PoolTerms
 from anyq.core.terms import GroupTerms, LeaseTerms, PreemptionTerms, RouteTerms, SiteTerms, Standing
@@ -36,6 +37,8 @@ def pool_terms(config: Config, name: str, adapter: Adapter | None) -> PoolTerms:
         )
     if isinstance(pool, BatchConfig | AgentsConfig):
         terms = replace(terms, shares_software=pool.shares_software or not pool.is_away, spans_nodes=True)
+    if isinstance(pool, PeerPoolConfig):
+        terms = replace(terms, is_peer=True, kind=pool.system or pool.kind)
     if not isinstance(pool, BatchConfig) or adapter is None:
         return terms
     return replace(

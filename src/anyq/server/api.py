@@ -21,12 +21,14 @@ from anyq.server import (
     switchboard,
     upkeep,
 )
-from anyq.server.audit import Audited
+from anyq.server.audit import Audited, AuditLog
 from anyq.server.desk import Desk
 from anyq.server.engine import Engine, forever, log
 from anyq.server.feed import Feed
 from anyq.server.guard import BURST_S, Guard
 from anyq.server.leases import Leases
+from anyq.server.peers import routes as peer_routes
+from anyq.server.peers.reception import Reception
 from anyq.server.residence import Residence
 from anyq.server.site import Site
 from anyq.server.views import Views
@@ -34,7 +36,7 @@ from anyq.server.web import AnyRequest, Reply, note, reply
 
 
 def create(engine: Engine, site: Site) -> Any:
-    desk, guard = Desk(engine, site), Guard(site)
+    desk, guard, audit = Desk(engine, site), Guard(site), AuditLog(engine.paths.audit)
     views, leases, residence = Views(engine, site, desk), Leases(desk), Residence(desk)
     site.loops += [forever("the server's own job", residence.keep), forever("credentials", desk.keeper.keep)]
 
@@ -57,6 +59,7 @@ def create(engine: Engine, site: Site) -> Any:
         *job_routes.routes(desk, views),
         *site_routes.routes(desk, views, residence),
         *lease_routes.routes(leases),
+        *peer_routes.routes(Reception(desk, guard, audit)),
         *imitated.routes(engine, site, desk),
         *condor_queue.routes(engine, site),
         *switchboard.routes(desk),
@@ -74,7 +77,7 @@ def create(engine: Engine, site: Site) -> Any:
         openapi_config=None,
         logging_config=None,
     )
-    return Audited(app, guard, engine.paths.audit) if engine.is_shared else app
+    return Audited(app, guard, audit) if engine.is_shared else app
 
 
 def _cause(error: HTTPException) -> str:

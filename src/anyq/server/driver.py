@@ -17,7 +17,7 @@ from anyq.core.model import Attempt
 from anyq.core.state import Pool, PoolOrders
 from anyq.nodes import Amounts
 from anyq.pools import registry
-from anyq.pools.adapter import NativeJob, PoolUnreachable
+from anyq.pools.adapter import Adapter, NativeJob, PoolUnreachable
 from anyq.server import places
 from anyq.server.courier import Courier
 from anyq.server.door import Door
@@ -35,6 +35,8 @@ DIRECT_SURVEY_EVERY_S = 60  # While it has none of our jobs, but may have our gr
 
 
 class Driver:
+    handover_kind, courier_kind = Handover, Courier
+
     def __init__(
         self,
         engine: Engine,
@@ -51,17 +53,9 @@ class Driver:
         self.homes, instance = homes, engine.store.instance
         self.ssh = Ssh(name, config.ssh, config.ssh_options, engine.paths.state) if config.ssh else None
         self._folder = f"{config.folder}/{instance}/{name}"
-        self.place = places.of_pool(
-            config, self.ssh, f"{engine.paths.state}/pools/{name}/{instance}", self._folder, bundle
-        )
-        self.adapter = registry.make_adapter(
-            config.kind,
-            self.place.runner,
-            tag_prefix(instance, name),
-            engine.is_shared,
-            registry.Spelling(config.resource_names, config.memory_unit),
-        )
-        self.handover = Handover(engine, name, config, self.adapter, self.place)
+        self.place = self._own_place(bundle)
+        self.adapter = self._adapter()
+        self.handover = self.handover_kind(engine, name, config, self.adapter, self.place)
         self.tenancies: dict[str, Tenancy] = {}
         self.described_at = float("-inf")
         self.is_idle = False  # No survey is due unless somebody wants one.
@@ -72,6 +66,21 @@ class Driver:
         if not engine.is_shared:
             self.tenancy("")
 
+    def _own_place(self, bundle: str) -> places.Here | places.Afar:
+        local_folder = f"{self.engine.paths.state}/pools/{self.name}/{self.engine.store.instance}"
+        return places.of_pool(self.config, self.ssh, local_folder, self._folder, bundle)
+
+    def _place_of(self, user: str) -> places.Afar:
+        """With a connection of their own, since sshd allows one only ten sessions."""
+        config, folder = self.config, f"{self.engine.paths.state}/{user}"
+        ssh = Ssh(self.name, config.ssh, config.ssh_options, folder) if config.ssh else None
+        return places.of_deputy(user, self._folder, config.command_timeout, config.deputy, ssh, self.place.runner)
+
+    def _adapter(self) -> Adapter:
+        config, prefix = self.config, tag_prefix(self.engine.store.instance, self.name)
+        spelling = registry.Spelling(config.resource_names, config.memory_unit)
+        return registry.make_adapter(config.kind, self.place.runner, prefix, self.engine.is_shared, spelling)
+
     @property
     def pool(self) -> Pool:
         return self.engine.state.pools[self.name]
@@ -79,19 +88,11 @@ class Driver:
     def tenancy(self, user: str) -> Tenancy:
         user, config = user * self.engine.is_shared, self.config
         if user not in self.tenancies:
-            place, courier = self.place, None
-            if self.engine.is_shared:
-                # A connection of their own, since sshd allows one only ten sessions.
-                ssh = (
-                    Ssh(self.name, config.ssh, config.ssh_options, f"{self.engine.paths.state}/{user}")
-                    if config.ssh
-                    else None
-                )
-                place = places.of_deputy(user, self._folder, config.command_timeout, config.deputy, ssh, place.runner)
+            place, courier = self._place_of(user) if self.engine.is_shared else self.place, None
             if config.is_away and isinstance(place, places.Afar):
-                on_news = partial(self.on_news, "folders")
-                courier = Courier(self.engine, place, self.homes.of(user), not config.shares_software, on_news)
-            handover = Handover(self.engine, self.name, config, self.adapter, place)
+                on_news, home = partial(self.on_news, "folders"), self.homes.of(user)
+                courier = self.courier_kind(self.engine, place, home, not config.shares_software, on_news)
+            handover = self.handover_kind(self.engine, self.name, config, self.adapter, place)
             self.tenancies[user] = Tenancy(self._counter, handover, user, courier)
         return self.tenancies[user]
 

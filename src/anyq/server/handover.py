@@ -61,8 +61,12 @@ class Handover:
             extra=[*demand.native.get(config.kind, ()), *config.options, *["--no-kill"] * outlives_a_node],
         )
 
+    @property
+    def python(self) -> str:
+        return self.place.python
+
     def _agent(self, verb: str, attempt: int) -> list[str]:
-        argv = [self.place.python, "-I", "-S", self.place.bundle, verb, self.place.folder, str(attempt)]
+        argv = [self.python, "-I", "-S", self.place.bundle, verb, self.place.folder, str(attempt)]
         if not self.config.is_away and not self.config.setup_lines:
             return argv
         return ["/bin/bash", "-l", "-c", f'{set_up(self.config.setup_lines)}exec "$@"', "anyq", *argv]

@@ -7,7 +7,7 @@ from msgspec import Struct, to_builtins
 
 from anyq.agent.recipe import Json
 from anyq.core import drains, health
-from anyq.core.model import Drain
+from anyq.core.model import QUOTA, Drain
 from anyq.core.state import State
 from anyq.errors import InputError, NotFoundError
 from anyq.server.engine import Engine
@@ -27,7 +27,7 @@ class DrainWish(Struct):
     undo: bool = False
 
 
-def _hosts(state: State, wish: DrainWish) -> list[tuple[str, str]]:
+def hosts_of(state: State, wish: DrainWish) -> list[tuple[str, str]]:
     """A machine that is in several pools is drained in all, unless one is named."""
     if wish.pool is not None and wish.pool not in state.pools and not wish.undo:
         names = ", ".join(pool.name for pool in state.public_pools())
@@ -48,7 +48,7 @@ def _hosts(state: State, wish: DrainWish) -> list[tuple[str, str]]:
 
 async def carry_out(engine: Engine, wish: DrainWish) -> list[Json]:
     """Return the drains that the nodes have now, or those that were undone."""
-    now, hosts = time.time(), _hosts(engine.state, wish)
+    now, hosts = time.time(), hosts_of(engine.state, wish)
     begins_at = max(now, wish.begins_at or now)
     ends_at = None if wish.for_s is None else (wish.begins_at or now) + wish.for_s
     if ends_at is not None and not now < ends_at < 2**40:
@@ -69,7 +69,9 @@ async def carry_out(engine: Engine, wish: DrainWish) -> list[Json]:
 
 def listing(state: State) -> list[Json]:
     now, running, forwarded = time.time(), Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-    for attempt in [each for each in state.attempts.values() if each.started_at and each.job > 0]:
+    for attempt in [
+        each for each in state.attempts.values() if each.started_at and (each.job > 0 or each.pool.endswith(QUOTA))
+    ]:
         for name in {attempt.node or "", *attempt.holding()} if attempt.nodes else [attempt.node or ""]:
             key = health.key_of(attempt.pool, name)
             running[key] += 1

@@ -11,6 +11,7 @@ from anyq.matching.messages import Clause
 from anyq.units import show_amount, show_mib, show_seconds
 
 MAX_LISTED = 6
+LEASED = "are leased to"
 
 
 def listed(words: list[str]) -> str:
@@ -34,6 +35,8 @@ def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str
         return _pool_obstacle(shape, pool, obstacle)
     if not pool.classes and pool.terms.kind == "agents":
         return "no agent is connected; `anyq token` writes one for a machine"
+    if not pool.classes and pool.terms.is_peer and pool.is_described and not pool.problem:
+        return "the peer has no node for this pool at present"
     if not pool.classes:
         return pool.problem or ("it has no node that you may use" if pool.is_described else "it has not answered yet")
     obstacles = [fit.class_obstacle(shape.demand, pool, kind) for kind in pool.classes]
@@ -125,8 +128,9 @@ def _clause(clause: Clause) -> str:
 def may_yet_fit(shape: Shape, pool: Pool) -> bool:
     """Whether the pool may have fitting nodes that we do not know of."""
     is_unknown = not pool.is_described or pool.terms.kind == "agents" or (pool.problem is not None and not pool.classes)
+    is_unknown |= pool.terms.is_peer and not pool.classes
     obstacle = fit.pool_obstacle(shape, pool)
-    return is_unknown if obstacle is None else "has not been seen" in obstacle.text
+    return is_unknown if obstacle is None else "has not been seen" in obstacle.text or LEASED in obstacle.text
 
 
 def awaits_lease(state: State, shape: Shape) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
@@ -17,10 +17,11 @@ from anyq.agent.relay import Stream
 from anyq.clouds import registry as clouds
 from anyq.config import AgentsConfig, BatchConfig, Config, LocalConfig
 from anyq.config.clouds import CloudConfig
+from anyq.config.peers import PeerPoolConfig
 from anyq.core import fit, inventory, usage
 from anyq.core.capacity import Mask
 from anyq.core.model import Attempt, Demand, public_name
-from anyq.core.state import Outbox, Shape
+from anyq.core.state import Outbox, Shape, Verdict
 from anyq.core.terms import SiteTerms
 from anyq.errors import AnyqError, InputError
 from anyq.matching.matcher import ExpressionTooCostly
@@ -41,6 +42,7 @@ from anyq.server.herald import Herald
 from anyq.server.homes import Homes
 from anyq.server.local_agents import LocalAgents
 from anyq.server.misfits import listed
+from anyq.server.peers.driver import PeerDriver
 from anyq.server.signin.checks import SignIn
 
 SETTLE_S = 5.0
@@ -63,6 +65,7 @@ class Site:
         self.drivers: dict[str, Driver] = {}
         self.clouds: dict[str, CloudDriver] = {}
         self.herald = Herald(engine, lambda: self.config)
+        self.judges: list[Callable[[Shape, Verdict], Awaitable[Verdict]]] = []  # Each may amend a verdict.
         self.loops: list[asyncio.Task[None]] = []
         self._local_agents = LocalAgents(engine, self.bundle)
         self._agents_changed, self._matching_due = asyncio.Event(), asyncio.Event()
@@ -167,7 +170,7 @@ class Site:
             if isinstance(pool, CloudConfig) and name not in self.clouds:
                 self.clouds[name] = CloudDriver(self.engine, name, pool, self.door, self.owner)
             if isinstance(pool, BatchConfig) and name not in self.drivers:
-                self.drivers[name] = Driver(
+                self.drivers[name] = (PeerDriver if isinstance(pool, PeerPoolConfig) else Driver)(
                     self.engine,
                     name,
                     pool,
@@ -233,6 +236,10 @@ class Site:
             verdict = replace(verdict, refusals=refusals, expires_at=time.time() + VOLATILE_VERDICT_S)
         if shape.whole_node:
             verdict.refusals.update(self._keep_to_unshared_machines(verdict.matches))
+        for judge in self.judges:
+            verdict = await judge(shape, verdict)
+        if state is not self.engine.state:
+            return []
         inventory.matched(state, shape, verdict)
         for name in self.drivers:
             try:

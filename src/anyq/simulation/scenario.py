@@ -152,7 +152,7 @@ _EXAMPLE = 'simulate = { nodes = 100, cpus = 8, memory = "16G" }'
 
 def _discovered(name: str, pool: BatchConfig) -> list[NodeClass]:
     try:
-        if pool.ssh:
+        if pool.is_away:
             raise PoolUnreachable("it is on another host")
         classes = asyncio.run(registry.make_adapter(pool.kind, LocalRunner(), "simulated-").describe()).classes
     except PoolUnreachable as error:

@@ -1,0 +1,1 @@
+"""Servers that federate. `driver`, `adapter` and `link` use a peer as a pool; `reception` and the rest serve one."""

@@ -1,0 +1,102 @@
+"""Runs a pool of kind `anyq`: a batch pool whose depots, with their gates and files, are at the peer."""
+
+import time
+from functools import cached_property
+
+from msgspec.structs import asdict, replace
+
+from anyq.adtext import quote
+from anyq.agent.recipe import Json
+from anyq.config.peers import PeerPoolConfig
+from anyq.core.model import Demand
+from anyq.limits import MAX_EXPRESSION_CHARS
+from anyq.matching import ads
+from anyq.pools.adapter import JobRefused, NativeRequest, PoolFull, PoolUnreachable
+from anyq.pools.runner import LocalRunner
+from anyq.server import places
+from anyq.server.channel import Channel
+from anyq.server.courier import Courier
+from anyq.server.driver import Driver
+from anyq.server.handover import Handover, Nodes
+from anyq.server.peers.adapter import PeerAdapter, PeerRequest
+from anyq.server.peers.link import Link
+
+UNWELCOME_S = 60  # Before a user whom the peer has turned away is tried again.
+
+
+class PeerHandover(Handover):
+    config: PeerPoolConfig
+
+    def request(self, attempt: int, name: str, demand: Demand, nodes: Nodes) -> NativeRequest:
+        """The peer gets the job's own requirement if it would read it as we do, and else the nodes that meet it."""
+        config, state = self.config, self.engine.state
+        is_native = ads.is_native(demand, config.site_ad())
+        requirements = demand.requirements if is_native else None
+        has_chosen = config.requirements or not is_native or state.nodes.barred[state.pools[self.name].rows].any()
+        if has_chosen and config.depth == "classes":
+            requirements = _one_of(nodes)
+        request = replace(super().request(attempt, name, demand, nodes), requirements=requirements)
+        return PeerRequest(**asdict(request), demand=demand)
+
+    @property
+    def python(self) -> str:
+        return self.config.python or "python3"
+
+
+def _one_of(nodes: Nodes) -> str:
+    """As many as an expression can name."""
+    names = ", ".join(quote(name) for name in dict.fromkeys(name for each in nodes.values() for name in each))
+    room = MAX_EXPRESSION_CHARS // 2
+    return f"member(TARGET.Name, {{{names if len(names) < room else names[:room].rpartition(', ')[0]}}})"
+
+
+class PeerCourier(Courier):
+    def adapt(self, recipe: Json) -> None:
+        """The peer has chosen the account, whose name may not be the owner's."""
+        super().adapt(recipe)
+        recipe |= {"user": None, "is_shared": False}
+
+
+class PeerDriver(Driver):
+    config: PeerPoolConfig
+    adapter: PeerAdapter
+    handover_kind, courier_kind = PeerHandover, PeerCourier
+
+    @cached_property
+    def link(self) -> Link:
+        return Link(self.engine, self.name, self.config)
+
+    @cached_property
+    def unwelcome(self) -> dict[str, tuple[float, str]]:
+        """By user: until when, and the peer's words."""
+        return {}
+
+    def _own_place(self, bundle: str) -> places.Afar:
+        return self._place_of(LocalRunner().user)
+
+    def _place_of(self, user: str) -> places.Afar:
+        async def connect() -> Channel:
+            try:
+                return await self.link.depot(user)
+            except JobRefused as error:
+                if self.unwelcome.get(user, (0,))[0] < time.time():
+                    self.unwelcome[user] = (time.time() + UNWELCOME_S, str(error))
+                    self.on_news("folders")
+                raise PoolUnreachable(str(error)) from error
+            except PoolFull as error:
+                raise PoolUnreachable(str(error)) from error
+
+        return places.Deputy(connect, self.config.command_timeout, user)
+
+    def _adapter(self) -> PeerAdapter:
+        return PeerAdapter(self.link, self.place.runner, self.engine.is_shared)
+
+    def is_wanted(self) -> bool:
+        """Its nodes come and go, and a survey costs it little."""
+        return True
+
+    async def _look(self) -> None:
+        await super()._look()
+        if self.adapter.has_news:
+            self.described_at = float("-inf")
+            await super()._look()

@@ -1,0 +1,129 @@
+"""Calls to a peer, under TLS. Its certificate must be the one that its invitation names."""
+
+import asyncio
+import hashlib
+import os
+import socket
+import ssl
+from typing import TypeVar
+
+import msgspec
+
+from anyq.agent.relay import Stream
+from anyq.config.peers import PeerPoolConfig
+from anyq.errors import InputError
+from anyq.limits import MAX_REQUEST_BYTES
+from anyq.pools.adapter import JobRefused, PoolFull, PoolUnreachable
+from anyq.server.channel import Channel
+from anyq.server.door import join
+from anyq.server.engine import Engine
+from anyq.server.handover import tag_prefix
+from anyq.server.peers.messages import PROTOCOL, Answer, Invitation, Letter, OpenDepot, Wish
+
+Value = TypeVar("Value")
+
+CONNECT_S = 10
+_PROBLEMS = {"refused": JobRefused, "full": PoolFull, "failed": PoolUnreachable}
+
+
+def read_invitation(path: str) -> Invitation:
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_mode & 0o007:
+                raise InputError(f"others may use the secret in {path}; run `chmod 600` on it")
+            return msgspec.json.decode(file.read(2**16).decode("utf-8-sig"), type=Invitation)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InputError(f"{path} is not a file from `anyq peer invite`") from error
+
+
+class Link:
+    """Its calls raise PoolUnreachable, or JobRefused or PoolFull if the peer says no."""
+
+    def __init__(self, engine: Engine, name: str, config: PeerPoolConfig) -> None:
+        self.engine, self.name, self.config = engine, name, config
+        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._context.check_hostname, self._context.verify_mode = False, ssl.CERT_NONE  # The pin does instead.
+        self._last_address: tuple[str, int] | None = None
+
+    async def call(self, wish: Wish, kind: type[Value]) -> Value:
+        (_, writer), value = await self._ask(wish)
+        writer.close()
+        try:
+            return msgspec.json.decode(value, type=kind)
+        except msgspec.DecodeError as error:
+            raise PoolUnreachable(f"its answer is malformed: {error}") from error
+
+    async def depot(self, user: str) -> Channel:
+        """On a plain socket, since a deputy may have to borrow it."""
+        stream, _ = await self._ask(OpenDepot(user))
+        ours, theirs = socket.socketpair()
+        self.engine.in_background(join(stream, await asyncio.open_connection(sock=ours)))
+        channel = Channel(theirs)
+        theirs.settimeout(self.config.command_timeout)
+        return channel
+
+    async def _ask(self, wish: Wish) -> tuple[Stream, msgspec.Raw]:
+        try:  # Read each time, so that a new one needs no reload.
+            invitation = read_invitation(self.config.invitation)
+        except InputError as error:
+            raise PoolUnreachable(str(error)) from error
+        instance, (reader, writer) = self.engine.store.instance, await self._dial(invitation)
+        letter = Letter(PROTOCOL, instance, tag_prefix(instance, self.name), wish)
+        try:
+            greeting = {"who": invitation.who, "secret": invitation.secret}
+            writer.write(msgspec.json.Encoder().encode_lines([greeting, letter]))
+            return (reader, writer), (await self._answer(reader)).value
+        except BaseException:
+            writer.transport.abort()
+            raise
+
+    async def _answer(self, reader: asyncio.StreamReader) -> Answer:
+        try:
+            async with asyncio.timeout(self.config.command_timeout):
+                answer = msgspec.json.decode(await reader.readuntil(), type=Answer)
+        except TimeoutError as error:
+            raise PoolUnreachable(f"it has been silent for {self.config.command_timeout:g} s") from error
+        except (OSError, asyncio.IncompleteReadError) as error:
+            raise PoolUnreachable("the connection was cut") from error
+        except (msgspec.DecodeError, asyncio.LimitOverrunError) as error:
+            raise PoolUnreachable(f"its answer is malformed: {error}") from error
+        if answer.refused:
+            raise PoolUnreachable(f"it does not accept {self.config.invitation}; ask for a new invitation")
+        if answer.problem:
+            raise _PROBLEMS[answer.problem](answer.words)
+        return answer
+
+    async def _addresses(self, invitation: Invitation) -> list[tuple[str, int]]:
+        """A name may lead to a server and its standbys. The one that answered last comes first."""
+        (host, port), stated = invitation.addresses[0], self.config.server_address
+        if stated:
+            name, _, number = stated.rpartition(":") if ":" in stated else (stated, "", "")
+            host, port = name.strip("[]"), int(number or port)
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise PoolUnreachable(f"{host}: {_cause(error)}") from error
+        return sorted({(str(each[4][0]), port) for each in found}, key=lambda each: (each != self._last_address, each))
+
+    async def _dial(self, invitation: Invitation) -> Stream:
+        problems = []
+        for host, port in await self._addresses(invitation):
+            try:
+                async with asyncio.timeout(min(CONNECT_S, self.config.command_timeout)):
+                    stream = await asyncio.open_connection(host, port, ssl=self._context, limit=MAX_REQUEST_BYTES)
+            except (OSError, OverflowError) as error:
+                problems.append(f"{host}:{port}: {_cause(error)}")
+                continue
+            certificate = stream[1].get_extra_info("ssl_object").getpeercert(True)
+            if hashlib.sha256(certificate or b"").hexdigest() == invitation.pin:
+                self._last_address = (host, port)
+                return stream
+            stream[1].transport.abort()
+            problems.append(f"{host}:{port} is not the server that wrote {self.config.invitation}")
+        raise PoolUnreachable("; ".join(problems))
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or "no answer"
