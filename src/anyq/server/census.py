@@ -23,7 +23,7 @@ def pools(state: State, door_problem: str | None) -> list[Json]:
     return [
         {
             "name": pool.name,
-            "kind": pool.terms.kind,
+            "kind": "anyq" if pool.terms.is_peer else pool.terms.kind,
             **_condition(state, pool, door_problem),
             "nodes": sum(job.active for job in pool.pilots.values()) if pool.has_flavours else len(pool.rows_by_name),
             **_capacity(state, [rows[0] for rows in state.pools.get(pool.name + QUOTA, pool).rows_by_name.values()]),
