@@ -52,7 +52,7 @@ def check(arguments: Namespace) -> int:
 
 
 def _why_not_tried(pool: Json) -> str | None:
-    if "cloud" in pool and not pool["cloud"].get("takes_jobs", True):
+    if "cloud" in pool and not pool["cloud"]["takes_jobs"]:
         return "it has no image for jobs"
     return "a job is not tried, since a VM there may cost money" if pool.get("cloud", {}).get("needs_opt_in") else None
 

@@ -18,6 +18,7 @@ def figures(state: State, pool: Pool) -> Json:
         "spent": round(money.spent(state, pool, time.time()), 6),
         "budget": pool.cloud.budget,
         "needs_opt_in": pool.cloud.needs_opt_in,
+        "takes_jobs": pool.cloud.has_image,
     }
 
 
