@@ -23,10 +23,10 @@ LONG_AGO = 1000.0
 
 
 @pytest.fixture
-def store(tmp_path, monkeypatch):
+def store(place, tmp_path, monkeypatch):
     monkeypatch.setenv("ANYQ_HOME", str(tmp_path))
     Paths().create()
-    with contextlib.closing(Store(Paths().database)) as opened:
+    with contextlib.closing(Store(place)) as opened:
         yield opened
 
 
@@ -57,7 +57,8 @@ def prune(store):
     return asyncio.run(run())
 
 
-def test_the_file_stops_growing(store):
+@pytest.mark.parametrize("place", ["sqlite"], indirect=True)
+def test_the_file_stops_growing(store, place):
     sizes = []
     for turn in range(6):
         for number in range(turn * 100 + 1, turn * 100 + 101):
@@ -65,8 +66,8 @@ def test_the_file_stops_growing(store):
         full_bytes = store.used_bytes()
         assert prune(store) == 100
         assert store.used_bytes() < full_bytes / 4
-        store._writer.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        sizes.append(os.path.getsize(Paths().database))
+        store._writer.run(lambda writer: writer.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all())
+        sizes.append(os.path.getsize(place))
     assert sizes[-1] <= sizes[1] * 1.1
 
 
@@ -82,6 +83,12 @@ def test_only_old_finished_jobs_that_nothing_needs_go(store):
     assert (store.unused_blobs(), store.job_with_serial(10**4), store.job_with_serial(2 * 10**4)) == ([], None, 2)
     with pytest.raises(JobGone):
         store.spec(1)
+
+
+def test_a_shape_that_a_task_has_grown_into_stays(store):
+    store.commit(Batch(counters="{}", blobs={"grown": "{}", "idle": "{}"}))
+    add(store, 1, grown={0: "grown"}, note="\0")
+    assert store.unused_blobs() == ["idle"]
 
 
 def test_a_large_array_goes_a_little_at_a_time_and_is_hidden_meanwhile(store):

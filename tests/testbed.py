@@ -55,6 +55,7 @@ def _obstacle(system, accounting):
         "htcondor": any(prefix.glob("htcondor-*/version")),
         "gridengine": shutil.which("qconf") and (prefix / "loopback.so").exists(),
         "kdc": shutil.which("krb5kdc", path="/usr/sbin"),
+        "postgresql": any(Path("/usr/lib/postgresql").glob("*/bin/postgres")),
         "sudo": shutil.which("sudo") and "anyq-users:" in Path("/etc/group").read_text(),
         "sshd": os.path.exists("/usr/sbin/sshd") and shutil.which("ssh"),
         "vm": (prefix / "vm/guest.qcow2").exists(),

@@ -4,6 +4,10 @@ import os
 
 from anyq.errors import InputError
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 BEAT_S = 2  # How often the server shows other hosts that it is alive...
 DEAD_S = 20  # ...and how long after that they may take over.
 SHARED_SOCKET = "/run/anyq/server.sock"
@@ -27,6 +31,7 @@ class Paths:
         self.shared_mark = os.path.join(self.state, "is-shared")
         self.credentials = os.path.join(self.state, "credentials")
         self.database = os.path.join(self.state, "anyq.db")
+        self.store_mark = os.path.join(self.state, "store-in-postgresql")  # It names that store's instance.
 
     def create(self) -> None:
         """Only its owner may enter the state folder: it holds captured environments, and the server's sockets."""
@@ -45,6 +50,26 @@ class Paths:
             return os.readlink(self.owner)
         except FileNotFoundError:
             return None
+
+    def watch_owner(self) -> "Callable[[], bool]":
+        """What tells whether a server on another host has taken over since now."""
+        host = self.owning_host()
+        return lambda: self.owning_host() not in (None, host)
+
+    def marked_instance(self) -> str | None:
+        try:
+            with open(self.store_mark) as file:
+                return file.read()
+        except FileNotFoundError:
+            return None
+
+    def mark_instance(self, instance: str) -> None:
+        if self.marked_instance() != instance:
+            with open(f"{self.store_mark}.new", "w") as file:
+                file.write(instance)
+                file.flush()
+                os.fsync(file)
+            os.replace(file.name, self.store_mark)
 
     def last_beat(self) -> tuple[int, float]:
         """Its time, and its age in seconds by the file system's own clock, since hosts' clocks may differ."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests import testbed
+from tests import databases, testbed
 from tests.testbed import wait_until
 
 ANYQ = str(Path(sys.executable).with_name("anyq"))
@@ -41,7 +41,7 @@ class User:
         """With `beds`, the person is the test bed's user and has those systems' commands."""
         self.account = account or (testbed.USER if beds else None)
         self.who = testbed.as_user(self.account) if self.account else {}
-        self.root = folder
+        self.root, self.store = folder, None
         self.home, self.work, self.bin = (self.mkdir(folder / name) for name in ("home", "work", "bin"))
         self.env = {"HOME": pwd.getpwnam(self.account).pw_dir if self.account else str(folder), "LANG": "C.UTF-8"}
         for bed in beds:
@@ -61,7 +61,9 @@ class User:
         return path
 
     def configure(self, config):
-        (self.home / "anyq.toml").write_text(config)
+        if self.store is None and databases.for_every_server:
+            self.store = databases.create(databases.for_every_server)
+        (self.home / "anyq.toml").write_text(databases.in_config(config, self.store) if self.store else config)
 
     def write(self, name, text, mode=0o755):
         path = self.work / name

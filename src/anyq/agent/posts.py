@@ -32,6 +32,10 @@ class Post:
         self.born_at, self.life_s = time.time(), math.inf
 
     def dial(self) -> socket.socket:
+        return dial.from_afar(self.way_home())
+
+    def way_home(self) -> Json:
+        """An invitation, as `dial` takes it."""
         raise NotImplementedError
 
     def left_s(self) -> float:
@@ -86,9 +90,9 @@ class InPilot(Post):
         os.dup2(os.open(self.spool.path("logs", attempt), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
         processes.end_with_parent()
 
-    def dial(self) -> socket.socket:
+    def way_home(self) -> Json:
         """The server leaves word in the spool of where it is now."""
-        return dial.from_afar({**self.credentials, "addresses": self.spool.read("server", "addresses") or []})
+        return {**self.credentials, "addresses": self.spool.read("server", "addresses") or []}
 
     def take_folder(self) -> bool:
         return True  # Nobody else has it, and the cluster's file system may have no locks.
@@ -118,8 +122,8 @@ class ByHand(Post):
             accounts.provide_folder(depot, owner)  # His tasks cannot reach our own folder.
         self.facts = {**facts, "depot": depot}
 
-    def dial(self) -> socket.socket:
-        return dial.from_afar(self.invitation)
+    def way_home(self) -> Json:
+        return self.invitation
 
     def tell(self, news: str) -> None:
         print(f"anyq agent: {news}", file=sys.stderr, flush=True)

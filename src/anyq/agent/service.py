@@ -11,7 +11,7 @@ import sys
 import time
 from collections import deque
 
-from anyq.agent import cgroups, facts, processes
+from anyq.agent import cgroups, dial, facts, processes
 from anyq.agent.confinement import Confiner
 from anyq.agent.launcher import explain
 from anyq.agent.link import Link
@@ -24,6 +24,7 @@ from anyq.agent.supervisor import INTERRUPTED, End
 PROTOCOL = 2
 REPORT_EVERY_S = 0.05
 HEARTBEAT_S = 10.0
+QUICK_HEARTBEAT_S = 4.0  # So that we follow a standby that takes over from a frozen server.
 SILENCE_S = 45.0  # After which either side takes the connection for dead.
 FIRST_RETRY_S, LAST_RETRY_S = 0.2, 3.0
 TIDY_AFTER_S = 60.0
@@ -49,6 +50,7 @@ class Service:
         self.grace_s: float | None = None
         self.is_draining = self.must_say_so = self.may_leave = False
         self.problem = ""
+        self.has_standby, self.doubted_at = False, 0.0
 
     def run(self) -> int:
         """Return an exit status when there is nothing to stay for. The journals keep what is unconfirmed."""
@@ -99,6 +101,7 @@ class Service:
             self.post.tell("the host is calm again" if cause else f"giving way to the host: {self.slots.host_busy}")
 
     def _accept(self, terms: Json) -> None:
+        self.has_standby = terms.get("has_standby", False)
         try:
             self.slots.confiner.accept(terms)
         except OSError as error:
@@ -129,14 +132,24 @@ class Service:
             heartbeat_s = (
                 min(HEARTBEAT_S, (self.grace_s or HEARTBEAT_S * 4) / 4) if self.post.is_remote else TIDY_AFTER_S
             )
+            if self.has_standby:
+                heartbeat_s = min(heartbeat_s, QUICK_HEARTBEAT_S)
+                self._look_for_successor(self.link, now)
             due_at = self.reported_at + (REPORT_EVERY_S if slots.started or slots.ended else heartbeat_s)
             if slots.closed or slots.returned or slots.suspended or self.must_say_so or now >= due_at:
                 self._report(self.link, now)
-                return heartbeat_s
+                return min(heartbeat_s, 1) if self.has_standby else heartbeat_s
             return min(due_at - now, 1 if self.post.is_remote else heartbeat_s)
         except OSError as error:
             self._hang_up(error)
             return 0
+
+    def _look_for_successor(self, link: Link, now: float) -> None:
+        """A server that is only slow keeps its agents."""
+        if self.probe and now - max(self.probe[1], self.heard_at) > dial.DOUBT_S and now - self.doubted_at > 1:
+            if dial.Whereabouts.of(self.post.way_home()).has_left(link.socket.getpeername()):
+                raise ConnectionError("another server has taken over")
+            self.doubted_at = time.monotonic()
 
     def _reason_to_leave(self, now: float) -> int | None:
         if self.link is not None:

@@ -44,12 +44,20 @@ class Spool:
             os.makedirs(os.path.join(self.folder, kind), 0o700, exist_ok=True)
 
     def write(self, kind: str, attempt: int | str, content: Any) -> None:
+        self.draft(kind, attempt, content)
+        os.replace(self.path(kind, f"{attempt}.partial"), self.path(kind, attempt))
+
+    def draft(self, kind: str, attempt: int | str, content: Any) -> None:
         partial = self.path(kind, f"{attempt}.partial")
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
             json.dump(content, file)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, self.path(kind, attempt))
+
+    def publish(self, kind: str, attempt: int) -> None:
+        """Put a draft in force, unless the attempt has been discarded since."""
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(self.path(kind, f"{attempt}.partial"), self.path(kind, attempt))
 
     def read(self, kind: str, attempt: int | str) -> Any:
         """None if there is none."""
@@ -112,6 +120,8 @@ class Spool:
     def discard(self, attempts: Iterable[int]) -> None:
         """The order goes first: a job that takes the claim afterwards finds nothing to run."""
         for attempt in attempts:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self.path("orders", f"{attempt}.partial"))
             for kind in ("orders", "results", "logs", "claims"):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self.path(kind, attempt))

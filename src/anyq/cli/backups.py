@@ -1,4 +1,4 @@
-"""`anyq server backup` and `anyq server restore`."""
+"""`anyq server backup`, `restore` and `move-store`."""
 
 import base64
 import contextlib
@@ -59,13 +59,33 @@ def _pieces(client: Client) -> Iterator[bytes]:
             client.call("DELETE", route)
 
 
+def _must_be_at_home(done: str) -> None:
+    if Client(may_start=False).is_named:
+        raise InputError(f"a shared server is {done} on its host, as its account, with its ANYQ_HOME or XDG variables")
+
+
+def move_store(arguments: Namespace) -> int:
+    from msgspec import to_builtins
+
+    from anyq.server import moving
+
+    _must_be_at_home("moved")
+    done = moving.move(Paths())
+    if arguments.json:
+        text.print_json(to_builtins(done))
+    else:
+        jobs, attempts = counted(done.rows["jobs"], "job"), counted(done.rows["attempts"], "attempt")
+        print(f"moved {jobs} and {attempts} to the database {done.database}, and checked every row")
+        print(f"the old store is kept as {done.kept}")
+    return 0
+
+
 def restore(arguments: Namespace) -> int:
     from msgspec import to_builtins
 
     from anyq.server import restore as restoring
 
-    if Client(may_start=False).is_named:
-        raise InputError("a shared server is restored on its host, as its account, with its ANYQ_HOME or XDG variables")
+    _must_be_at_home("restored")
     try:
         source = sys.stdin.buffer if arguments.file == "-" else open(arguments.file, "rb")  # noqa: SIM115
     except OSError as error:

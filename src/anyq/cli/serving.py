@@ -15,9 +15,13 @@ STOP_TIMEOUT_S = 60
 
 
 def server_options(parser: ArgumentParser) -> None:
-    parser.add_argument("action", choices=("start", "stop", "status", "reload", "backup", "restore"))
+    parser.add_argument("action", choices=("start", "stop", "status", "reload", "backup", "restore", "move-store"))
     parser.add_argument("file", nargs="?", metavar="FILE", help="with backup and restore; restore also takes -")
-    parser.add_argument("--foreground", action="store_true", help="with start: do not detach")
+    parser.add_argument(
+        "--foreground",
+        action="store_true",
+        help="with start: do not detach; with a store in PostgreSQL, stand by if need be",
+    )
     parser.add_argument("--take-over", action="store_true", help="with start: the server on another host is dead")
     parser.add_argument("--in-pool", metavar="NAME", help="with start: move into a batch job that renews itself")
     parser.add_argument("--time", type=options.seconds, default=86400, help="of each such job (default 24h)")
@@ -32,11 +36,15 @@ def server(arguments: Namespace) -> int:
         from anyq.cli import backups
 
         return (backups.backup if arguments.action == "backup" else backups.restore)(arguments)
+    if arguments.action == "move-store":
+        from anyq.cli import backups
+
+        return backups.move_store(arguments)
     client = Client(may_start=False)
     if arguments.action == "start" and arguments.foreground:
         from anyq.server.main import run
 
-        run(arguments.take_over)
+        run(arguments.take_over, stands_by=True)
         return 0
     if arguments.action == "start" and arguments.take_over:
         start_server(client.paths, take_over=True).close()
@@ -67,8 +75,15 @@ def server(arguments: Namespace) -> int:
                 "config": status["config"] or "none; `anyq init` writes one",
                 "state": status["state"],
             }
+            | _database(status)
         )
     return 0
+
+
+def _database(status: text.Json) -> dict[str, str]:
+    if status["store"].startswith(status["state"]):
+        return {}
+    return {"store": f"PostgreSQL, database {status['store']}", "standby": ", ".join(status["standbys"]) or "none"}
 
 
 def _absent(client: Client, arguments: Namespace) -> int:

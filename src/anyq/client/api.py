@@ -37,6 +37,7 @@ MAX_TRIES = 8
 PAGE_SIZE = 1000
 LONGEST_PAUSE_S = 30
 RESTART_S = 60  # How long a command that is under way waits for a shared server to come back.
+STANDBY_NOTICES_S = 1  # That the active server has been stopped.
 FINAL_STATES = ("done", "failed", "cancelled")
 _PLAIN = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-._~"
 _ERRORS = {
@@ -59,7 +60,7 @@ def connect(paths: Paths) -> Connection:
 
         if connection := reach(paths):
             return connection
-    return Connection(dial.at_home(os.path.join(paths.state, "server.sock")))
+    return Connection(dial.at_home(os.path.join(paths.state, "server.sock")), is_deserted=paths.watch_owner())
 
 
 def _pause(retry_after: bytes) -> None:
@@ -94,12 +95,12 @@ class Client:
         return self
 
     def _reach(self, server: NamedServer) -> Connection:
-        deadline = time.monotonic() + RESTART_S * (self._was_connected and self.may_start)
+        began_at, patience_s = time.monotonic(), RESTART_S * (self._was_connected and self.may_start)
         while True:
             try:
                 return server.connect()
             except OSError as error:
-                if time.monotonic() >= deadline:
+                if time.monotonic() - began_at >= max(patience_s, server.patience_s):
                     problem = error.strerror or error
                     raise NotRunning(f"cannot reach the shared server at {server.address}: {problem}") from error
             time.sleep(0.5)
@@ -112,6 +113,8 @@ class Client:
         except PermissionError as error:
             raise AnyqError(f"{self.paths.state} belongs to another user; set ANYQ_HOME to your own folder") from error
         except OSError as error:
+            if self._was_connected and self.may_start and self.paths.marked_instance():
+                time.sleep(STANDBY_NOTICES_S)
             is_moving = os.path.exists(self.paths.residence)
             was_stopped = self._was_connected and not is_moving and not os.path.islink(self.paths.owner)
             if was_stopped or not self.may_start:

@@ -23,7 +23,8 @@ def reach(paths: Paths) -> Connection | None:
             break
         try:
             os.listdir(paths.state)  # NFS may remember that a file was absent until its folder is read.
-            return Connection(dial.from_afar(json.loads(Path(paths.contact).read_text())))
+            is_deserted = paths.watch_owner()
+            return Connection(dial.from_afar(json.loads(Path(paths.contact).read_text())), is_deserted=is_deserted)
         except FileNotFoundError:
             with contextlib.suppress(OSError):
                 Path(paths.knock).touch()

@@ -14,6 +14,7 @@ class NamedServer:
     """Behind a Unix socket, where the kernel says who we are."""
 
     is_remote = False
+    patience_s = 0  # How long a new command waits for it, in case a standby is taking over.
 
     def __init__(self, address: str) -> None:
         self.address = address

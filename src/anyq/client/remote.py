@@ -5,10 +5,10 @@ from __future__ import annotations
 import base64
 import os
 import re
-import socket
 import ssl
 import time
 
+from anyq.agent.dial import Whereabouts
 from anyq.client import bearer
 from anyq.client.http import Connection
 from anyq.client.named import NamedServer
@@ -16,6 +16,7 @@ from anyq.errors import AnyqError, InputError, SignInError
 from anyq.paths import Paths
 
 CONNECT_TIMEOUT_S = 20
+TAKE_OVER_S = 10
 ANY_AUDIENCE = "https://wlcg.cern.ch/jwt/v1/any"
 SPNEGO = "1.3.6.1.5.5.2"
 
@@ -42,15 +43,20 @@ class RemoteServer(NamedServer):
             context = ssl.create_default_context(cafile=authorities)
         except OSError as error:
             raise InputError(f"ANYQ_CA_FILE: cannot read certificates from {authorities}: {error.strerror}") from error
-        plain = socket.create_connection((self._host, self._port), CONNECT_TIMEOUT_S)
-        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        where = Whereabouts([(self._host, self._port)], context)
+        self.patience_s = TAKE_OVER_S * where.has_several_hosts()
         try:
-            return Connection(context.wrap_socket(plain, server_hostname=self._host), self._authority)
-        except ssl.SSLCertVerificationError as error:
-            raise AnyqError(
-                f"the certificate of {self.address} cannot be trusted: {error.verify_message.rstrip('.')}. "
-                "If your site has its own authority, set ANYQ_CA_FILE to that authority's certificate."
-            ) from error
+            connection = where.connect(CONNECT_TIMEOUT_S)
+        except ConnectionError as error:
+            for problem in where.problems.values():
+                if isinstance(problem, ssl.SSLCertVerificationError):
+                    raise AnyqError(
+                        f"the certificate of {self.address} cannot be trusted: {problem.verify_message.rstrip('.')}. "
+                        "If your site has its own authority, set ANYQ_CA_FILE to that authority's certificate."
+                    ) from problem
+            raise (error if self.patience_s else list(where.problems.values())[-1]) from None
+        peer = connection.getpeername()
+        return Connection(connection, self._authority, lambda: where.has_several_hosts() and where.has_left(peer))
 
     def authorization(self) -> str:
         """Looked up anew each time: tokens are renewed in their files, and a Kerberos proof is good only once."""

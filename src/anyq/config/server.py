@@ -8,6 +8,7 @@ from anyq.config.values import Count, Positive
 from anyq.paths import SHARED_SOCKET
 
 Address = Annotated[str, Meta(pattern=r"^([^:\s]+|\[[0-9a-fA-F:]+\](?=:))(:[0-9]{1,5})?\Z")]
+HostName = Annotated[str, Meta(pattern=r"^([A-Za-z0-9_-]{1,63}\.)*[A-Za-z0-9_-]{1,63}\.?\Z")]
 
 
 class Https(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -18,6 +19,8 @@ class Https(Struct, kw_only=True, forbid_unknown_fields=True):
 
 class ServerConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     listen: Address | None = None
+    name: HostName | None = None
+    store: str | None = None
     logout_ends_processes: bool | None = None
     shared: bool = False
     socket: str = SHARED_SOCKET
@@ -26,3 +29,9 @@ class ServerConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     users: list[str] = field(default_factory=lambda: ["@anyq-users"])
     min_uid: Positive = 1000
     requests_per_second: Count = 200
+
+    def __post_init__(self) -> None:
+        if self.store is not None and not self.store.startswith(("postgresql://", "postgres://")):
+            raise ValueError("`store` must be a URL such as postgresql://USER@HOST/DATABASE; leave it out for SQLite")
+        if self.name is not None and ":" not in (self.listen or ""):
+            raise ValueError('with `name`, every host must use one port, so state it: listen = "0.0.0.0:7440"')

@@ -103,8 +103,8 @@ class Agents:
                         connection.sort_out(update.sequence, update.report)
                         lanes.reported(state, key, update.report, time.time())
                     self._unconfirmed.add(key)
-        except Refused as refusal:
-            if not writer.is_closing():
+        except Refused as refusal:  # It ends the agent's tasks, which our successor may have given it.
+            if self.engine.is_owner() and not writer.is_closing():
                 writer.write(msgspec.json.encode({"refused": str(refusal)}) + b"\n")
         except (asyncio.IncompleteReadError, OSError, UnavailableError, asyncio.CancelledError):
             pass
@@ -177,7 +177,8 @@ class Agents:
         welcome = {
             "gpus": gpus,
             "grace_s": config.disconnect_grace if caller else None,
-            "terms": admission.terms(config, hello, kind.capacity, engine.is_shared),
+            "terms": admission.terms(config, hello, kind.capacity, engine.is_shared)
+            | {"has_standby": bool(caller and self.site.config.server.store)},
         }
         connection = Connection(engine, key, hello.pid, writer, welcome, courier)
         connection.owns_courier = not isinstance(config, BatchConfig)  # A batch pool's pilots share their pool's.

@@ -156,6 +156,7 @@ class CloudDriver:
         turn_at = max(self._next_call_at, time.monotonic())
         self._next_call_at = turn_at + 1 / self.config.calls_per_second
         await asyncio.sleep(turn_at - time.monotonic())
+        await self.engine.confirm()
         return await asyncio.get_running_loop().run_in_executor(self._threads, errand)
 
     async def _errand(self, step: Step) -> Callable[[], str | None]:

@@ -42,6 +42,7 @@ class Door:
         self.roles: dict[str, Callable[[Caller, Stream], Awaitable[None]]] = {}  # Those that others serve.
         self.address: tuple[str, int] | None = None
         self.listen: str | None = None
+        self.name: str | None = None  # Of the service, which leads to whichever of its hosts is active.
         self.problem: str | None = None
         self._keys = Path(paths.state, "keys")
         self._folder = os.open(paths.state, os.O_PATH)
@@ -73,7 +74,7 @@ class Door:
                 except OSError as error:
                     self.problem = f"cannot listen on {self.listen or 'this host'}: {error}; see server.listen"
                     raise AnyqError(self.problem) from error
-                self.address, self.problem = (name, listener.getsockname()[1]), None
+                self.address, self.problem = (self.name or name, listener.getsockname()[1]), None
                 remembered.write_text(str(self.address[1]))
                 self._servers.append(
                     await asyncio.start_server(self.greet, sock=listener, ssl=context, limit=MAX_REQUEST_BYTES)

@@ -45,7 +45,8 @@ class Outlet(Protocol):
 
 class Engine:
     def __init__(self, paths: Paths, store: Store, is_owner: Callable[[], bool]) -> None:
-        self.paths, self.store, self._is_owner = paths, store, is_owner
+        self.paths, self.store, self.is_owner = paths, store, is_owner
+        self.on_deposed: Callable[[str], object] = lambda reason: None
         self.state = State()
         self.chronicle = Chronicle(self.state)
         self.is_shared = False
@@ -71,6 +72,13 @@ class Engine:
         self._committing.append(future)
         self.wake()
         await future
+
+    async def confirm(self) -> None:
+        """Return only if no other server had taken over when this was called. What was read before is then ours."""
+        if self.store.backend.is_remote:
+            await self.durable()
+        elif not self.is_owner():
+            raise UnavailableError(str(Deposed()))
 
     async def changed(self, job: int, timeout_s: float, only_at_end: bool) -> None:
         """Return when a change to the job has been committed, or at the timeout."""
@@ -215,8 +223,10 @@ class Engine:
                 tick.cancel()
             waiting, self._committing = self._committing, []
             try:
-                await self._cycle()
+                await self._cycle(must_fence=bool(waiting) and self.store.backend.is_remote)
             except Exception as error:
+                if isinstance(error, Deposed):
+                    self.on_deposed(str(error))
                 self._committing += waiting
                 self._discard(error)
                 if isinstance(error, Deposed):
@@ -227,7 +237,7 @@ class Engine:
                 for future in waiting:
                     _resolve(future)
 
-    async def _cycle(self) -> None:
+    async def _cycle(self, must_fence: bool) -> None:
         state = self.state
         first_attempt = state.counters.attempt
         schedule.run(state, time.time())
@@ -237,8 +247,10 @@ class Engine:
         batch.add_outbox(outbox, state.counters)
         batch.letters = self.chronicle.letters(state, outbox, time.time())
         actions = [outlet.prepare(outbox) for outlet in self.outlets]
-        if batch:
+        if batch or must_fence:
             await asyncio.get_running_loop().run_in_executor(self._writer, self._commit, batch)
+        elif not self.is_owner():
+            raise Deposed
         if self.state is not state:  # It was loaded while this commit was under way, and may lack it.
             self._discard(None)
             return
@@ -255,7 +267,7 @@ class Engine:
         self._tidy()
 
     def _commit(self, batch: Batch) -> None:
-        if not self._is_owner():
+        if not self.is_owner():
             raise Deposed
         self.store.commit(batch)
 

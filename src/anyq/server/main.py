@@ -6,54 +6,99 @@ import gc
 import logging
 import os
 import signal
+from functools import partial
 
 import uvloop
 from sqlalchemy.exc import DBAPIError
 
-from anyq.errors import AnyqError
+from anyq import config as configuration
+from anyq.config import Config, LocalConfig
+from anyq.errors import AnyqError, InputError
 from anyq.paths import Paths, short_path
 from anyq.server import api, listeners
+from anyq.server.duty import Duty
 from anyq.server.engine import Engine, log
 from anyq.server.ownership import Ownership
 from anyq.server.site import Site
 from anyq.store.database import Store
 
 
-def run(take_over: bool) -> None:
-    """Serve until stopped. Raises AnyqError if the server cannot start."""
+def run(take_over: bool, stands_by: bool = False) -> None:
+    """Serve until stopped. Raises AnyqError if the server cannot start. Only with PostgreSQL can it stand by."""
     paths = Paths()
     paths.create()
     os.chdir("/")
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
-    owner = Ownership(paths, take_over)
+    config = configuration.read(paths.config)
     try:
+        owner = _take_duty(paths, config, take_over, stands_by) if config.server.store else _own(paths, take_over)
+    except DBAPIError as error:
+        raise AnyqError(f"cannot use the database: {error.orig}") from error
+    try:
+        store = _open(paths, config.server.store)
         try:
-            store = Store(paths.database)
-        except DBAPIError as error:
-            raise AnyqError(f"cannot open {paths.database}: {error.orig}") from error
-        try:
-            uvloop.run(_serve(Engine(paths, store, owner.is_held), owner))
+            engine = Engine(paths, store, owner.is_held)
+            if isinstance(owner, Duty):
+                engine.on_deposed = owner.give_up
+            uvloop.run(_serve(engine, owner))
         finally:
             if not owner.is_held():
                 log.error("another server has taken over")
-                os._exit(1)  # Even closing the store would write to it.
+                _vanish()
             store.close()
     finally:
         owner.release()
 
 
-async def _serve(engine: Engine, owner: Ownership) -> None:
+def _vanish() -> None:
+    """Even closing a store, a socket or a pool's connection could undo what the next server has done."""
+    os._exit(1)
+
+
+def _own(paths: Paths, take_over: bool) -> Ownership:
+    owner = Ownership(paths, take_over)
+    if paths.marked_instance() is not None:
+        owner.release()
+        raise InputError(f"server.store: {paths.state} belongs to a store in PostgreSQL, so the setting must stay")
+    return owner
+
+
+def _take_duty(paths: Paths, config: Config, take_over: bool, stands_by: bool) -> Duty:
+    duty = Duty(paths, config.server.store or "")
+    if stands_by and not config.server.shared and any(isinstance(each, LocalConfig) for each in config.pools.values()):
+        log.warning("the tasks of a local pool stay out of contact while the server is on another host")
+    duty.take(stands_by, by_force=take_over)
+    duty.keep_beating(_vanish)
+    return duty
+
+
+def _open(paths: Paths, url: str | None) -> Store:
+    try:
+        store = Store(url or paths.database)
+    except DBAPIError as error:
+        raise AnyqError(f"cannot open {'the database' if url else paths.database}: {error.orig}") from error
+    if url:
+        paths.mark_instance(store.instance)
+    return store
+
+
+async def _serve(engine: Engine, owner: Ownership | Duty) -> None:
     site, loop = Site(engine), asyncio.get_running_loop()
-    owner.keep_beating(
-        lambda: loop.call_soon_threadsafe(site.knocked), lambda: loop.call_soon_threadsafe(engine.stopping.set)
-    )
+    knocked = partial(loop.call_soon_threadsafe, site.knocked)
+    if isinstance(owner, Duty):
+        owner.on_knock = knocked
+    else:
+        owner.keep_beating(knocked, lambda: loop.call_soon_threadsafe(engine.stopping.set))
     folder = os.open(engine.paths.state, os.O_PATH)
     for name in ("server.sock", "agents.sock"):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(name, dir_fd=folder)
     try:
         await site.start()
+        site.door.name = site.config.server.name
+        if site.door.name:
+            await site.door.open()
         agents = await site.agents.listen(short_path(folder, "agents.sock"))
         cycles = asyncio.create_task(engine.run())
         cycles.add_done_callback(lambda _: engine.stopping.set())

@@ -10,7 +10,7 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from anyq.errors import AnyqError
@@ -22,21 +22,37 @@ class AlreadyRunning(AnyqError):
         super().__init__("a server is running already")
 
 
+def lock_host(paths: Paths, how: int) -> int:
+    """Return the descriptor that holds the lock."""
+    lock = os.open(os.path.join(paths.state, f"lock.{os.uname().nodename}"), os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.lockf(lock, how | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError) as error:
+        os.close(lock)
+        raise AlreadyRunning from error
+    return lock
+
+
+def proclaim(paths: Paths) -> None:
+    """Tell the clients that share the folder that the server is on this host."""
+    Path(paths.heartbeat).touch()
+    if paths.owning_host() != (host := os.uname().nodename):
+        Path(new := f"{paths.owner}.{host}").unlink(missing_ok=True)
+        os.symlink(host, new)
+        os.replace(new, paths.owner)
+    Path(paths.contact).unlink(missing_ok=True)
+
+
 class Ownership:
     def __init__(self, paths: Paths, take_over: bool) -> None:
         self.paths, self.host = paths, os.uname().nodename
-        self._lock = os.open(os.path.join(paths.state, f"lock.{self.host}"), os.O_RDWR | os.O_CREAT, 0o600)
+        self._lock = lock_host(paths, fcntl.LOCK_EX)
         self._beating = threading.Lock()
         self._is_lost = False
-        try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError) as error:
-            os.close(self._lock)
-            raise AlreadyRunning from error
         if not self._acquire(take_over):
             os.close(self._lock)
             raise AlreadyRunning
-        self._beat_at = _now()
+        self._beat_at = now()
 
     def _acquire(self, take_over: bool) -> bool:
         if not os.path.islink(self.paths.owner):
@@ -47,12 +63,7 @@ class Ownership:
         is_ours = self.paths.owning_host() == self.host
         if not take_over and (not (is_ours or age_s > DEAD_S) or (age_s > DEAD_S / 2 and not self._claim(stamp))):
             return False
-        Path(self.paths.heartbeat).touch()
-        if not is_ours:
-            Path(new := f"{self.paths.owner}.{self.host}").unlink(missing_ok=True)
-            os.symlink(self.host, new)
-            os.replace(new, self.paths.owner)
-        Path(self.paths.contact).unlink(missing_ok=True)
+        proclaim(self.paths)
         return True
 
     def _claim(self, stamp: int) -> bool:
@@ -66,11 +77,11 @@ class Ownership:
 
     def is_held(self) -> bool:
         """It costs nothing unless the heartbeat is late."""
-        return self._beat() if _now() - self._beat_at > DEAD_S / 2 else not self._is_lost
+        return self._beat() if now() - self._beat_at > DEAD_S / 2 else not self._is_lost
 
     def _beat(self) -> bool:
         with self._beating:
-            began_at = _now()
+            began_at = now()
             is_late = began_at - self._beat_at > DEAD_S / 2
             self._is_lost |= (
                 is_late and not self._claim(self.paths.last_beat()[0])
@@ -101,5 +112,16 @@ class Ownership:
         os.close(self._lock)
 
 
-def _now() -> float:
+@contextlib.contextmanager
+def alone(paths: Paths) -> Iterator[None]:
+    """Meanwhile no server starts. Raises AlreadyRunning."""
+    owner = Ownership(paths, take_over=False)
+    owner.keep_beating(lambda: None, lambda: None)
+    try:
+        yield
+    finally:
+        owner.release()
+
+
+def now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -8,20 +8,25 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from msgspec import Struct
 from sqlalchemy.exc import DBAPIError
 
+from anyq import config as configuration
 from anyq.core import tasks
 from anyq.core.model import Counters, Job, Stop, TaskState
 from anyq.core.state import Outbox
 from anyq.errors import AnyqError, InputError
 from anyq.paths import Paths
 from anyq.server import archive
-from anyq.server.ownership import AlreadyRunning, Ownership
+from anyq.server.duty import Duty
+from anyq.server.ownership import AlreadyRunning, alone
 from anyq.server.recipes import FIRST_ALIAS
+from anyq.store import copying
+from anyq.store.backend import backend_at
 from anyq.store.batch import Batch
 from anyq.store.database import Store
 
@@ -51,24 +56,46 @@ class _Successor(Struct):
 def restore(paths: Paths, source: IO[bytes], last_job: int | None = None) -> Restored:
     """`last_job` is a person's word that no higher job number was handed out."""
     paths.create()
+    with tempfile.TemporaryDirectory(prefix="restore.", dir=paths.state) as name:
+        made_at, folder = archive.unpack(source, Path(name)).made_at, Path(name)
+        in_force = paths.config if os.path.exists(paths.config) else str(folder / archive.CONFIG)
+        url = configuration.read(in_force).server.store
+        try:
+            with _alone(paths, url) as duty:
+                return _restore(paths, folder, made_at, last_job, duty)
+        except AlreadyRunning:
+            raise AnyqError(
+                f"a server is running; stop it{' and any standby' * bool(url)} before you restore"
+            ) from None
+        except DBAPIError as error:
+            raise AnyqError(f"nothing was restored: {error.orig}") from error
+
+
+@contextlib.contextmanager
+def _alone(paths: Paths, url: str | None) -> Iterator[Duty | None]:
+    if url is None:
+        with alone(paths):
+            yield None
+        return
+    duty = Duty(paths, url)
+    duty.take(checks_folder=False)
+    duty.keep_beating(lambda: None)
     try:
-        owner = Ownership(paths, take_over=False)
-    except AlreadyRunning:
-        raise AnyqError("a server is running; stop it before you restore") from None
-    owner.keep_beating(lambda: None, lambda: None)
-    try:
-        with tempfile.TemporaryDirectory(prefix="restore.", dir=paths.state) as folder:
-            return _restore(paths, source, Path(folder), last_job)
+        yield duty
     finally:
-        owner.release()
+        duty.release()
 
 
-def _restore(paths: Paths, source: IO[bytes], folder: Path, last_job: int | None) -> Restored:
-    made_at = archive.unpack(source, folder).made_at
+def _restore(paths: Paths, folder: Path, made_at: float, last_job: int | None, duty: Duty | None) -> Restored:
+    replaced = Path(paths.database)
+    if duty:  # What PostgreSQL has is read, and kept, as a file too.
+        (replaced := folder / "exported" / archive.STORE).parent.mkdir()
+        if duty.row.instance():
+            copying.copy(duty.row.backend, backend_at(str(replaced)))
     try:
         with contextlib.closing(Store(str(folder / archive.STORE))) as store:
             store.check()
-            present = _read_present(paths, folder)
+            present = _read_present(replaced, folder)
             is_foreign = present is not None and present.instance != store.instance
             counters = _move_on(store, None if is_foreign else present, time.time() - made_at, last_job)
             held = _hold_unfinished(store, counters, made_at)
@@ -79,11 +106,16 @@ def _restore(paths: Paths, source: IO[bytes], folder: Path, last_job: int | None
     # This server's own keys stay, since they know which tokens were revoked after the backup.
     keys = Path(paths.state, archive.KEYS)
     restores_keys = is_foreign or not keys.exists()
-    kept = _keep(paths, [keys] if restores_keys else [])
+    kept = _keep(paths, replaced, [keys] if restores_keys else [])
     if restores_keys := restores_keys and (folder / archive.KEYS).exists():
         (folder / archive.KEYS).rename(keys)
-    Path(f"{paths.database}-wal").unlink(missing_ok=True)
-    (folder / archive.STORE).replace(paths.database)
+    if duty:
+        copying.copy(backend_at(str(folder / archive.STORE)), duty.row.backend)
+        paths.mark_instance(store.instance)
+    else:
+        Path(f"{paths.database}-wal").unlink(missing_ok=True)
+        (folder / archive.STORE).replace(paths.database)
+        Path(paths.store_mark).unlink(missing_ok=True)
     unused_config = _place_config(folder / archive.CONFIG, paths)
     os.sync()
     return Restored(
@@ -96,15 +128,15 @@ def _restore(paths: Paths, source: IO[bytes], folder: Path, last_job: int | None
     )
 
 
-def _store_files(paths: Paths) -> list[Path]:
-    return [each for each in (Path(paths.database), Path(f"{paths.database}-wal")) if each.exists()]
+def _store_files(database: Path) -> list[Path]:
+    return [each for each in (database, Path(f"{database}-wal")) if each.exists()]
 
 
-def _read_present(paths: Paths, folder: Path) -> _Successor | None:
+def _read_present(database: Path, folder: Path) -> _Successor | None:
     """From a copy, since opening a store changes it. None if it is absent or damaged."""
     (folder := folder / "present").mkdir()
-    copies = [shutil.copy(each, folder) for each in _store_files(paths)]
-    if not os.path.exists(paths.database) or not os.path.getsize(paths.database):
+    copies = [shutil.copy(each, folder) for each in _store_files(database)]
+    if not database.exists() or not database.stat().st_size:
         return None
     with contextlib.suppress(DBAPIError, AnyqError), contextlib.closing(Store(str(copies[0]))) as store:
         store.check()
@@ -156,9 +188,9 @@ def _held(job: Job, note: str) -> Job:
     return job
 
 
-def _keep(paths: Paths, to_move: list[Path]) -> str | None:
+def _keep(paths: Paths, database: Path, to_move: list[Path]) -> str | None:
     """The store is linked, not moved: a crash must not leave the folder without one."""
-    to_link, to_move = _store_files(paths), [each for each in to_move if each.exists()]
+    to_link, to_move = _store_files(database), [each for each in to_move if each.exists()]
     if not to_link and not to_move:
         return None
     kept = tempfile.mkdtemp(prefix=time.strftime("replaced-%Y%m%d-%H%M%S-"), dir=paths.state)

@@ -30,6 +30,6 @@ def prepare(config: Config, paths: Paths) -> None:
 
 
 def check_reload(old: ServerConfig, new: ServerConfig) -> None:
-    for key in ("shared", "socket", "https"):
+    for key in ("shared", "socket", "https", "name", "store"):
         if getattr(old, key) != getattr(new, key):
             raise InputError(f"server.{key}: a change to it needs a restart of the server, which stops no running task")

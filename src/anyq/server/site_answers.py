@@ -21,6 +21,7 @@ class Cloud(TypedDict):
     spent: float
     budget: float | None
     needs_opt_in: bool
+    takes_jobs: NotRequired[bool]
 
 
 class Pool(TypedDict):
@@ -181,6 +182,8 @@ class Server(TypedDict):
     started_at: float
     config: str | None
     state: str
+    store: str
+    standbys: list[str]
     agents: list[Agent]
 
 

@@ -111,7 +111,12 @@ class Submitter:
             if attempt.id not in self.pool.forwards:
                 return
             self._orderless.discard(attempt.id)
-            await self.place.call("write", "orders", attempt.id, order)
+            # A successor withdraws an attempt and then discards its order, draft first. So one that we drafted in
+            # our own time is gone by then, and one that we draft later is never put where a job would find it.
+            await self.place.call("draft" if is_update else "write", "orders", attempt.id, order)
+            await self.engine.confirm()
+            if is_update:
+                await self.place.call("publish", "orders", attempt.id)
             if attempt.id not in self.pool.forwards:  # Withdrawn meanwhile, so its claim may be gone already.
                 await self.place.call("discard", [attempt.id])
             elif not is_update:
@@ -173,7 +178,8 @@ class Submitter:
         if self._to_cancel:
             await self.counter.cancellations.turn()
             ids = list(self._to_cancel)[:CANCELS_PER_CALL]
+            await self.engine.confirm()  # A successor's jobs would look like strays.
             for each in ids:
-                del self._to_cancel[each]
+                self._to_cancel.pop(each, None)
             with contextlib.suppress(PoolUnreachable):
                 await self.adapter.cancel(ids)

@@ -51,6 +51,8 @@ class Views:
             "started_at": self.started_at,
             "config": paths.config if self.site.config_stamp else None,
             "state": paths.state,
+            "store": self.engine.store.backend.name,
+            "standbys": self.engine.store.standbys(),
             "agents": [
                 {"pool": public_name(key[0]), "node": host_name(key[1]), "pid": each.pid}
                 for key, each in self.site.agents.connections.items()

@@ -1,52 +1,37 @@
 """Commits batches of changes, and answers questions about what has been committed."""
 
 import contextlib
+import itertools
 import json
-import os
 import secrets
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
-from urllib.parse import quote
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
 
 import msgspec
-from sqlalchemy import (
-    URL,
-    Connection,
-    Executable,
-    Table,
-    bindparam,
-    create_engine,
-    event,
-    func,
-    select,
-    text,
-)
-from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy import Connection, Executable, Table, bindparam, func, literal_column, select, text
 from sqlalchemy.sql.elements import ClauseElement
 
 from anyq.core import ranges
 from anyq.core.model import FINAL_STATES, Attempt, Counters, Demand, Job, Outcome, TaskState
 from anyq.errors import AnyqError, NotFoundError
 from anyq.spec import JobSpec
-from anyq.store import finding, pruning
+from anyq.store import copying, duty, finding, pruning, sqlite
+from anyq.store.backend import DatabaseAway, Deposed, Session, backend_at
 from anyq.store.batch import Batch, Row
+from anyq.store.expressions import text_at
 from anyq.store.finding import JobFilter
 from anyq.store.pruning import IS_KEPT, MARKED
 from anyq.store.schema import attempts, blobs, jobs, letters, server, specs, usage
 from anyq.store.upgrade import upgrade
 
+__all__ = ["Deposed", "JobGone", "Store"]
+
+Result = TypeVar("Result")
+
 RETRIED = TaskState.QUEUED
 
-# One process has the file to itself, and keeps the log's index in its own memory, since NFS cannot share a mapping.
-_OPENING = {"uri": "true", "vfs": "unix-excl"}
-_PAGE_PRAGMAS = ("page_count", "freelist_count", "page_size")
 _decode_job = msgspec.json.Decoder(Job).decode
-
-
-class Deposed(AnyqError):
-    def __init__(self) -> None:
-        super().__init__("another server has taken over this store")
 
 
 class JobGone(NotFoundError):
@@ -58,24 +43,21 @@ class JobGone(NotFoundError):
 
 
 class Store:
-    def __init__(self, path: str) -> None:
-        """Open the store and start a new epoch: from now on, no earlier server can commit."""
-        self._engine = create_engine(URL.create("sqlite", database=_uri(path), query=_OPENING), pool_size=0)
-        event.listen(self._engine, "connect", _set_up_connection)
-        self._writer = self._engine.connect()
+    def __init__(self, place: str) -> None:
+        """Open a SQLite file or a PostgreSQL URL, and start a new epoch: from now on, no earlier server can commit."""
+        self.backend = backend_at(place)
+        self._engine, insert = self.backend.engine, self.backend.insert
+        self._writer = Session(self.backend)
         self._readers = threading.local()
         self._blobs_written: set[str] | None = None
-        with self._writer.begin():
-            self._writer.exec_driver_sql("BEGIN IMMEDIATE")
-            upgrade(self._writer)
-            if not self._writer.execute(server.update().values(epoch=server.c.epoch + 1)).rowcount:
-                first = {"instance": secrets.token_hex(5), "epoch": 1, "counters": "{}"}
-                self._writer.execute(server.insert().values(first))
-            found = self._writer.execute(select(server.c.instance, server.c.epoch)).one()
+        found = self._writer.run(self._begin_epoch)
         self.instance: str = found.instance
         self.epoch: int = found.epoch
+        self._commits: int = found.commits
         # Compiled once, for rows as tuples: Core's own handling of parameters costs more than the database does.
-        self._fence = self._sql(server.update().values(counters=bindparam("c")).where(server.c.epoch == bindparam("e")))
+        counted = server.update().values(counters=bindparam("c"), commits=server.c.commits + literal_column("1"))
+        self._fence = self._sql(counted.where(server.c.epoch == bindparam("e"), server.c.commits == bindparam("n")))
+        letter: dict[str, Any] = {name: bindparam(name) for name in ("owner", "job", "body")}
         self._writes = {
             "blobs": self._sql(insert(blobs).on_conflict_do_nothing()),
             "specs": self._upsert(specs, fixed=2),
@@ -86,63 +68,100 @@ class Store:
             "attempts": self._upsert(attempts, fixed=3),
             "usage": self._upsert(usage, fixed=4, adds=True),
             "delivered": self._sql(letters.delete().where(letters.c.id == bindparam("id"))),
-            "letters": self._sql(insert(letters).values({name: bindparam(name) for name in ("owner", "job", "body")})),
+            "letters": self._sql(insert(letters).values(letter).inline()),
             "dropped": self._sql(attempts.delete().where(attempts.c.id == bindparam("id"))),
         }
         self._job = self._sql(select(jobs.c.record).where(jobs.c.id == bindparam("id"), IS_KEPT))
         self._job_with_key = self._sql(select(specs.c.job).where(specs.c.key == bindparam("key")))
+        joined = specs.join(blobs, specs.c.environment == blobs.c.digest)
+        self._spec = self._sql(
+            select(specs.c.body, blobs.c.body).select_from(joined).where(specs.c.job == bindparam("id"))
+        )
+
+    def _begin_epoch(self, connection: Connection) -> Any:
+        with connection.begin():
+            self.backend.begin_alone(connection)
+            upgrade(connection)
+            if not connection.execute(server.update().values(epoch=server.c.epoch + 1)).rowcount:
+                connection.execute(server.insert().values(instance=secrets.token_hex(5), epoch=1, counters="{}"))
+            return connection.execute(select(server)).one()
 
     def _sql(self, statement: ClauseElement) -> str:
         return str(statement.compile(self._engine))
 
     def _upsert(self, table: Table, fixed: int, adds: bool = False) -> str:
-        statement = insert(table)
+        statement = self.backend.insert(table)
         changing: dict[str, Any] = {column.name: statement.excluded[column.name] for column in list(table.c)[fixed:]}
         if adds:
             changing = {name: table.c[name] + more for name, more in changing.items()}
         return self._sql(statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changing))
 
     def close(self) -> None:
-        if hasattr(self._readers, "connection"):
-            self._readers.connection.close()
+        if hasattr(self._readers, "session"):
+            self._readers.session.close()
         self._writer.close()
-        self._engine.dispose()
 
     def commit(self, batch: Batch) -> None:
-        cursor = self._writer.connection.cursor()
-        cursor.execute("BEGIN IMMEDIATE")
+        """Exactly once, even if the database restarts meanwhile."""
+        tries = itertools.count()
         try:
-            cursor.execute(self._fence, (batch.counters, self.epoch))
-            if not cursor.rowcount:
+            self._writer.run(lambda connection: self._commit(connection, batch, is_repeat=next(tries) > 0))
+        except DatabaseAway as error:  # We cannot know whether it took place, so we must not go on.
+            raise Deposed(str(error)) from error
+        self._commits += 1
+
+    def _commit(self, connection: Connection, batch: Batch, is_repeat: bool) -> None:
+        driver = connection.connection
+        cursor = driver.cursor()
+        if is_repeat:
+            self.backend.begin_alone(connection)
+        else:
+            cursor.execute(self.backend.begin_writing)
+        try:
+            cursor.execute(self._fence, (batch.counters, self.epoch, self._commits))
+            if cursor.rowcount:
+                self._write(cursor, batch)
+            elif (found := connection.execute(select(server)).one()).epoch > self.epoch:
                 raise Deposed
-            for name, sql in self._writes.items():
-                if rows := list(batch.blobs.items()) if name == "blobs" else getattr(batch, name):
-                    cursor.executemany(sql, rows)
-            if (written := self._blobs_written) is not None:
-                written.update(batch.blobs)
-            for statement in batch.pruning.statements(written or ()) if batch.pruning else ():
-                cursor.execute(str(statement.compile(self._engine, compile_kwargs={"literal_binds": True})))
-            self._writer.connection.commit()
+            elif not is_repeat or (found.epoch, found.commits) != (self.epoch, self._commits + 1):
+                raise Deposed("the database does not have exactly what was committed; was it restored, or a replica?")
+            driver.commit()
         except BaseException:
-            self._writer.connection.rollback()
+            if driver.is_valid:
+                driver.rollback()
             raise
 
+    def _write(self, cursor: Any, batch: Batch) -> None:
+        for name, sql in self._writes.items():
+            if rows := list(batch.blobs.items()) if name == "blobs" else getattr(batch, name):
+                cursor.executemany(sql, rows)
+        if (written := self._blobs_written) is not None:
+            written.update(batch.blobs)
+        for statement in batch.pruning.statements(written or ()) if batch.pruning else ():
+            cursor.execute(str(statement.compile(self._engine, compile_kwargs={"literal_binds": True})))
+
     def skip_to_epoch(self, epoch: int) -> None:
-        with self._writer.begin():
-            self._writer.execute(server.update().values(epoch=epoch))
+        self._writer.run(lambda connection: connection.execute(server.update().values(epoch=epoch)))
         self.epoch = epoch
 
     def check(self) -> None:
+        """For a SQLite file."""
         if (verdict := self._rows(text("PRAGMA quick_check(1)"))[0][0]) != "ok":
             raise AnyqError(f"the store is damaged: {' '.join(verdict.split())}")
 
     def used_bytes(self) -> int:
-        pages, free, size = (self._rows(text(f"PRAGMA {name}"))[0][0] for name in _PAGE_PRAGMAS)
-        return int((pages - free) * size)
+        return self._read(self.backend.used_bytes)
+
+    def standbys(self) -> list[str]:
+        """The hosts on which a server is ready to take over."""
+        return [row[0] for row in self._rows(duty.standbys())] if self.backend.is_remote else []
 
     def copy_to(self, path: str) -> None:
-        """As of one commit, while others go on."""
-        self._reader().exec_driver_sql("VACUUM INTO ?", (_uri(path),))
+        """Into a new SQLite file, as of one commit, while others go on."""
+        if self.backend.is_remote:
+            copying.copy(self.backend, backend_at(path))
+        else:
+            self._read(lambda connection: connection.exec_driver_sql("VACUUM INTO ?", (sqlite.uri(path),)))
 
     def expired_jobs(self, ended_before: float, after: int, limit: int) -> list[int]:
         return [row.id for row in self._rows(pruning.expired_jobs(ended_before, after, limit))]
@@ -165,25 +184,31 @@ class Store:
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[None]:
         """Meanwhile, all that this thread reads is as of one commit."""
-        self._reader().exec_driver_sql("BEGIN")
+        self._read(lambda connection: connection.exec_driver_sql(self.backend.begin_reading))
         try:
             yield
         finally:
-            self._reader().exec_driver_sql("ROLLBACK")
+            self._read(lambda connection: connection.exec_driver_sql("ROLLBACK"))
+
+    def _first(self, sql: str, parameter: object) -> Any:
+        def first(connection: Connection) -> Any:
+            cursor = connection.connection.cursor()
+            cursor.execute(sql, (parameter,))
+            return next(iter(cursor.fetchall()), None)
+
+        return self._read(first)
 
     def _value(self, sql: str, parameter: object) -> Any:
-        cursor = self._reader().connection.cursor()
-        cursor.execute(sql, (parameter,))
-        return next((row[0] for row in cursor.fetchall()), None)
+        return (self._first(sql, parameter) or [None])[0]
 
-    def _reader(self) -> Connection:
-        if not hasattr(self._readers, "connection"):
-            self._readers.connection = self._engine.connect()
-        connection: Connection = self._readers.connection
-        return connection
+    def _read(self, action: Callable[[Connection], Result]) -> Result:
+        if not hasattr(self._readers, "session"):
+            self._readers.session = Session(self.backend)
+        session: Session = self._readers.session
+        return session.run(action)
 
     def _rows(self, query: Executable) -> Sequence[Any]:
-        return self._reader().execute(query).all()
+        return self._read(lambda connection: connection.execute(query).all())
 
     def counters(self) -> Counters:
         return msgspec.json.decode(self._rows(select(server.c.counters))[0][0], type=Counters)
@@ -207,7 +232,7 @@ class Store:
         return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.state.in_(states)))]
 
     def leases(self) -> list[Job]:
-        is_lease = func.json_extract(jobs.c.record, "$.pilot.origin").is_(None)
+        is_lease = text_at(jobs.c.record, "$.pilot.origin").is_(None)
         query = select(jobs.c.record).where(jobs.c.id < 0, IS_KEPT, is_lease)
         return [_decode_job(row[0]) for row in self._rows(query)]
 
@@ -221,11 +246,9 @@ class Store:
         return next((job.id for job in found if job.id > 0 and serial < job.serial + job.size), None)
 
     def spec(self, job: int) -> JobSpec:
-        joined = specs.join(blobs, specs.c.environment == blobs.c.digest)
-        rows = self._rows(select(specs.c.body, blobs.c.body).select_from(joined).where(specs.c.job == job))
-        if not rows:
+        if (row := self._first(self._spec, job)) is None:
             raise JobGone(job)
-        body, environment = rows[0]
+        body, environment = row
         spec: JobSpec = json.loads(body)
         spec["environment"] = json.loads(environment)
         return spec
@@ -274,18 +297,8 @@ class Store:
         return [(row.id, row.job, row.body) for row in self._rows(query.order_by(letters.c.id).limit(limit))]
 
     def addressees(self) -> list[str]:
-        return [row.owner for row in self._rows(select(letters.c.owner).distinct())]
+        return [row.owner for row in self._rows(select(letters.c.owner).distinct().order_by(letters.c.owner))]
 
     def _attempts(self, query: Executable) -> list[Attempt]:
         names = Attempt.__struct_fields__
         return msgspec.convert([dict(zip(names, row, strict=True)) for row in self._rows(query)], list[Attempt])
-
-
-def _uri(path: str) -> str:
-    return f"file:{quote(os.fsencode(path))}"
-
-
-def _set_up_connection(connection: Any, _: object) -> None:
-    connection.isolation_level = None  # We begin transactions ourselves, so that readers hold none open.
-    for pragma in ("journal_mode = WAL", "synchronous = FULL", "cache_size = -8000", "journal_size_limit = 33554432"):
-        connection.execute(f"PRAGMA {pragma}")

@@ -7,6 +7,7 @@ from msgspec import Struct
 from sqlalchemy import ColumnElement, Select, func, or_, select
 
 from anyq.core.model import Job, TaskState
+from anyq.store.expressions import Position, text_at
 from anyq.store.pruning import ENDED_AT, IS_KEPT
 from anyq.store.schema import attempts, jobs
 
@@ -32,7 +33,7 @@ def words_of(job: Job) -> str:
 
 
 def _mentions(text: str) -> ColumnElement[bool]:
-    return func.instr(jobs.c.words, text.casefold()) > 0
+    return Position(jobs.c.words, text.casefold()) > 0
 
 
 def job_records(wanted: JobFilter, first: int | None, newest_first: bool, limit: int | None) -> Select[Any]:
@@ -44,14 +45,14 @@ def job_records(wanted: JobFilter, first: int | None, newest_first: bool, limit:
     if wanted.ids:
         query = query.where(jobs.c.id.in_([each for each in wanted.ids if 0 < each < 10**MAX_ID_DIGITS]))
     if wanted.name is not None:
-        query = query.where(_mentions(wanted.name), func.json_extract(jobs.c.record, "$.name") == wanted.name)
+        query = query.where(_mentions(wanted.name), text_at(jobs.c.record, "$.name") == wanted.name)
     if text := (wanted.search or "").strip():
         is_number = text.isascii() and text.isdigit() and len(text) <= MAX_ID_DIGITS
         query = query.where(or_(_mentions(text), *([jobs.c.id == int(text)] if is_number else [])))
     if wanted.owner is not None:
         query = query.where(jobs.c.owner == wanted.owner)
     if wanted.group is not None:
-        query = query.where(func.instr(jobs.c.group_name + ".", wanted.group + ".") == 1)
+        query = query.where(Position(jobs.c.group_name + ".", wanted.group + ".") == 1)
     if wanted.ended_since is not None:
         query = query.where(wanted.ended_since <= ENDED_AT)
     if wanted.reader is not None:

@@ -8,16 +8,17 @@ from collections.abc import Collection
 from typing import Any
 
 from msgspec import Struct
-from sqlalchemy import ClauseElement, CompoundSelect, Select, except_, func, literal_column, select
+from sqlalchemy import ClauseElement, CompoundSelect, Select, except_, literal_column, select
 
 from anyq.core.model import FINAL_STATES
+from anyq.store.expressions import members, number_at, text_at
 from anyq.store.schema import attempts, blobs, jobs, specs
 
 MARKED = "pruned"  # In place of a job's state.
 ROWS_PER_COMMIT = 500
 
 IS_KEPT = jobs.c.state != literal_column(f"'{MARKED}'")
-ENDED_AT = func.json_extract(jobs.c.record, "$.ended_at")
+ENDED_AT = number_at(jobs.c.record, "$.ended_at")
 
 
 class Pruning(Struct, kw_only=True):
@@ -57,13 +58,11 @@ def marked_jobs(limit: int) -> Select[Any]:
 
 
 def unused_blobs() -> CompoundSelect[Any]:
-    parts = func.json_each(jobs.c.record, "$.parts").table_valued("value", joins_implicitly=True)
-    grown = func.json_each(jobs.c.record, "$.grown").table_valued("value", joins_implicitly=True)
     return except_(
         select(blobs.c.digest),
         select(specs.c.environment),
         select(attempts.c.shape),
-        select(func.json_extract(parts.c.value, "$[1]")).select_from(jobs, parts),
-        select(grown.c.value).select_from(jobs, grown),
-        select(func.json_extract(jobs.c.record, "$.pilot.origin")).where(jobs.c.id < 0),
+        members(jobs.c.record, "$.parts", is_array=True, inner="$[1]"),
+        members(jobs.c.record, "$.grown", is_array=False),
+        select(text_at(jobs.c.record, "$.pilot.origin")).where(jobs.c.id < 0),
     )

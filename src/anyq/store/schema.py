@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text, text
 
-VERSION = "0005"
+VERSION = "0006"
 
 Id = BigInteger().with_variant(Integer, "sqlite")  # Only INTEGER makes a key SQLite's row id.
 metadata = MetaData()
@@ -14,6 +14,7 @@ server = Table(
     Column("instance", Text, primary_key=True),  # Tells this store's native jobs from any other's.
     Column("epoch", BigInteger, nullable=False),
     Column("counters", Text, nullable=False),  # core.model.Counters
+    Column("commits", BigInteger, nullable=False, server_default="0"),  # Tells if one whose answer was lost took place.
 )
 
 # JSON that many jobs share, by digest: demands and environments.
@@ -42,7 +43,7 @@ specs = Table(
     Column("key", Text),
     Column("environment", Text, nullable=False),
     Column("body", Text, nullable=False),  # spec.JobSpec, without its environment
-    Index("specs_by_key", "key", unique=True),
+    Index("specs_by_key", "key", unique=True),  # In PostgreSQL a hash, since its trees take no long keys.
 )
 
 # The columns are the fields of core.model.Attempt, in order.
@@ -61,8 +62,8 @@ attempts = Table(
     Column("started_at", Double),
     Column("ended_at", Double),
     Column("outcome", Text),
-    Column("exit_code", Integer),
-    Column("signal", Integer),
+    Column("exit_code", Id),
+    Column("signal", Id),
     Column("detail", Text),
     Column("result", Text),
     Column("suspended_at", Double),

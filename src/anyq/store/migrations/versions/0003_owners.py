@@ -16,8 +16,8 @@ def upgrade() -> None:
     op.add_column("attempts", Column("peak_mib", Double))
     for name in ("owner", "group_name"):
         op.add_column("jobs", Column(name, Text, nullable=False, server_default=""))
-    op.execute(
-        f"UPDATE jobs SET owner = {_OF_ITS_SHAPE.format('$.owner')}, group_name = {_OF_ITS_SHAPE.format('$.group')}"
-    )
-    op.execute("UPDATE jobs SET record = json_set(record, '$.owner', owner, '$.group', group_name)")
     op.create_index("jobs_by_owner", "jobs", ["owner", "id"])
+    if op.get_bind().dialect.name == "sqlite":  # No other store is this old.
+        owner, group = _OF_ITS_SHAPE.format("$.owner"), _OF_ITS_SHAPE.format("$.group")
+        op.execute(f"UPDATE jobs SET owner = {owner}, group_name = {group}")
+        op.execute("UPDATE jobs SET record = json_set(record, '$.owner', owner, '$.group', group_name)")

@@ -1,0 +1,90 @@
+"""What the store needs of a database, and a connection to one that outlasts its restart."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from sqlalchemy import Connection, Engine, Table
+
+from anyq.errors import AnyqError, UnavailableError
+
+Result = TypeVar("Result")
+
+OUTAGE_S = 60  # How long a server waits for its database to come back.
+_RETRY_S = 0.2
+
+
+class Deposed(AnyqError):
+    def __init__(self, message: str = "another server has taken over this store") -> None:
+        super().__init__(message)
+
+
+class DatabaseAway(UnavailableError):
+    pass
+
+
+class Backend(Protocol):
+    engine: Engine
+    name: str  # For people, and so without a password.
+    is_remote: bool  # Then servers on other hosts reach it too.
+    begin_writing: str
+    begin_reading: str  # What follows is as of one commit.
+
+    def insert(self, table: Table) -> Any:
+        """A statement that has `on_conflict_do_update`."""
+
+    def begin_alone(self, connection: Connection) -> None:
+        """Begin to write, once every earlier writer's transaction is over."""
+
+    def outage(self, error: Exception) -> str | None:
+        """Why, if the error means only that the connection is gone or cannot be made."""
+
+    def used_bytes(self, connection: Connection) -> int: ...
+
+    def fill(self, connection: Connection, table: Table, rows: Iterable[Sequence[Any]]) -> None:
+        """Put these in an empty table."""
+
+
+class Session:
+    """For one thread at a time."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._connection: Connection | None = None
+
+    def run(self, action: Callable[[Connection], Result], patience_s: float = OUTAGE_S) -> Result:
+        """If the connection breaks, `action` is run again on a new one."""
+        deadline = None
+        while True:
+            try:
+                self._connection = self._connection or self._backend.engine.connect()
+                return action(self._connection)
+            except Exception as error:
+                if (cause := self._backend.outage(error)) is None:
+                    raise
+                self.close()
+                if deadline is not None:  # The first failure may be of a connection that broke long ago.
+                    time.sleep(_RETRY_S)
+                deadline = deadline or time.monotonic() + patience_s
+                if time.monotonic() >= deadline:
+                    raise DatabaseAway(f"cannot reach the database {self._backend.name}: {cause}") from error
+
+    def close(self) -> None:
+        if self._connection is not None:
+            connection, self._connection = self._connection, None
+            connection.invalidate()
+            connection.close()
+
+
+def backend_at(place: str) -> Backend:
+    """`place` is a PostgreSQL URL, or the absolute path of a SQLite file."""
+    if os.path.isabs(place):
+        from anyq.store.sqlite import Sqlite
+
+        return Sqlite(place)
+    try:
+        from anyq.store.postgresql import Postgresql
+    except ImportError as error:
+        raise AnyqError("a store in PostgreSQL needs `pip install 'anyq[postgresql]'`") from error
+    return Postgresql(place)
