@@ -41,7 +41,7 @@ def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str
         return pool.problem or ("it has no node that you may use" if pool.is_described else "it has not answered yet")
     obstacles = [fit.class_obstacle(shape.demand, pool, kind) for kind in pool.classes]
     if all(each and each.what == "queue" for each in obstacles):
-        known = listed(list(dict.fromkeys(kind.queue or "" for kind in pool.classes)))
+        known = listed(list(dict.fromkeys(kind.queue for kind in pool.classes if kind.queue))) or "none"
         return f"it has no partition {' or '.join(shape.demand.queues)}; it has {known} (choose one with --queue)"
     reasons: dict[str, list[str]] = {}
     largest: dict[str, Obstacle] = {}
