@@ -26,10 +26,10 @@ def _zipapp(modules: Iterable[Path], entry: str, invitation: str | None) -> byte
     sources = {f"anyq/agent/{path.name}": path.read_bytes() for path in modules}
     start = f"from anyq.agent.{entry} import main\nmain({invitation!a})\n"
     sources |= {"anyq/__init__.py": b"", "__main__.py": start.encode()}
-    archive = io.BytesIO()
+    archive, compression = io.BytesIO(), zipfile.ZIP_DEFLATED if entry == "loader" else zipfile.ZIP_STORED
     with zipfile.ZipFile(archive, "w") as bundle:
         for name, content in sorted(sources.items()):
-            bundle.writestr(zipfile.ZipInfo(name), content)
+            bundle.writestr(zipfile.ZipInfo(name), content, compression)
     return archive.getvalue()
 
 

@@ -4,6 +4,7 @@ The active server counts a row up. Whoever has seen it stand still for SILENT_S 
 goes by its own clock, and the holder stops acting before that time is up, unless it has counted again.
 """
 
+import asyncio
 import contextlib
 import fcntl
 import json
@@ -23,6 +24,7 @@ from anyq.store.duty import DutyRow
 
 COUNT_EVERY_S, TRUSTED_S, SILENT_S = 0.5, 3, 4
 LOOK_EVERY_S = 0.2
+STUCK_S = 2 * OUTAGE_S  # A server whose event loop stands still for so long gives way.
 _BEATS_TO_SETTLE = 10  # By then the holder has left its marks in the state folder.
 
 
@@ -35,7 +37,9 @@ class Duty:
         self._lock = ownership.lock_host(paths, fcntl.LOCK_SH)
         self._counting = threading.Lock()
         self._counted_at, self._is_lost = 0.0, False
-        self.on_knock: Callable[[], object] = lambda: None
+        self._on_knock: Callable[[], object] = lambda: None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._pings_unanswered = 0
         self._on_loss: Callable[[], object] = lambda: None
         if os.path.exists(paths.database):
             raise InputError(f"server.store is set, but the jobs are in {paths.database}; run `anyq server move-store`")
@@ -128,6 +132,19 @@ class Duty:
         log.error("%s", reason)
         self._on_loss()
 
+    def attend(self, loop: asyncio.AbstractEventLoop, on_knock: Callable[[], object]) -> None:
+        self._loop, self._on_knock = loop, on_knock
+
+    def _ping(self) -> None:
+        def answer() -> None:
+            self._pings_unanswered = 0
+
+        if self._loop and not self._loop.is_closed():
+            self._pings_unanswered += 1
+            if self._pings_unanswered * COUNT_EVERY_S > STUCK_S:
+                self.give_up(f"this server has answered nothing for {STUCK_S} s, and gives way")
+            self._loop.call_soon_threadsafe(answer)
+
     def keep_beating(self, on_loss: Callable[[], object]) -> None:
         """The state folder is touched by the same thread, so a host that has lost it gives way too."""
         self._on_loss = on_loss
@@ -137,12 +154,13 @@ class Duty:
             while not self._is_lost:
                 time.sleep(COUNT_EVERY_S)
                 try:
+                    self._ping()
                     if self._count() and ownership.now() - touched_at > BEAT_S:
                         touched_at = ownership.now()
                         Path(self.paths.heartbeat).touch()
                         with contextlib.suppress(FileNotFoundError):
                             os.unlink(self.paths.knock)
-                            self.on_knock()
+                            self._on_knock()
                 except Exception as error:  # Such as a full disk.
                     log.warning("cannot show that this server is alive: %s", getattr(error, "orig", error))
                     time.sleep(BEAT_S)

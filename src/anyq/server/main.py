@@ -87,7 +87,7 @@ async def _serve(engine: Engine, owner: Ownership | Duty) -> None:
     site, loop = Site(engine), asyncio.get_running_loop()
     knocked = partial(loop.call_soon_threadsafe, site.knocked)
     if isinstance(owner, Duty):
-        owner.on_knock = knocked
+        owner.attend(loop, knocked)
     else:
         owner.keep_beating(knocked, lambda: loop.call_soon_threadsafe(engine.stopping.set))
     folder = os.open(engine.paths.state, os.O_PATH)
