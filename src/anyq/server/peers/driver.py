@@ -76,17 +76,25 @@ class PeerDriver(Driver):
 
     def _place_of(self, user: str) -> places.Afar:
         async def connect() -> Channel:
+            until, words = self.unwelcome.get(user, (0, ""))
+            if time.time() < until:
+                raise PoolUnreachable(words)
             try:
                 return await self.link.depot(user)
             except JobRefused as error:
-                if self.unwelcome.get(user, (0,))[0] < time.time():
-                    self.unwelcome[user] = (time.time() + UNWELCOME_S, str(error))
-                    self.on_news("folders")
+                self._turned_away(user, str(error))
                 raise PoolUnreachable(str(error)) from error
             except PoolFull as error:
                 raise PoolUnreachable(str(error)) from error
 
         return places.Deputy(connect, self.config.command_timeout, user)
+
+    def _turned_away(self, user: str, words: str) -> None:
+        state, self.unwelcome[user] = self.engine.state, (time.time() + UNWELCOME_S, words)
+        for shape in state.shapes.values():
+            if shape.verdict and shape.demand.runs_as == user:
+                shape.verdict, state.rematch_at = replace(shape.verdict, expires_at=time.time()), 0
+        self.engine.wake()
 
     def _adapter(self) -> PeerAdapter:
         return PeerAdapter(self.link, self.place.runner, self.engine.is_shared)

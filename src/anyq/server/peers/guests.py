@@ -49,7 +49,9 @@ class Guests:
         return self._known
 
     def _demand(self, job: Job) -> Demand:
-        return self.engine.shape(job.parts[0][1]).demand
+        """An edit here can take a job's marks away, but not those of its attempt."""
+        attempt = next(iter(self.engine.state.attempts_of.get(job.id, {}).values()), None)
+        return self.engine.shape(attempt.shape if attempt else job.parts[0][1]).demand
 
     def _guest(self, job: Job) -> Guest | None:
         """The server itself has marked such a job, and given it its key."""
@@ -63,6 +65,8 @@ class Guests:
             raise TooManyRequestsError(f"it takes {most:,} jobs of this server at most")
         if not pools:
             raise InputError("it has no pool for a peer's jobs")
+        # So that a route which leads on to a peer is refused as what it is.
+        pools = pools + [pool.name for pool in self.engine.state.batch_pools if pool.terms.is_peer]
         guest = Guest(peer, wish.user, wish.tag)
         receipt = await self.desk.submit(_spec(wish, "/".join(("peer", *guest)), pools), person)
         number = int(receipt["id"])

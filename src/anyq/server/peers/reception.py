@@ -158,7 +158,9 @@ class Reception:
 
     def _note(self, peer: str, wish: messages.Wish, answer: Answer, value: object) -> None:
         if self.engine.is_shared and isinstance(wish, messages.Submit | messages.Cancel | messages.OpenDepot):
-            record = {"user": wish.user, "how": f"peer {peer}", "request": type(wish).__name__}
+            terms = self.site.config.peers.get(peer)
+            account = terms.rename.get(wish.user, wish.user) if terms else None
+            record = {"user": account, "how": f"peer {peer}, for {wish.user}", "request": type(wish).__name__}
             if answer.problem:
                 self._audit.write(record | {"error": answer.words})
             elif isinstance(wish, messages.Cancel):
