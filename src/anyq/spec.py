@@ -76,6 +76,7 @@ class Command(TypedDict, total=False):
     imitated: dict[str, Template]  # The format's variables that the real system sets itself, when the task is there.
     imitated_files: dict[str, Template]  # Likewise, the texts of files that variables name. TMPDIR is then fresh.
     staging: Staging
+    sources: dict[str, str]  # Digests of the files that it was read from, by path. It fails if one has changed.
     own_program: bool  # In a container: argv[0] is the user's file, not the image's.
     via_entrypoint: bool  # In a container: argv goes to the image's entry point, as it does after an empty argv[0].
 

@@ -156,6 +156,33 @@ def test_only_later_nodes_may_name_files_that_are_not_there_yet(folder):
         folder.read("JOB B l.sub\n")
 
 
+def test_a_later_node_remembers_what_was_read_for_it(folder):
+    folder.write("l.sub", "include : common\nqueue from list\n")
+    folder.write("common", "executable = plain.sh\n"), folder.write("list", "a\n"), folder.write("plain.sh", "true\n")
+    job = folder.read("JOB A l.sub\nJOB B l.sub\nSUBDAG EXTERNAL S inner.dag\nPARENT A CHILD B S\n")
+    sources = {name: [path.rpartition("/")[2] for path in each.get("sources", ())] for name, each in named(job).items()}
+    assert (sources["A"], sources["S+Z"]) == ([], ["inner.dag", "n.sub"])
+    assert sources["B"] == ["l.sub", "common", "list", "plain.sh"]
+
+
+def test_a_dag_as_pegasus_writes_it(folder):
+    body = (
+        "executable = run.sh\nremote_initialdir = /work\noutput = out\nrequest_memory = 100 * ($(RETRY) + 1)\nqueue\n"
+    )
+    lines = [f'JOB n{n} {folder.write(f"{n}.sub", body)}\nVARS n{n} +DAGNodeRetry="$(RETRY)"\n' for n in range(9)]
+    last = named(folder.read("".join(lines)))["n8"]
+    assert (last["cwd"], last["stdout"]) == ("/work", str(folder.path / "out"))
+    assert (last["attributes"]["DAGNodeRetry"], last["request"]) == ("0", {"memory_mib": 100})
+    assert len(folder.notes) == 1 and folder.notes[0].endswith("at every try (and in 17 more places)")
+
+
+def test_a_subdag_hands_its_retries_to_its_nodes(folder):
+    folder.write("own.dag", "JOB X n.sub\nJOB Y n.sub\nRETRY Y 5\n")
+    job = folder.read("SUBDAG EXTERNAL S own.dag\nRETRY S 2\nSCRIPT POST ALL_NODES run.sh\n")
+    assert [node["retries"] for node in job["graph"]["nodes"]] == [2, 5]
+    assert "job:3: SCRIPT is not honoured for a SUBDAG" in folder.notes
+
+
 def test_options_reach_the_jobs_but_not_the_scripts(folder):
     found = named(folder.read("JOB A n.sub\nSCRIPT PRE A run.sh\n", request={"cpus": 8}))
     assert found["A"]["request"] == {"cpus": 8} and "request" not in found["A/pre"]
@@ -186,7 +213,7 @@ def test_the_newest_rescue_file_says_what_is_done(folder):
         ("JOB B /dev/zero", "not a regular file"),
         ("JOB B {\nexecutable = run.sh", "no line '}' ends"),
         ("JOB B {\nexecutable = run.sh\nqueue\nqueue\n}", "job:5: .* only one queue statement"),
-        ("JOB B {\nexecutable = run.sh\nrequest_memory = $(RETRY)\n}", r"job:4: \$\(RETRY\).* only as they are"),
+        ("JOB B {\nexecutable = run.sh\nexecutable = x$(RETRY)\n}", r"job:4: \$\(RETRY\).* only as they are"),
         ("JOB B {\nexecutable = run.sh\nqueue 9999999\n}", "more than 1,000,000 jobs and scripts"),
         ("VARS A x=1", "each value in double quotes"),
         ("RETRY A many", "'many' is not a whole number"),

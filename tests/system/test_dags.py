@@ -108,6 +108,13 @@ def test_a_failed_dag_resumes_by_retry_or_from_its_rescue_file(anyq):
     assert traced(anyq) == ["A", "C", "B", "D"] and not list(anyq.work.glob("*.rescue???"))
 
 
+def test_a_node_whose_submit_file_is_rewritten_fails_and_does_not_run_the_old_text(anyq):
+    prepare(anyq, "JOB A node.sub\nSCRIPT PRE A /bin/sed -i s/file/new/ node.sub\n")
+    assert "node.sub has changed since the DAG was submitted" in anyq("run", "my.dag", status=1).stderr
+    anyq("run", "my.dag")
+    assert anyq.lines("trace") == ["0 A 0 new 0"]
+
+
 def test_a_dag_and_its_log_survive_the_server_being_killed(anyq):
     anyq.write("t.sh", "#!/bin/sh\necho 0 $1 >> trace\nuntil [ -e go.$1 ]; do sleep 0.05; done\n")
     anyq.write("node.sub", "executable = t.sh\narguments = $(JOB)\nlog = log\nqueue\n")

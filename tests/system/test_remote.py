@@ -175,6 +175,18 @@ def test_staging_both_ways(remote, slurm, mode):
     assert "cannot send its input" in anyq.finish(job, status=1)["attempts"][0]["reason"]
 
 
+def test_a_node_abroad_does_not_run_a_submit_file_that_has_changed(remote, slurm):
+    anyq = remote(("slurm", slurm), mode="forward")
+    text = "executable = /bin/true\nshould_transfer_files = yes\nhold = true\nqueue\n"
+    anyq.write("kept.sub", text), anyq.write("edited.sub", text)
+    anyq.write("my.dag", "JOB A none NOOP\nJOB B kept.sub\nJOB C edited.sub\nPARENT A CHILD B C\n")
+    job = anyq.submit("my.dag")
+    anyq.write("edited.sub", f"arguments = new\n{text}")
+    anyq("release", job)
+    assert anyq.finish(job, status=1)["dag"]["counts"] == {"done": 2, "failed": 1}
+    assert "edited.sub has changed since" in anyq("why", job).stdout
+
+
 def test_output_that_cannot_come_home_is_kept(remote, slurm):
     anyq = remote(("slurm", slurm))
     anyq.mkdir(anyq.work / "closed").chmod(0o500)

@@ -9,7 +9,7 @@ import os
 import shutil
 import signal
 
-from anyq.agent import hostfile, imitations, stepping
+from anyq.agent import hostfile, imitations, sources, stepping
 from anyq.agent.container import Container
 from anyq.agent.environment import abroad, in_container
 from anyq.agent.furnishing import Furnishing
@@ -108,6 +108,8 @@ class Launcher:
             argv[0] = self.scratch.fill(argv[0] if command["staging"].get("executable") else None) or argv[0]
             workdir = self.scratch.folder
             os.chdir(workdir)
+        if "sources" in command and (complaint := sources.complaint(command)):
+            raise CannotStart(complaint)
         actions = self._streams(command, values, opened)
         values["workdir"] = workdir
         environment = self.environment.copy()

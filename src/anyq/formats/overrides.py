@@ -118,7 +118,7 @@ def _override_streams(job: JobSpec, part: Part, submission: Submission) -> None:
         command.setdefault("stderr", command["stdout"])
         if part["count"] > 1 and "{task" not in command["stdout"] and command["stdout"] != os.devnull:
             command["append"] = True
-            submission.notes.append("--output has no %a, so all tasks append to one file")
+            submission.note("--output", "it has no %a, so all tasks append to one file")
         for variant in variants:
             variant.pop("stdout", None)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 
 from anyq.errors import InputError
 from anyq.limits import MAX_REQUEST_BYTES
@@ -18,6 +19,7 @@ PLACEHOLDER = r"<[A-Za-z_][\w .@/:-]{0,60}>|\{\{[^{}]{1,60}\}\}|\{%[^{}]{1,200}%
 # These have innocent uses too, so they only explain a value that is wrong anyway.
 _LIKELY_PLACEHOLDER = PLACEHOLDER + r"|(?<!\$)\{\w{0,60}\}|%\(\w{1,60}\)[sd]|@\w{1,60}@|\b__[A-Z_]{1,60}__\b"
 _HEAD_CHARS = 4096
+_MAX_REPEATS = 3
 
 
 class Submission:
@@ -27,14 +29,23 @@ class Submission:
         self.overrides = overrides
         self.cwd = cwd
         self.environ = environ
-        self._notes: dict[str, None] = {}
+        self.paths_read: list[str] = []
+        self._notes: dict[tuple[str, str], None] = {}
 
     @property
     def notes(self) -> list[str]:
-        return list(self._notes)
+        """What is true of many places, such as the submit files of a generated DAG, is said once."""
+        counts = Counter(sentence for _, sentence in self._notes)
+        notes = []
+        for where, sentence in self._notes:
+            if 0 < counts[sentence] <= _MAX_REPEATS:
+                notes.append(f"{where}: {sentence}")
+            elif more := counts.pop(sentence, 0):
+                notes.append(f"{where}: {sentence} (and in {more - 1:,} more places)")
+        return notes
 
     def note(self, where: str, sentence: str) -> None:
-        self._notes[f"{where}: {sentence}"] = None
+        self._notes[where, sentence] = None
 
     def absolute(self, path: str) -> str:
         joined = os.path.join(self.cwd, path)
@@ -43,8 +54,9 @@ class Submission:
 
     def read(self, path: str, where: str = "") -> str:
         """The text of the file that is named at `where`."""
+        self.paths_read.append(os.path.join(self.cwd, path))
         try:
-            return read_text(os.path.join(self.cwd, path))
+            return read_text(self.paths_read[-1])
         except OSError as error:
             prefix = f"{where}: cannot read {shown(path)}" if where else path
             raise InputError(f"{prefix}: {error.strerror}") from None

@@ -43,6 +43,7 @@ class Shipment:
                 self.inputs[self.program] = os.path.join(self.routes.home, program)
             if stream_path(command, "stdin", values) != os.devnull:
                 self.inputs[f"../{task.attempt}.stdin"] = stream_path(command, "stdin", values)
+            self.inputs |= {f"../{task.attempt}.sources/{n}": path for n, path in enumerate(command.get("sources", ()))}
 
     def __bool__(self) -> bool:
         return bool(self.routes or self.streams)
@@ -61,6 +62,8 @@ class Shipment:
             }
             if f"../{self.task.attempt}.stdin" in self.inputs:
                 changes["stdin"] = literal(f"{work}.stdin")
+            if "sources" in self.command:
+                changes["copies"] = {path: f"{work}.sources/{n}" for n, path in enumerate(self.command["sources"])}
             if self.program:
                 changes["argv"] = [literal(f"{work}/{self.program}"), *self.command["argv"][1:]]
                 changes["staging"] |= {"executable": False, "program": self.program}

@@ -34,7 +34,8 @@ _WORK_PER_FORM, _WORK_PER_LINE, _WORK_PER_TASK = 1000, 100, 8
 _MARKS = {"retry": "retry", "dagmanjobid": "dag", "dag_status": "dag_status", "failed_count": "failed_count"}
 _NAMES_OF_THE_JOB = ("batch_name", "jobbatchname", "my.jobbatchname")
 _NOT_HONOURED = {"throttle": "max_materialize", "begin_at": "deferral_time"}
-_READS_FILES = r"(?im)^[ \t]*(?:include\b|queue\b.*?\b(?:matching\b|from[ \t]+[^\s(]))"
+# What these find cannot be checked again when the node's turn comes.
+_LOOKS_AROUND = r"(?im)^[ \t]*(?:include[ \t]+command\b|(?:include|queue)\b.*\|[ \t]*$|queue\b.*?\bmatching\b)"
 
 
 class Form:
@@ -44,6 +45,7 @@ class Form:
         self.macros = macros
         self.job: JobSpec = {"format": "htcondor", "name": "", "parts": [], "environment": {}}
         self._variables = set(step.variables)
+        self.paths = macros.submission.paths_read  # Its file, and that one's includes and item lists.
         for key, field in _MARKS.items():
             macros.define(key, f"\0{field}\0", step.where)
         for key, definition in step.variables.items():
@@ -148,7 +150,7 @@ class Forms:
         except NeedsTaskNumber:
             raise InputError(
                 f"{form.macros.where if form else step.where}: $(RETRY), $(DAG_STATUS), $(FAILED_COUNT) and "
-                "$(DAGManJobId) can be used only as they are, in arguments, the environment and names of files"
+                "$(DAGManJobId) can be used only as they are, in arguments, variables, names of files and expressions"
             ) from None
         except InputError as error:
             raise InputError(f"{error} (for node {shown(step.node['name'])})") from None
@@ -169,11 +171,13 @@ class Forms:
                 return form
         submission = copy.copy(self._submission)
         submission.cwd = self._submission.absolute(step.folder)
+        is_file = isinstance(step.description, str)
+        submission.paths_read = [self._submission.absolute(description.name)] if is_file else []
         macros, text = Macros(description.name, submission), description.text
         macros.budget = self._budget - _WORK_PER_FORM - len(text) - _WORK_PER_LINE * (text.count("\n") + len(known))
-        if is_later and (found := re.search(_READS_FILES, text)):
+        if is_later and (found := re.search(_LOOKS_AROUND, text)):
             where = f"{description.name}:{description.first_line + text.count(chr(10), 0, found.start())}"
-            submission.note(where, "the files that this names are read now, not when the node's turn comes")
+            submission.note(where, "this is worked out now, not when the node's turn comes, so no earlier step counts")
         form = Form(macros, description, step, is_later)
         self._budget = macros.budget
         known.setdefault(form.fixed, {})[tuple(variables[key][1] for key in form.fixed)] = form

@@ -13,7 +13,7 @@ from anyq.limits import MAX_DAG_LINKS, MAX_DAG_TASKS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Collection
 
     from anyq.cycles import Edge
     from anyq.formats.dagman.lines import Description, Line
@@ -47,6 +47,7 @@ class _Scope:
         self.prefix, self.folder, self.above = prefix, folder, above
         self.nodes: dict[str, int] = {}
         self.splices: dict[str, tuple[list[int], list[int]]] = {}  # The nodes that come first in it, and last.
+        self.subdags: dict[str, range] = {}
         self.descriptions: dict[str, Description] = {}
 
 
@@ -159,6 +160,11 @@ class Outline:
         if not (own := range(first, len(self.steps))):
             raise InputError(f"{line.where}: {shown(stated[1])} has no nodes")
         self._count_links(line, len(own))
+        if line.keyword == "SUBDAG":
+            scope.subdags[stated[0]] = own
+            path = self._submission.absolute(os.path.join(folder, stated[1]))
+            for number in own:
+                self.steps[number].subdags += (path,)
         scope.splices[stated[0]] = (
             [each for each in own if each not in self.children],
             [each for each in own if each not in self._parents],
@@ -168,16 +174,36 @@ class Outline:
         if name in scope.nodes:
             apply(self.steps[scope.nodes[name]])
         elif name.upper() == "ALL_NODES":
-            self._settings += len(scope.nodes) * (1 + line.rest.count("="))
-            if self._settings > _MAX_SETTINGS:
-                raise InputError(f"{line.where}: the lines for ALL_NODES set more than {_MAX_SETTINGS:,} things")
-            for number in scope.nodes.values():
-                if number != self.final:
-                    apply(self.steps[number])
+            self._settings += len(scope.subdags)
+            self._set_each(line, scope.nodes.values(), apply)
+            for own in scope.subdags.values():
+                self._set_subdag(line, own, apply)
+        elif name in scope.subdags and line.keyword not in ("SCRIPT", "ABORT-DAG-ON"):
+            self._set_subdag(line, scope.subdags[name], apply)
         elif name in scope.splices:
             raise InputError(f"{line.where}: anyq does not take {line.keyword} for a SPLICE or SUBDAG, only for a node")
         else:
             raise _unknown(line, name, scope)
+
+    def _set_each(self, line: Line, numbers: Collection[int], apply: Callable[[Step], None]) -> None:
+        self._settings += len(numbers) * (1 + line.rest.count("="))
+        if self._settings > _MAX_SETTINGS:
+            raise InputError(
+                f"{line.where}: the lines for ALL_NODES and SUBDAGs set more than {_MAX_SETTINGS:,} things"
+            )
+        for number in numbers:
+            if number != self.final:
+                apply(self.steps[number])
+
+    def _set_subdag(self, line: Line, own: range, apply: Callable[[Step], None]) -> None:
+        """DAGMan retries a SUBDAG from its rescue file, which comes to retrying the nodes that have failed."""
+        if line.keyword == "DONE":
+            self._set_each(line, own, apply)
+        elif line.keyword == "RETRY":
+            self._set_each(line, own, lambda step: None if "retries" in step.node else apply(step))
+            self._submission.note(line.where, "RETRY of a SUBDAG goes to each of its nodes that has none of its own")
+        else:
+            self._submission.note(line.where, f"{line.keyword} is not honoured for a SUBDAG")
 
     def _link(self, line: Line, scope: _Scope) -> None:
         names = line.rest.split()

@@ -11,6 +11,7 @@ from anyq.formats.dagman.batches import Batch, Sorter
 from anyq.formats.dagman.forms import Forms
 from anyq.formats.dagman.outline import Outline
 from anyq.formats.dagman.scripts import script_command
+from anyq.formats.dagman.sources import Sources, runs_as_it_is
 from anyq.formats.dagman.steps import SETTINGS
 from anyq.formats.environment import captured
 from anyq.formats.submission import shown
@@ -92,26 +93,32 @@ def _resume(outline: Outline, name: str, submission: Submission) -> None:
 
 def _batches(outline: Outline, forms: Forms, submission: Submission) -> list[Batch]:
     batches, room, parents = [], MAX_DAG_TASKS, _ParentNames(outline)
+    sources = Sources()
     nothing: Command = {"argv": ["true"], "cwd": literal(submission.cwd), "staging": {}}  # It must fit any pool.
     for number, step in enumerate(outline.steps):
         node = step.node
         scripts = () if node.get("is_done") else step.scripts
         room -= len(scripts)
+        is_later = number in outline.children or "pre" in scripts or number == outline.final
         if node.get("is_done") or node.get("is_noop"):
             form, tasks = None, [(None, nothing)]
         else:
             for key in _OWN_NAME:
                 step.variables.setdefault(key.lower(), (key, node["name"], step.where))
             parents.define(number, step, forms.description(step).text)
-            is_later = number in outline.children or "pre" in scripts or number == outline.final
             form, tasks = forms.tasks(step, is_later, room)  # type: ignore[assignment]
         if tasks is None or (room := room - len(tasks)) < 0:
             raise InputError(f"{step.where}: the DAG has more than {MAX_DAG_TASKS:,} jobs and scripts")
         if form:
             _take_settings(step, form)
+            if is_later or ("post" in scripts and node.get("retries")):
+                for _, command in tasks:
+                    sources.add_to(command, step, form)
         batches.append(Batch(step, "first", form, tasks))  # type: ignore[arg-type]
         for kind in scripts:
             command = script_command(step, kind, len(outline.steps), submission)
+            if number in outline.children:
+                sources.add_to(command, step, None)
             batches.append(Batch(step, kind, None, [(None, command)]))
     return batches
 
@@ -132,13 +139,8 @@ def _gather(job: JobSpec, form: Form) -> None:
     if form.job.get("has_log"):
         job["has_log"] = True
     for path, text in form.job.get("executables", {}).items():
-        if not _runs_as_it_is(path, text):  # Otherwise a node runs what is there when its turn comes, as in DAGMan.
+        if not runs_as_it_is(path, text):  # Otherwise a node runs what is there when its turn comes, as in DAGMan.
             job.setdefault("executables", {})[path] = text
-
-
-def _runs_as_it_is(path: str, text: str) -> bool:
-    with open(path, "rb") as file:
-        return os.access(path, os.X_OK) and file.read() == text.encode(errors="surrogateescape")
 
 
 class _ParentNames:

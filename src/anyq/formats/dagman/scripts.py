@@ -42,7 +42,7 @@ def script_command(step: Step, kind: str, nodes: int, submission: Submission) ->
             submission.note(script.where, f"{word} is no macro of a {kind.upper()} script, so it is passed as it is")
         argv.append(macros.get(word.upper()) or literal(word))
     if kind == "pre" and step.description in arguments:
-        submission.note(script.where, "the submit file is read now, so no change that this script makes to it counts")
+        submission.note(script.where, "the submit file is read now, so the node fails if this script changes it")
     command: Command = {"argv": argv, "cwd": literal(folder), "stdout": "{logs}/{task}.out"}
     command["stderr"] = "{logs}/{task}.err"
     if script.streams:

@@ -28,7 +28,7 @@ class Script:
 class Step:
     """`node` has what goes to the server as it is."""
 
-    __slots__ = ("appended", "description", "folder", "node", "priority", "scripts", "variables", "where")
+    __slots__ = ("appended", "description", "folder", "node", "priority", "scripts", "subdags", "variables", "where")
 
     def __init__(self, name: str, description: Description | str, folder: str, where: str) -> None:
         self.node: Node = {"name": name, "first": 0}
@@ -37,6 +37,7 @@ class Step:
         self.appended: frozenset[str] = frozenset()  # Those that overrule the submit file.
         self.scripts: dict[str, Script] = {}
         self.priority = 0
+        self.subdags: tuple[str, ...] = ()  # The files that DAGMan would read only when its turn comes.
 
 
 def usage(line: Line, form: str) -> InputError:

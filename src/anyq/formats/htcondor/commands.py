@@ -55,7 +55,6 @@ _REFUSED = {
     "grid_resource": "anyq chooses a pool itself",
     "cron_minute cron_hour cron_day_of_month cron_month cron_day_of_week": "anyq runs no jobs on a timetable",
     "output_destination output_directory": "use transfer_output_remaps to say where output goes",
-    "remote_initialdir": "a task starts in initialdir, or in a scratch folder",
     "noop_job": "anyq would run the job",
 }
 

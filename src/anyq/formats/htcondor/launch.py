@@ -110,11 +110,11 @@ class Launch:
 
     def _stdout(self) -> Command:
         path = self._macros.get(values.local_path, "output", "stdout")
-        return {"stdout": template(path)} if path else {}
+        return {"stdout": self._at_home(path)} if path else {}
 
     def _stderr(self) -> Command:
         path = self._macros.get(values.local_path, "error", "stderr")
-        return {"stderr": template(path)} if path else {}
+        return {"stderr": self._at_home(path)} if path else {}
 
     def _log(self) -> Command:
         path = self._macros.get(values.local_path, "log", "userlog")
@@ -123,7 +123,13 @@ class Launch:
         if self._flag("log_xml"):
             self._macros.note("log_xml is not honoured: the log is plain text")
         self._job["has_log"] = True
-        return {"log": template(path)}
+        return {"log": self._at_home(path)}
+
+    def _at_home(self, path: str) -> str:
+        """The template of a file that is in initialdir, even if the task starts elsewhere."""
+        if self._macros.get(str, "remote_initialdir"):
+            path = os.path.join(self._cwd, self._macros.get(values.filled, *_FOLDER) or "", path)
+        return template(path)
 
     def _variables(self) -> Command:
         macros = self._macros
@@ -146,6 +152,16 @@ class Launch:
             command["stdin"] = stdin
         if (staging := self._staging(folder)) is not None:
             command["staging"] = staging
+
+        def elsewhere(text: str) -> str:
+            if staging is not None:
+                raise ValueError("a task whose files are transferred starts in a scratch folder")
+            return template(os.path.join(folder, values.filled(text)))
+
+        if start := macros.get(elsewhere, "remote_initialdir"):
+            if stdin:
+                command["stdin"] = os.path.join(command["cwd"], stdin)
+            command["cwd"] = start
         return command
 
     def _staging(self, folder: str) -> Staging | None:

@@ -40,7 +40,7 @@ def read_needs(macros: Macros) -> Needs:
     def expression(text: str) -> str:
         if "\0alias" in text:
             macros.note("$(Cluster) is 0 in an expression, since a job gets its id after its file is read")
-        return values.expression(macros.concrete(re.sub("\0alias[^\0]*\0", "0", text)))
+        return values.expression(macros.concrete(_at_first(macros, re.sub("\0alias[^\0]*\0", "0", text))))
 
     request: Request = {}
     attributes = {
@@ -63,11 +63,19 @@ def read_needs(macros: Macros) -> Needs:
     return request, requirements, rank, attributes
 
 
+def _at_first(macros: Macros, text: str) -> str:
+    """With 0 for what changes as a DAG goes on."""
+    settled, count = re.subn("\0(?:retry|dag|dag_status|failed_count)(?::[0-9]+)?\0", "0", text)
+    if count:
+        macros.note("$(RETRY) and DAGMan's other counts are 0 in a request or expression, at every try")
+    return settled
+
+
 def _read_amounts(macros: Macros, request: Request, attributes: dict[str, str]) -> None:
     for word, (field, attribute, unit) in _AMOUNTS.items():
 
         def parse(text: str, unit: int = unit) -> int | str:
-            return values.amount(macros.concrete(text), unit)
+            return values.amount(macros.concrete(_at_first(macros, text)), unit)
 
         value = macros.get(parse, f"my.request{word}", f"request_{word}", f"request{word}")
         if isinstance(value, str):

@@ -43,7 +43,10 @@ def read_submit_file(
         where, defined = queue.where, dict(macros.table)
         builder.add(queue)
     if not where:
-        raise InputError(f"{place(name, text, len(text.rstrip()))}: there is no queue statement, so there is no job")
+        cause = "there is no queue statement, so there is no job"
+        if macros.table.get("executable", ("",))[0].startswith('"'):
+            cause += "; if this is JDL, each attribute needs a ; after it"
+        raise InputError(f"{place(name, text, len(text.rstrip()))}: {cause}")
     if not builder.job["parts"]:
         raise InputError(f"{where}: nothing is queued: the count is 0, or there are no items")
     for key, entry in macros.table.items():
