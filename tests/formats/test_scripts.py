@@ -45,6 +45,9 @@ def read(folder):
         ("#$ -soft -l h_rt=5\n#$ -l cuda", {"gpus": 1}),
         ("#$ -l h_rt=5 -clear -l s_rt=9", {"time_s": 9}),
         ("true\n#$ -l h_rt=5#6", {"time_s": 5}),
+        ("#$ -pe omp 2 -l mem_per_core=1G", {"cpus": 2, "memory_mib": 2048}),
+        ("#PBS -l naccesspolicy=singletask", {"whole_node": True}),
+        ("#BSUB -n \\\n 2\nexport A=1\n  #BSUB -W 1 -R select[ngpus>0]", {"cpus": 2, "time_s": 60, "gpus": 1}),
         ("#BSUB -W 30", {"time_s": 1800}),
         ("#BSUB -W 30:00 -c 2/fast -x", {"time_s": 108000, "cpu_time_s": 120, "whole_node": True}),
         ("#BSUB -n4 -R rusage[mem=2GB/task]", {"cpus": 4, "memory_mib": 8192}),
@@ -76,6 +79,7 @@ def test_each_system_has_its_own_units(read, directives, expected):
         ("#PBS -I", "no interactive jobs"),
         ("#PBS -W depend=before:3", "not a dependency that anyq can keep"),
         ("#PBS -l select=9999999:ncpus=9999999", "not a whole number from 1 to"),
+        ("#$ -wd /scratch/$JOB_ID", r"cannot fill in \$JOB_ID"),
         ("#$ -pe smp", "needs two values"),
         ("#$ -t 0-3", "start at 1"),
         ("#$ -t 1-9%2", "-tc"),
@@ -103,6 +107,8 @@ def test_mistakes_name_their_line_and_cause(read, directives, message):
         ("#$ -pe smp 2 -l mem=1G", "job:2: .* per slot or per job"),
         ("#$ -pe orte 2", "job:2: .* how it spreads slots"),
         ("#$ -o out.$SGE_TASK_ID", r"job:2: -o keeps \$SGE_TASK_ID"),
+        ("#BSUB -n 1\n# BSUB -x", "job:3: a directive with a space after its # is ambiguous"),
+        ("#BSUB -R 'select[model == X]'", r"job:2: -R select\[model == X\] needs LSF"),
         ("#BSUB -R rusage[mem=8]", "job:2: -R mem=8 is ambiguous, as it has no unit"),
         ("#BSUB -n 2 -R rusage[mem=8GB]", "job:2: .* per task or per host"),
     ],
@@ -121,6 +127,8 @@ def test_what_is_guessed_or_left_out_is_named(read, folder, directives, remark):
         ("#PBS -t 4-5 -o o -l wd", "HERE", "HERE/o-4", "HERE/job.e900-4", False),
         ("#PBS -J 4-5 -o host:/o.^array_index^ -e logs", "/home/ana", "/o.4", "HERE/logs/900[4].anyq.ER", False),
         ("#PBS -J 4-5 -e e -j eo -d logs", "HERE/logs", "HERE/e", "HERE/e", True),
+        ("#PBS -d $PBS_O_WORKDIR/logs -j oe -o o", "HERE/logs", "HERE/o", "HERE/o", False),
+        ("#BSUB -cwd ${HOME}/a -oo o", "/home/ana/a", "o", "o", False),
         ("#$ -N a", "/home/ana", "a.o901", "a.e901", True),
         ("#$ -cwd -t 4-5 -o logs -e ~/$JOB_NAME.$TASK_ID", "HERE", "logs/job.o900.4", "/home/ana/job.4", True),
         ("#$ -wd /w -j yes -o {$JOB_ID}", "/w", "{901}", "{901}", True),
@@ -220,6 +228,11 @@ def test_start_times_are_local_and_ahead(read):
 )
 def test_a_body_that_needs_its_system_stays_there(read, directives, body, system):
     assert read(directives, body).get("system") == system
+
+
+def test_torques_gpu_mode_is_no_feature_of_a_node(read):
+    requirements = task(read("#PBS -l nodes=1:gpus=1:exclusive_process:fast"))["requirements"]
+    assert requirements == 'stringListIMember("fast", TARGET.Features ?: "")'
 
 
 def test_sizes_and_variables_follow_the_command_line(read):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 SHELLS = frozenset(("sh", "bash", "dash", "ash", "ksh", "mksh", "zsh", "csh", "tcsh", "fish"))
 MPI_LAUNCHERS = (
     *("mpirun", "mpiexec", "mpiexec.hydra", "mpirun_rsh", "mpprun", "orterun", "oshrun", "prterun", "ibrun", "aprun"),
-    *("charmrun", "mpirun.openmpi", "mpirun.mpich", "mpiexec.openmpi", "mpiexec.mpich"),
+    *("charmrun", "gerun", "mpirun.openmpi", "mpirun.mpich", "mpiexec.openmpi", "mpiexec.mpich"),
 )
 _SLURM_PROGRAMS = (
     *("srun", "scontrol", "sbcast", "sgather", "sattach", "sbatch", "salloc", "scancel", "squeue", "sinfo", "sacct"),

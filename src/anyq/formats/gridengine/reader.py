@@ -115,9 +115,7 @@ class _Reader(ScriptReader):
 
     def start_folder(self) -> str | None:
         option = self.directives.last("-cwd", "-wd")
-        if option is None:
-            return None
-        return self.submission.absolute(re.sub(r"^(?:~|\$HOME)(?=/|$)", lambda _: self.home, option.value))
+        return self.folder(option) if option else None
 
     def interpreter(self) -> list[str]:
         shell = self.directives.get("-S", lambda text: text.split(",")[0].rpartition(":")[2])

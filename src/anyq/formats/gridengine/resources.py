@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from anyq.spec import JobSpec
 
 _SIZE = rf"({NUMBER})(?:([kmgtKMGT])[bB]?)?"
-_LIMITS = ("h_vmem", "s_vmem", "h_data", "s_data", "h_rss", "s_rss")  # These are always for each slot.
+_LIMITS = ("h_vmem", "s_vmem", "h_data", "s_data", "h_rss", "s_rss", "mem_per_core")  # Always for each slot.
 _MEMORIES = (
     *(*_LIMITS, "m_mem_free", "mem_free", "mf", "virtual_free", "vf"),
-    *("mem", "memory", "ram", "ram_free", "mfree", "rmem", "tmem"),
+    *("mem", "memory", "ram", "ram_free", "mfree", "rmem", "tmem", "mem_req"),
 )
 _DISKS = ("scratch", "scratch_local", "local_scratch", "tmpspace", "tmpfs", "tmp_free", "disk")
 _GPUS = ("gpu", "gpus", "ngpus", "num_gpus", "cuda", "nvidia_gpu")

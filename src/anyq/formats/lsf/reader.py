@@ -24,19 +24,24 @@ if TYPE_CHECKING:
 _CONDITIONS: dict[str, Condition] = {"done": "done", "ended": "ended", "exit": "failed", "started": "started"}
 _INTERACTIVE = ("-I", "-Ip", "-Is", "-IS", "-ISp", "-ISs", "-IX", "-XF")
 _PASSED_ON = ("-u", "-g", "-G", "-sp", "-sla", "-We", "-t", "-C", "-D", "-F", "-S", "-p", "-T", "-v", "-Lp", "-k", "-s")
-_RESTRICTING = ("-a", "-app", "-E", "-Ep", "-U", "-alloc_flags", "-network", "-ext", "-data", "-stage", "-csm")
+_RESTRICTING = (
+    *("-a", "-app", "-E", "-Ep", "-U", "-alloc_flags", "-network", "-ext", "-data", "-stage", "-csm", "-cn_cu"),
+    *("-cn_mem", "-ln_mem", "-ln_slots", "-jsm", "-hostfile"),
+)
 
 
 class _Syntax(Syntax):
     prefix, system = "#BSUB", "LSF"
-    flags = ("-B", "-H", "-K", "-N", "-Ne", "-r", "-rn", "-ti", "-ul", "-x", *_INTERACTIVE)
+    flags = ("-B", "-H", "-hl", "-K", "-N", "-Ne", "-r", "-rn", "-ti", "-ul", "-x", *_INTERACTIVE)
     valued = (
         *("-b", "-c", "-cwd", "-e", "-eo", "-env", "-f", "-gpu", "-i", "-is", "-J", "-Jd", "-L", "-m", "-M", "-n"),
         *("-nnodes", "-o", "-oo", "-outdir", "-P", "-q", "-Q", "-R", "-w", "-W", "-wa", "-wt", "-core_isolation"),
+        "-rnc",
         *_PASSED_ON,
         *_RESTRICTING,
     )
-    passed_on = ("-B", "-N", "-Ne", "-ul", "-core_isolation", *_PASSED_ON)
+    obeys_indented = obeys_late = continues_lines = has_spaced_prefix = True
+    passed_on = ("-B", "-hl", "-N", "-Ne", "-ul", "-core_isolation", "-rnc", *_PASSED_ON)
     restricting = _RESTRICTING
     not_honoured = {  # noqa: RUF012
         "-K": "anyq run waits for a job",
@@ -116,7 +121,7 @@ class _Reader(ScriptReader):
         option = self.directives.last("-cwd")
         if option and re.search("%[A-Z]", option.value):
             raise option.error("anyq makes no folder for each job; make it in the script")
-        return self.submission.absolute(option.value if option else "")
+        return self.folder(option) if option else self.submission.cwd
 
     def read_streams(self, command: Command) -> None:
         """Output that LSF would send by mail goes where `anyq logs` finds it."""

@@ -118,6 +118,8 @@ class Resources:
                 self._needs.require_feature(option, term.lstrip("!"), term[0] != "!")
             elif name in _SIZES and operator[0] == ">":
                 self._sizes[name].append(_Size(option, value, self._nodes))
+            elif name in _GPUS and (operator, value) in ((">", "0"), (">=", "1")):
+                self._needs.put(option, "gpus", self._nodes)
             elif name == "hname" and operator[0] != ">":
                 self._needs.require_hosts(option, [value], operator != "!=")
             elif name == "type" and operator[0] == "=" and value.lower() == "x86_64":

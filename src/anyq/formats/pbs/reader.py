@@ -113,7 +113,7 @@ class _Reader(ScriptReader):
 
     def start_folder(self) -> str | None:
         if option := self.directives.last("-d"):
-            return self.submission.absolute(option.value)
+            return self.folder(option)
         return self.submission.cwd if self._resources.starts_here else None
 
     def interpreter(self) -> list[str]:
@@ -151,7 +151,7 @@ class _Reader(ScriptReader):
         submission, queues = self.submission, self.submission.overrides.get("queues") or self.job.get("queues")
         folder = self.directives.last("-w", "-d")
         told = {f"PBS_O_{name}": submission.environ[name] for name in _COPIED if name in submission.environ}
-        told |= {"PBS_O_WORKDIR": submission.absolute(folder.value) if folder else submission.cwd}
+        told |= {"PBS_O_WORKDIR": self.folder(folder) if folder else submission.cwd}
         told |= {"PBS_O_HOST": os.uname().nodename, "PBS_O_SYSTEM": os.uname().sysname, "PBS_JOBNAME": self.job["name"]}
         env = command["env"] = {name: literal(text) for name, text in told.items()}
         if self.array:

@@ -16,9 +16,10 @@ if TYPE_CHECKING:
     from anyq.formats.scripts.needs import Needs
 
 _SIZE = rf"(?i)({NUMBER})([kmgtp]?)([bw]?)"
-_DISKS = ("file", "jobfs", "scratch", "scratch_local", "local_scratch", "tmpspace", "disk")
+_DISKS = ("file", "jobfs", "scratch", "scratch_local", "scratch_ssd", "local_scratch", "tmpspace", "disk")
 _GPU_TYPES = ("gpu_type", "gputype", "gpu_model", "gpumodel", "gpu_card")
-_PASSED_ON = ("pcput", "nice", "min_walltime", "soft_walltime", "software", "qos")
+_PASSED_ON = ("pcput", "nice", "min_walltime", "soft_walltime", "software", "qos", "naccesspolicy")
+_GPU_MODES = ("default", "shared", "exclusive", "exclusive_process", "exclusive_thread", "reseterr")
 _PLACES = ("free", "pack", "scatter", "vscatter", "shared", "excl", "exclhost")
 
 
@@ -63,8 +64,10 @@ class Resources:
             needs.put(option, "disk_mib", _size(option, name, value))
         elif key in ("ngpus", "gpus"):
             needs.put(option, "gpus", option.parsed(_count_from_0, value))
-        elif key in ("place", "naccesspolicy"):
-            self._read_place(option, value.lower().replace("singlejob", "excl"))
+        elif key == "place":
+            self._read_place(option, value.lower())
+        elif key == "naccesspolicy" and value.lower() in ("shared", "singlejob", "singletask"):
+            self._read_place(option, "shared" if value.lower() == "shared" else "excl")
         elif key == "host":
             needs.require_hosts(option, value.split("+"))
         elif key == "feature":
@@ -146,7 +149,8 @@ class Resources:
             if key in ("walltime", "cput", "place"):
                 raise option.error(f"{key} belongs to the whole job, so put a comma before it, not a colon")
             if not equals:
-                self._needs.require_feature(option, name)
+                if not (key in _GPU_MODES and "gpus" in amounts):  # A task has its GPUs to itself in any mode.
+                    self._needs.require_feature(option, name)
             elif key in ("host", "vnode"):
                 hosts.append(value)
             elif key in _GPU_TYPES:

@@ -34,6 +34,7 @@ class Syntax:
     obeys_indented = False
     obeys_late = False  # After the first command.
     continues_lines = False
+    has_spaced_prefix = False  # As in "# BSUB", which people also write to turn a line off.
     passed_on: tuple[str, ...]
     restricting: tuple[str, ...] = ()
     not_honoured: Mapping[str, str]  # With the reasons.
@@ -95,6 +96,9 @@ class Directives:
             where = f"{name}:{number}"
             found = directive.match(line)
             if not found:
+                if syntax.has_spaced_prefix and re.match(rf"[ \t]*#[ \t]+{syntax.prefix[1:]}[ \t]+-[A-Za-z]", line):
+                    remark = f"some versions of {syntax.system} obey it, but to anyq it is a comment"
+                    self._submission.note(where, f"a directive with a space after its # is ambiguous: {remark}")
                 is_late |= line.lstrip()[:1] not in ("", "#")
                 continue
             # Without the dash, #$ starts all sorts of comments.

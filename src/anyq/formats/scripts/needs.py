@@ -67,7 +67,7 @@ class Needs:
         option.note(f"{name} is the site's own, {remark}")
 
     def pass_on(self, option: Option, words: list[str] | None = None, is_needed: bool = False) -> None:
-        subject = f"{words[1].partition('=')[0][:60]} " if words else ""
+        subject = (words[1] if "[" in words[1] else words[1].partition("=")[0])[:60] + " " if words else ""
         self._add_native(words or [option.name, *option.values])
         if is_needed:
             restrict(self._job, self._job["format"], f"it uses {option.name} {subject}".rstrip())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 
+from anyq.errors import InputError
 from anyq.formats.arrays import array_option
 from anyq.formats.body import MPI_LAUNCHERS, add_software, calls, interpreter, interpreter_words, is_shell, restrict
 from anyq.formats.environment import captured, of_a_login
@@ -137,6 +138,20 @@ class ScriptReader:
             self.submission.note(f"{self.name}:1", remark)
         if appends or is_shared:
             command["append"] = True
+
+    def folder(self, option: Option) -> str:
+        """The absolute path of the folder that the option names."""
+        known = {"HOME": self.home, "USER": self.submission.user(), "PWD": self.submission.cwd}
+        known |= dict.fromkeys(("PBS_O_WORKDIR", "SGE_O_WORKDIR", "LS_SUBCWD"), self.submission.cwd)
+
+        def expand(found: re.Match[str]) -> str:
+            if (name := found[1] or found[2] or "HOME") not in known:
+                raise InputError(
+                    f"{option.where}: {option.name}: anyq cannot fill in ${name}; change folder in the script"
+                )
+            return known[name]
+
+        return self.submission.absolute(re.sub(r"^~(?=/|$)|\$(\w{1,60})|\$\{(\w{1,60})\}", expand, option.value))
 
     def file_name(self, option: Option, symbols: Mapping[str, str], folder: str, inside: str) -> str:
         """The template for `[host:]path`, which starts in `folder`. A path that is a folder gets the name `inside`."""
