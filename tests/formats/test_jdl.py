@@ -27,7 +27,7 @@ def test_a_parametric_glite_job(folder):
         "remaps": {"result": "7.2/result"},
     }
     assert (first["stdout"], first["stderr"], first["env"]) == ("out_2", "LOGS/2.err", {"WHO": "me"})
-    assert first["request"] == {"nodes": 2, "cpus": 4, "cpu_time_s": 1800}
+    assert first["request"] == {"nodes": 2, "cpus": 4, "cpu_time_s": 1800, "memory_mib": 1000}
     assert first["attributes"]["Least"] == "1000" and "TARGET.GlueHostMainMemoryRAMSize" in first["requirements"]
     assert "SECRET" not in job["environment"] and job["rerunnable"] is False
     assert any("job:9: DataRequirements is not honoured" in note for note in folder.notes)
@@ -77,6 +77,11 @@ def test_an_inherited_requirement_sees_each_nodes_own_attributes(folder):
         ('((60*2) <= OTHER.gluecepolicymaxwallclocktime && other.A == "&&") && B', {"time_s": 7200}),
         ("other.GlueHostMainMemoryRAMSize >= 512 && other.GlueHostMainMemoryRAMSize > 9", {"memory_mib": 512}),
         ('"other.GlueHostMainMemoryRAMSize > 100"', {"memory_mib": 100}),
+        ("(other.GlueCEPolicyMaxCPUTime >= 30 || other.GlueCEPolicyMaxCPUTime == 0)", {"cpu_time_s": 1800}),
+        ("A && true; A = other.GlueCEPolicyMaxCPUTime > self.T / 2; T = 50 + 10", {"cpu_time_s": 1800}),
+        ("other.GlueCEPolicyMaxCPUTime > T; T = T + T", {}),
+        ("other.GlueCEPolicyMaxCPUTime > other.T; T = 30", {}),
+        ("other.GlueCEPolicyMaxCPUTime > 30 || other.GlueHostMainMemoryRAMSize == 0", {}),
         ("other.GlueCEPolicyMaxCPUTime > 30 || other.Fast", {}),
         ("!(other.GlueCEPolicyMaxCPUTime > 30)", {}),
         ("other.GlueCEPolicyMaxCPUTime < 30", {}),

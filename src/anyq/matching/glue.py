@@ -28,6 +28,8 @@ def glue_ad(kind: NodeClass, pool: str, pool_kind: str, ad: Ad) -> Ad:
         **dict.fromkeys(("GlueCEPolicyMaxCPUTime", "GlueCEPolicyMaxWallClockTime"), minutes),
         **dict.fromkeys(("GlueCEInfoTotalCPUs", "GlueCEStateFreeCPUs", "GlueCEStateFreeJobSlots"), cpus),
         **dict.fromkeys(("GlueCEStateWaitingJobs", "GlueCEStateRunningJobs", "GlueCEStateEstimatedResponseTime"), "0"),
+        **dict.fromkeys(("GlueCEStateTotalJobs", "GlueCEStateWorstResponseTime"), "0"),
+        "GlueHostNetworkAdapterOutboundIP": "true",  # Generators ask for it in every job.
         "GlueCEStateStatus": '"Production"',
         "GlueCEInfoLRMSType": quote(_SYSTEMS.get(pool_kind, pool_kind)),
         "GlueCEName": quote(kind.queue or pool),

@@ -64,7 +64,7 @@ class Launch:
         if (value := fields.get("outputdata")) and not any(item.fields is None for item in value.items or [value]):
             value.note("is not honoured: anyq has no storage elements, so list those files in OutputSandbox")
             fields = {key: each for key, each in fields.items() if key != "outputdata"}
-        elif value:
+        elif value and value.strings():
             value.note("comes back like OutputSandbox: anyq has no storage elements")
         self._lists = {key: fields[key].strings() for key in _LISTS if key in fields}
         self._variables = self._read_variables()

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import re
 
 from anyq import written
 from anyq.adtext import quote
-from anyq.formats.expressions import fault, names, tokens
+from anyq.formats.expressions import fault, names
+from anyq.formats.jdl.bounds import pass_down
 from anyq.formats.overrides import all_of
-from anyq.formats.submission import shown
 from anyq.limits import MAX_AMOUNT, MAX_EXPRESSION_CHARS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Literal
-
     from anyq.formats.jdl.syntax import Record, Value
     from anyq.spec import Part, Request
 
@@ -24,19 +21,10 @@ KEYS = frozenset(
     (
         *("requirements", "cerequirements", "rank", "cpunumber", "nodenumber", "smpgranularity", "hostnumber"),
         *("wholenodes", "wholenode", "gpunumber", "gpumodel", "numberofprocessors", "minnumberofprocessors"),
-        *("maxnumberofprocessors", "cputime", "site", "bannedsites", "bannedsite", "gridce", "tags", "minram"),
+        *("maxnumberofprocessors", "cputime", "maxcputime", "minram"),
+        *("site", "bannedsites", "bannedsite", "gridce", "tags"),
     )
 )
-# By GLUE name: the need that a lower bound on it states, and that need's units in one of its own.
-_NEEDS: dict[str, tuple[Literal["cpu_time_s", "time_s", "memory_mib"], int]] = {
-    "gluecepolicymaxcputime": ("cpu_time_s", 60),
-    "gluecepolicymaxwallclocktime": ("time_s", 60),
-    "gluehostmainmemoryramsize": ("memory_mib", 1),
-    "gluehostmainmemoryvirtualsize": ("memory_mib", 1),
-}
-_NUMBER = r"[0-9]{1,12}(?:\.[0-9]{0,12})?"
-_CONSTANT = rf"\(?({_NUMBER}(?:\*{_NUMBER}){{0,5}})\)?"
-_ATTRIBUTE = r"(?:target\.)?([a-z]+)"
 
 
 def read_needs(fields: Record) -> tuple[Part, set[str]]:
@@ -47,14 +35,14 @@ def read_needs(fields: Record) -> tuple[Part, set[str]]:
     for key in ("requirements", "cerequirements"):
         if value := fields.get(key):
             clauses.append(_expression(value))
-            _pass_down(value, clauses[-1], request)
+            pass_down(value, clauses[-1], fields, request)
             if "cpu_time_s" in request and "time_s" not in request:
                 attributes[written.NEEDS_CPU_TIME] = "true"
                 value.note(
                     "states CPU time, which Slurm does not count, so there it is also the time limit; "
                     "GlueCEPolicyMaxWallClockTime or --time gives another"
                 )
-    if value := fields.get("cputime"):
+    if value := fields.get("cputime", fields.get("maxcputime")):
         request.setdefault("cpu_time_s", value.count())
         value.note("is in HEPSPEC06-seconds, and anyq knows no core's score: it allows that many seconds of CPU time")
     if clauses:
@@ -145,46 +133,3 @@ def _expression(value: Value, is_data: bool = False) -> str:
     return re.sub(
         r'(?i)"(?:[^"\\]|\\.)*+"|\b(?:other|self)\.', lambda found: scopes.get(found[0].lower(), found[0]), text
     )
-
-
-def _pass_down(value: Value, text: str, request: Request) -> None:
-    """A site runs a job in a queue that allows enough, and would still cut it off at that queue's default."""
-    for words in _clauses([word.lower() for _, word in tokens(text)]):
-        clause = "".join(words)
-        if found := re.fullmatch(f"{_ATTRIBUTE}(?:>=?|==){_CONSTANT}", clause):
-            name, constant = found[1], found[2]
-        elif found := re.fullmatch(f"{_CONSTANT}(?:<=?|==){_ATTRIBUTE}", clause):
-            constant, name = found[1], found[2]
-        if found and name in _NEEDS:
-            key, scale = _NEEDS[name]
-            need = math.ceil(math.prod(map(float, constant.split("*"))) * scale)
-            if need > MAX_AMOUNT:
-                raise value.error(f"{shown(constant)} is too large")
-            if need:
-                request[key] = max(need, request.get(key, 0))
-        elif not _NEEDS.keys().isdisjoint(words):
-            value.note("has a time or memory that is no plain lower bound, so it chooses nodes and is not asked for")
-
-
-def _clauses(words: list[str]) -> list[list[str]]:
-    """Those that must all be true. Past a few levels of brackets, what is left stays whole."""
-    clauses = [words]
-    for _ in range(20):
-        whole, clauses = clauses, [part for clause in clauses for part in _split_once(clause)]
-        if clauses == whole:
-            break
-    return clauses
-
-
-def _split_once(words: list[str]) -> list[list[str]]:
-    depth, top = 0, []
-    for at, word in enumerate(words):
-        depth -= word in (")", "]", "}")
-        top += [] if depth else [at]
-        depth += word in ("(", "[", "{")
-    if len(top) == 2 and words[0] == "(":
-        return [words[1:-1]]
-    if any(words[at] in ("||", "?") for at in top):
-        return [words]
-    cuts = [-1, *(at for at in top if words[at] == "&&"), len(words)]
-    return [words[cuts[n] + 1 : cuts[n + 1]] for n in range(len(cuts) - 1)]

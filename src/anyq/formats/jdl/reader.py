@@ -153,6 +153,8 @@ class _Reader:
 
     def _note_unread(self, fields: Record, referred: set[str], is_root: bool) -> None:
         for key, value in fields.items():
+            if value.is_string and not value.text:  # As DIRAC's generator writes what is not set.
+                continue
             if key in _NOT_HONOURED:
                 value.note(f"is not honoured: {_NOT_HONOURED[key]}")
             elif key in _WHOLE_JOB:
