@@ -1,9 +1,11 @@
 """Figures for the API's listings, and the commands that print them."""
 
+import json
 import statistics
 import subprocess
 from pathlib import Path
 
+from anyq.agent.imitations import FIRST_ALIAS
 from anyq.client.api import connect
 from anyq.paths import Paths
 from benchmarks.harness import anyq, compare, seconds
@@ -29,7 +31,7 @@ def targets(jobs):
     ]
     of_a_job += [f"/tasks?limit=1000&states={each}" for each in ("failed", "running", "done&states=queued")]
     others = ["pools", "nodes", "shares", "usage?by=user", "history", "history?since=9999999999", "guarantees"]
-    others += ["drains", "leases", "credentials", "server", "metrics", "events/next"]
+    others += ["drains", "leases", "credentials", "server", "metrics", "events/next", "imitated/nodes"]
     return [
         *(f"/jobs?{each}" for each in of_jobs),
         *(f"/jobs/{jobs}{each}" for each in of_a_job),
@@ -37,8 +39,19 @@ def targets(jobs):
     ]
 
 
-def ask(connection, target):
-    status, _, content = connection.request("GET", target, b"", 60)
+def queries():
+    """What squeue, sacct and condor_q ask, each as its path and its body."""
+    ids = [{"id": FIRST_ALIAS + each} for each in range(0, TASKS, TASKS // 100)]
+    of_jobs = [{}, {"ended_since": 0}, {"ended_since": 2**39}, {"ended_since": 0, "targets": ids}]
+    of_clusters = [{}, {"with_ads": True}, {"constraint": "ProcId > 5"}, {"owners": ["nobody"]}]
+    return [
+        *(("/imitated/jobs", json.dumps(each)) for each in of_jobs),
+        *(("/imitated/clusters", json.dumps(each)) for each in of_clusters),
+    ]
+
+
+def ask(connection, target, body=""):
+    status, _, content = connection.request("POST" if body else "GET", target, body.encode(), 60)
     if status != 200:
         raise RuntimeError(f"{target}: {content}")
 
@@ -58,6 +71,7 @@ def measure(jobs, have_ended, rounds):
 
     connection = connect(Paths())
     times = {target: median_ms(ask, connection, target) for target in targets(jobs)}
+    times |= {" ".join(query): median_ms(ask, connection, *query) for query in queries()}
     connection.close()
     commands = {f"anyq {line}": median_ms(anyq, *line.split()) for line in ("jobs", f"show {jobs}", f"why {jobs}")}
     if have_ended:

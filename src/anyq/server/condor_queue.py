@@ -15,20 +15,21 @@ from anyq.agent import recipe as recipes
 from anyq.core import ranges
 from anyq.core.model import Attempt, Job, TaskState, host_name
 from anyq.core.ranges import Ranges
-from anyq.errors import InputError
-from anyq.formats.expressions import names
 from anyq.limits import MAX_EXPRESSION_CHARS
 from anyq.matching import ads
+from anyq.matching.messages import Compare
 from anyq.nodes import Ad
 from anyq.server import dag_views, rights
 from anyq.server.engine import Engine
+from anyq.server.paging import CursorInBody, place_of
 from anyq.server.recipes import alias
+from anyq.server.roster import unfinished
 from anyq.server.signin.person import Person
 from anyq.server.site import Site
 from anyq.server.web import AnyRequest, Reply, body, reply
 
-MAX_ADS = 100_000
-MAX_EVALUATIONS = 10_000
+COUNTED_PER_PAGE, CLUSTERS_PER_PAGE, ADS_PER_PAGE = 3000, 200, 500
+_ALL: set[int | None] = {None}  # Of a cluster's processes.
 _STATUS = {TaskState.QUEUED: 1, TaskState.RUNNING: 2, TaskState.HELD: 5, TaskState.SUSPENDED: 7}
 
 
@@ -41,6 +42,7 @@ class Selection(msgspec.Struct):
     constraint: Annotated[str, msgspec.Meta(max_length=MAX_EXPRESSION_CHARS)] = ""
     status: int | None = None
     with_ads: bool = False
+    cursor: CursorInBody = None
 
 
 class Cluster(TypedDict):
@@ -55,14 +57,18 @@ class Cluster(TypedDict):
     counts: dict[TaskState, int]  # Of the tasks that were selected.
     is_whole: bool  # Those are all that it has left.
     processes: list[tuple[int, int]]  # Runs of them: the first and the last.
+    spans: list[tuple[int, int]]  # The same for /imitated/actions.
     ads: list[dict[str, str]]
 
 
 class Queue(TypedDict):
+    """A page. The following one may go on with the last cluster's other tasks. The counts of all pages add up."""
+
     user: str
     clusters: list[Cluster]
     own_counts: dict[TaskState, int]
     all_counts: dict[TaskState, int]  # Of the jobs that the caller oversees.
+    next: str | None
 
 
 class _Standing:
@@ -86,9 +92,20 @@ class _Standing:
             self.sets = {TaskState.HELD if job.state is TaskState.HELD else TaskState.RUNNING: [0, 1]}
         self.left = ranges.union(self.sets.values())
 
+    def chosen(self) -> Ranges:
+        return ranges.union(self.sets.values())
+
     def keep(self, positions: Ranges) -> None:
         unwanted = ranges.without(self.left, positions)
         self.sets = {state: ranges.without(each, unwanted) for state, each in self.sets.items()}
+
+    def cut(self, count: int) -> int | None:
+        """Keep that many tasks, and return the position of the first that goes."""
+        rest = self.chosen()
+        ranges.take(rest, count)
+        if rest:
+            self.keep([0, rest[0]])
+        return rest[0] if rest else None
 
     def batch_name(self) -> str | None:
         """A job that was given no name has that of its program."""
@@ -136,7 +153,7 @@ class _Standing:
         return texts | ({"RemoteHost": node} if node else {})
 
     def record(self, with_ads: bool) -> Cluster:
-        job, book, chosen = self.job, self.book, ranges.union(self.sets.values())
+        job, book, chosen = self.job, self.book, self.chosen()
         runs = [(book.index_at(start), book.index_at(stop - 1)) for start, stop in ranges.spans(chosen)]
         return {
             "job": job.id,
@@ -150,6 +167,7 @@ class _Standing:
             "counts": self.counts if self.nodes else _counts(self.sets),
             "is_whole": chosen == self.left,
             "processes": runs,
+            "spans": list(ranges.spans(chosen)),
             "ads": [ad for _, ad in self.ads()] if with_ads else [],
         }
 
@@ -168,56 +186,58 @@ def _totals(jobs: list[Job]) -> dict[TaskState, int]:
     return totals
 
 
+def _selected(engine: Engine, job: Job, processes: set[int | None], status: int | None) -> _Standing:
+    standing = _Standing(engine, job)
+    if None not in processes:
+        standing.keep(ranges.of(standing.book.positions_of(each for each in processes if each is not None)))
+    if status:
+        standing.sets = {state: each for state, each in standing.sets.items() if _STATUS[state] == status}
+    return standing
+
+
 async def queue(engine: Engine, site: Site, selection: Selection, person: Person) -> Queue:
-    config, live = site.config, engine.state.jobs.values()
-    jobs = [job for job in live if job.id > 0 and not job.is_finished and rights.oversees(config, person, job)]
-    processes: dict[int, set[int | None]] = {}
+    config, (first, position), room = site.config, place_of(selection.cursor), ADS_PER_PAGE
+    named: dict[int, set[int | None]] = {}
     for cluster, process in selection.ids:
-        processes.setdefault(cluster, set()).add(process)
-    is_narrowed, standings = bool(selection.ids or selection.owners), []
-    for job in sorted(jobs, key=lambda each: each.id):
-        wanted = processes.get(alias(job.serial), set())
-        is_own = not is_narrowed and (selection.of_all or rights.owns(config, person, job))
-        if is_own or job.owner in selection.owners or None in wanted:
-            standings.append(_Standing(engine, job))
-        elif wanted:
-            standings.append(standing := _Standing(engine, job))
-            standing.keep(ranges.of(standing.book.positions_of(each for each in wanted if each is not None)))
-    totals = _totals([job for job in jobs if rights.owns(config, person, job)]), _totals(jobs)
-    for standing in standings if selection.status else ():
-        standing.sets = {state: each for state, each in standing.sets.items() if _STATUS[state] == selection.status}
-    size = sum(ranges.size(each) for standing in standings for each in standing.sets.values())
-    if size > MAX_ADS and (selection.with_ads or selection.constraint):
-        raise InputError(f"that is more than {MAX_ADS:,} jobs to list one by one; name a cluster, or a state")
+        named.setdefault(cluster, set()).add(process)
+    counted, standings, cursor = list[Job](), list[_Standing](), None
+    for job in unfinished(engine, config, person, first):
+        if len(counted) == COUNTED_PER_PAGE or len(standings) == CLUSTERS_PER_PAGE or not room:
+            cursor = str(job.id)
+            break
+        start = position if job.id == first else 0
+        counted += [] if start else [job]
+        is_own = not (selection.ids or selection.owners) and (selection.of_all or rights.owns(config, person, job))
+        processes = _ALL if is_own or job.owner in selection.owners else named.get(alias(job.serial))
+        if processes:
+            standings.append(standing := _selected(engine, job, processes, selection.status))
+            standing.keep([start, job.size] if start < job.size else [])
+            if selection.with_ads or selection.constraint:
+                if (stop := standing.cut(room)) is not None:
+                    cursor = f"{job.id}.{stop}"
+                    break
+                room -= ranges.size(standing.chosen())
+    own, everybody = _totals([job for job in counted if rights.owns(config, person, job)]), _totals(counted)
     if selection.constraint:
         await _constrain(site, standings, selection.constraint)
     standings = [each for each in standings if any(each.sets.values())]
     clusters = await asyncio.to_thread(lambda: [each.record(selection.with_ads) for each in standings])
-    return {"user": person.user, "clusters": clusters, "own_counts": totals[0], "all_counts": totals[1]}
+    return {"user": person.user, "clusters": clusters, "own_counts": own, "all_counts": everybody, "next": cursor}
 
 
 async def _constrain(site: Site, standings: list[_Standing], constraint: str) -> None:
-    """Evaluate it once for each combination of the values that it may read."""
     await site.matcher.inspect({"the constraint": constraint})
-    verdicts: dict[tuple[tuple[str, str], ...], bool] = {}
-    for standing in standings:
-        read = names(" ".join([constraint, *(t for d in standing.demands.values() for t in d.attributes.values())]))
-        kept = []
-        for position, ad in await asyncio.to_thread(standing.ads):
-            key = tuple(pair for pair in ad.items() if pair[0].lower() in read)
-            if key not in verdicts:
-                if len(verdicts) == MAX_EVALUATIONS:
-                    raise InputError(f"the constraint reads more than {MAX_EVALUATIONS:,} different values")
-                value = (await site.matcher.evaluate(dict(key), [constraint]))[0].plain
-                verdicts[key] = bool(value) and not isinstance(value, str)
-            kept += [position] * verdicts[key]
-        standing.keep(ranges.of(kept))
+    found = await asyncio.to_thread(lambda: [each.ads() for each in standings])
+    stated = [{}, *(ad for each in found for _, ad in each)]  # The first is the TARGET of all.
+    verdicts = iter(await site.matcher.compare(Compare(constraint, stated, [(n, 0) for n in range(1, len(stated))])))
+    for standing, its_ads in zip(standings, found, strict=True):
+        standing.keep(ranges.of([position for position, _ in its_ads if next(verdicts)]))
 
 
 def routes(engine: Engine, site: Site) -> list[HTTPRouteHandler]:
     @post("/imitated/clusters", status_code=200, opt={"scope": "read", "takes": Selection, "gives": Queue})
     async def imitated_clusters(request: AnyRequest) -> Reply:
-        """List unfinished jobs as HTCondor's clusters."""
+        """List a page of unfinished jobs as HTCondor's clusters."""
         return reply(await queue(engine, site, await body(request, Selection), request.user))
 
     return [imitated_clusters]

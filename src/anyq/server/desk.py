@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from anyq.agent.recipe import Json
-from anyq.core import control, fit
+from anyq.core import control, fit, ranges
 from anyq.core.graph import Graph, Layout
 from anyq.core.model import Demand, Job
 from anyq.core.state import Shape
@@ -29,7 +29,9 @@ from anyq.server.site import Site
 from anyq.spec import Condition, JobSpec, Overrides
 
 Verb = Literal["cancel", "hold", "release", "retry"]
+Tasks = int | ranges.Ranges | None  # One index, some positions, or all.
 
+_CONTROLS = {"cancel": control.cancel, "hold": control.hold, "release": control.release}
 _SETTINGS = ("priority", "nice", "throttle", "retries", "rerunnable")
 
 
@@ -160,7 +162,7 @@ class Desk(Shaper):
             )
         return warnings
 
-    async def act(self, verb: Verb, number: int, index: int | None, force: bool, person: Person) -> dict[str, object]:
+    async def act(self, verb: Verb, number: int, tasks: Tasks, force: bool, person: Person) -> dict[str, object]:
         engine, config = self.engine, self.site.config
         job = engine.job(number)
         if verb in ("release", "retry") and job.held_by and not rights.is_overseer(config, person, job):
@@ -173,39 +175,40 @@ class Desk(Shaper):
         if verb == "retry":
             async with self._retrying:  # Failed tasks are looked up in the store, and must be taken only once.
                 await engine.durable()
-                return await self._act(verb, number, index, force, by)
-        return await self._act(verb, number, index, force, by)
+                return await self._act(verb, number, tasks, force, by)
+        return await self._act(verb, number, tasks, force, by)
 
-    async def _act(self, verb: Verb, number: int, index: int | None, force: bool, by: str) -> dict[str, object]:
+    async def _act(self, verb: Verb, number: int, tasks: Tasks, force: bool, by: str) -> dict[str, object]:
         """`by` is who asks, if that is not the job's owner."""
         engine = self.engine
         job, now = engine.job(number), time.time()
-        span = engine.cookbook(job).span_of(index)
+        spans = list(ranges.spans(tasks)) if isinstance(tasks, list) else [engine.cookbook(job).span_of(tasks)]
         if verb in ("release", "retry"):
             self.keeper.require(job)
         parents = {each: engine.job(each) for each, _ in job.after}
-        failed, retried = engine.store.failures(number, span) if verb == "retry" and job.failed else ([], [])
+        failures = [
+            engine.store.failures(number, span) if verb == "retry" and job.failed else ([], []) for span in spans
+        ]
         for key in job.shapes():
             engine.shape(key)
         with engine.changing() as state:
-            if verb == "retry":
-                count = (
-                    control.resume(state, self._graph(job), span, parents, now)
-                    if job.flow
-                    else control.retry(state, job, span, failed, parents, now)
-                )
-                engine.batch.retried += retried if count else []
-            else:
-                count = {"cancel": control.cancel, "hold": control.hold, "release": control.release}[verb](
-                    state, job, span, now
-                )
+            count = 0
+            for span, (failed, retried) in zip(spans, failures, strict=True):
+                if verb != "retry":
+                    touched = _CONTROLS[verb](state, job, span, now)
+                elif job.flow:
+                    touched = control.resume(state, self._graph(job), span, parents, now)
+                else:
+                    touched = control.retry(state, job, span, failed, parents, now)
+                engine.batch.retried += retried if touched else []
+                count += touched
             if verb == "hold" and job.note.endswith(EXPIRED):  # A refresh must not undo this.
                 job.note = ""
             if by and verb in ("hold", "cancel") and not (job.is_finished and not count):
                 job.note, job.held_by = f"{by} asked for that", by if verb == "hold" else job.held_by
             elif verb == "release" and not job.held:
                 job.held_by = ""
-            if force:
+            for span in spans if force else ():
                 given_up = control.give_up(state, job, span, now)
                 count += given_up if verb == "retry" else 0
         await engine.durable()

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from itertools import islice
 from typing import Annotated, Literal, TypedDict
 
 import msgspec
@@ -16,12 +17,15 @@ from anyq.server import rights
 from anyq.server.desk import Desk
 from anyq.server.engine import Engine
 from anyq.server.guard import require_scope
+from anyq.server.paging import CursorInBody, place_of
 from anyq.server.recipes import serial_of
-from anyq.server.roster import MAX_LISTED, JobRecord, Roster
+from anyq.server.roster import JOBS_PER_PAGE, JobRecord, Roster, unfinished
 from anyq.server.signin.person import Person
 from anyq.server.site import Site
 from anyq.server.web import AnyRequest, Reply, body, note, reply
 from anyq.store.finding import JobFilter
+
+MAX_NAMED = 200_000
 
 Refusal = Literal["unknown", "finished", "pending", "done", "forwarded", "not rerunnable"]
 
@@ -31,10 +35,13 @@ class Target(msgspec.Struct):
 
     id: int
     tasks: list[int] | None = None
+    spans: list[tuple[int, int]] | None = None  # In place of `tasks`: positions, as /imitated/clusters gives them.
 
 
 class Query(msgspec.Struct):
-    targets: list[Target] | None = None  # Absent: all the jobs that the caller oversees.
+    # Absent: all the jobs that the caller oversees.
+    targets: Annotated[list[Target], msgspec.Meta(max_length=JOBS_PER_PAGE)] | None = None
+    cursor: CursorInBody = None
     ended_since: Annotated[float, msgspec.Meta(ge=0, le=2**40)] | None = None  # Absent: no task that has ended.
 
 
@@ -49,6 +56,7 @@ class Listing(TypedDict):
     user: str
     known: int  # How many of the targets exist.
     jobs: list[JobRecord]
+    next: str | None  # The following page may go on with the last job's other tasks.
 
 
 class NodeRecord(TypedDict):
@@ -71,8 +79,8 @@ class _Clerk:
 
     async def _find(self, targets: list[Target]) -> list[tuple[int, int] | None]:
         """For each, its job's number and its own position in that."""
-        if sum(len(each.tasks or ()) or 1 for each in targets) > MAX_LISTED:
-            raise InputError(f"at most {MAX_LISTED:,} jobs and tasks can be named at once")
+        if sum(len(each.tasks or each.spans or ()) or 1 for each in targets) > MAX_NAMED:
+            raise InputError(f"at most {MAX_NAMED:,} jobs and tasks can be named at once")
         store, issued = self.engine.store, self.engine.state.counters.serial
 
         def place(number: int) -> tuple[int, int] | None:
@@ -84,6 +92,9 @@ class _Clerk:
         return [places[each.id] for each in targets]
 
     def _positions(self, job: Job, position: int, target: Target) -> Ranges:
+        if target.spans is not None:
+            stated = ranges.union([start, stop] for start, stop in target.spans if start < stop)
+            return [] if position else ranges.within(stated, 0, job.size)
         if target.tasks is None:
             return [position, position + 1] if position else [0, job.size]
         book = self.engine.cookbook(job)
@@ -92,26 +103,27 @@ class _Clerk:
     async def listing(self, query: Query, person: Person) -> Listing:
         engine, config = self.engine, self.site.config
         wanted: dict[int, tuple[Job, Ranges]] = {}
-        known = 0
+        known, (first, position) = 0, place_of(query.cursor)
         if query.targets is None:
-            jobs = await self._ended(query.ended_since, person) if query.ended_since is not None else []
-            jobs += [job for job in engine.state.jobs.values() if job.id > 0 and rights.oversees(config, person, job)]
+            jobs = [*islice(unfinished(engine, config, person, first), JOBS_PER_PAGE + 1)]
+            jobs += await self._ended(query.ended_since, person, first) if query.ended_since is not None else []
             wanted = {job.id: (job, [0, job.size]) for job in jobs}
         for target, place in zip(query.targets or (), await self._find(query.targets or []), strict=True):
             if place and rights.oversees(config, person, job := engine.job(place[0])):
                 known += 1
                 for span in ranges.spans(self._positions(job, place[1], target)):
                     ranges.add(wanted.setdefault(job.id, (job, []))[1], *span)
-        records = await Roster(engine, with_ended=query.ended_since is not None).of(wanted)
-        return {"user": person.user, "known": known, "jobs": records}
+        if first in wanted:
+            ranges.remove(wanted[first][1], -1, position)
+        roster = Roster(engine, with_ended=query.ended_since is not None)
+        records = await roster.of([each for number, each in sorted(wanted.items()) if number >= first and each[1]])
+        return {"user": person.user, "known": known, "jobs": records, "next": roster.cursor}
 
-    async def _ended(self, since: float, person: Person) -> list[Job]:
-        """With those that are under way, since one may end while we look."""
-        config = self.site.config
-        sight = rights.sight(config, person, of_others=True)
+    async def _ended(self, since: float, person: Person, first: int) -> list[Job]:
+        sight = rights.sight(self.site.config, person, of_others=True)
         wanted = JobFilter(states=FINAL_STATES, ended_since=since, reader=sight.user, reader_groups=sight.groups)
-        live = [job for job in self.engine.state.jobs.values() if job.id > 0 and rights.oversees(config, person, job)]
-        return live + await asyncio.to_thread(self.engine.store.jobs, wanted, limit=MAX_LISTED + 1)
+        await self.engine.durable()  # A job that has just ended is in neither the state nor the store.
+        return await asyncio.to_thread(self.engine.store.jobs, wanted, first, limit=JOBS_PER_PAGE + 1)
 
     async def carry_out(self, order: Order, person: Person) -> list[Refusal | Literal["forbidden"] | None]:
         """All at once, so that they share a commit."""
@@ -137,19 +149,8 @@ class _Clerk:
             return "finished"
         if order.verb == "signal":
             return await self._signal(job, positions, order)
-        await self._by_desk(order.verb, job, positions, person)
+        await self.desk.act(order.verb, job.id, positions, False, person)
         return None
-
-    async def _by_desk(
-        self, verb: Literal["cancel", "hold", "release", "retry"], job: Job, positions: Ranges, person: Person
-    ) -> bool:
-        """Whether it changed any task."""
-        indices: list[int | None] = [None]
-        if positions != [0, job.size]:
-            book = self.engine.cookbook(job)
-            indices = [book.index_at(each) for span in ranges.spans(positions) for each in range(*span)]
-        receipts = await asyncio.gather(*(self.desk.act(verb, job.id, index, False, person) for index in indices))
-        return any(receipt["tasks"] for receipt in receipts)
 
     def _running(self, job: Job, positions: Ranges) -> list[Attempt]:
         attempts = self.engine.state.attempts_of.get(job.id, {}).values()
@@ -162,7 +163,7 @@ class _Clerk:
             count = sum(control.requeue(state, job, span, time.time()) for span in ranges.spans(positions))
         if count:
             await self.engine.durable()
-        elif not await self._by_desk("retry", job, positions, person):
+        elif not (await self.desk.act("retry", job.id, positions, False, person))["tasks"]:
             return "done" if job.state is TaskState.DONE else "pending"
         return None
 
@@ -208,7 +209,7 @@ def routes(engine: Engine, site: Site, desk: Desk) -> list[HTTPRouteHandler]:
 
     @post("/imitated/jobs", status_code=200, opt={"scope": "read", "takes": Query, "gives": Listing})
     async def imitated_jobs(request: AnyRequest) -> Reply:
-        """List jobs and their tasks by imitated ids."""
+        """List a page of jobs and their tasks by imitated ids."""
         return reply(await clerk.listing(await body(request, Query), request.user))
 
     @post("/imitated/actions", status_code=200, opt={"scope": None, "takes": Order, "gives": list[str | None]})

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Generic, TypedDict, TypeVar
 
 from litestar.params import QueryParameter
+from msgspec import Meta
 
 USUAL_LIMIT, MAX_LIMIT = 100, 1000
 
@@ -11,10 +12,9 @@ Item = TypeVar("Item")
 Row = TypeVar("Row")
 
 Limit = Annotated[int, QueryParameter(ge=1, le=MAX_LIMIT, description="The most items on the page.")]
-Cursor = Annotated[
-    str | None,
-    QueryParameter(pattern=r"^[0-9]{1,18}(\.[0-9]{1,18})?$", description="The `next` of the page before."),
-]
+_CURSOR = r"^[0-9]{1,18}(\.[0-9]{1,18})?$"
+Cursor = Annotated[str | None, QueryParameter(pattern=_CURSOR, description="The `next` of the page before.")]
+CursorInBody = Annotated[str, Meta(pattern=_CURSOR)] | None
 
 
 class Page(TypedDict, Generic[Item]):

@@ -1,23 +1,29 @@
-"""Many jobs with all their tasks, as of one moment. Tasks that have not started stay ranges."""
+"""A page of jobs with their tasks, as of one moment. Tasks that have not started stay ranges."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Literal, NamedTuple, TypedDict
 
 from msgspec.structs import replace
 
 from anyq.agent import recipe as recipes
+from anyq.config import Config
 from anyq.core import fit, ranges
 from anyq.core.model import FINAL_STATES, Attempt, Demand, Job, TaskState, host_name, public_name
 from anyq.core.ranges import Ranges
-from anyq.errors import InputError
+from anyq.server import rights
 from anyq.server.engine import Engine
 from anyq.server.recipes import Cookbook, alias
+from anyq.server.signin.person import Person
 from anyq.spec import Condition, Request
 from anyq.store.database import JobGone
 
-MAX_LISTED = 200_000
+JOBS_PER_PAGE = 100
+ATTEMPTS_PER_PAGE = 2000
+ATTEMPTS_PER_QUERY = 10  # What a query costs, even if it finds none.
 
 Wait = Literal["dependency", "begin", "throttle", "misfit", "room"]
 
@@ -83,6 +89,7 @@ class _Snapshot(NamedTuple):
     waiting: dict[TaskState, Ranges]
     running: list[Attempt]
     wanted: Ranges
+    stop: int  # The position at which a page ends, however few attempts are over.
 
 
 class _Symbol(str):
@@ -92,34 +99,46 @@ class _Symbol(str):
         return "%" + width.lstrip("0") + self
 
 
+def unfinished(engine: Engine, config: Config, person: Person, first: int) -> Iterator[Job]:
+    """Those that the person oversees, from the id `first` on. Use it up before anything is awaited."""
+    live = engine.state.jobs
+    jobs = (live[number] for number in sorted(live) if number >= max(1, first))
+    return (job for job in jobs if not job.is_finished and rights.oversees(config, person, job))
+
+
 class Roster:
+    """Makes one page."""
+
     def __init__(self, engine: Engine, with_ended: bool) -> None:
         self._engine, self._with_ended = engine, with_ended
-        self._room = MAX_LISTED
+        self._room = ATTEMPTS_PER_PAGE
+        self.cursor: str | None = None  # Where the next page begins: a job's id, and a position in it.
         self._usual_partitions = {
             pool.name: next((kind.queue for kind in pool.classes if kind.queue and kind.is_default), pool.name)
             for pool in engine.state.public_pools()
         }
 
-    async def of(self, wanted: dict[int, tuple[Job, Ranges]]) -> list[JobRecord]:
-        self._spend(len(wanted))
-        jobs = [(self._engine.state.jobs.get(job.id) or self._fresh(job), each) for job, each in wanted.values()]
-        snapshots = [self._snapshot(job, each) for job, each in jobs if self._with_ended or not job.is_finished]
+    async def of(self, wanted: list[tuple[Job, Ranges]]) -> list[JobRecord]:
+        """They are in the order of their ids, and there may be more than a page holds."""
+        snapshots, room = list[_Snapshot](), ATTEMPTS_PER_PAGE
+        for listed, positions in wanted:
+            if len(snapshots) == JOBS_PER_PAGE or room <= 0:
+                self.cursor = str(listed.id)
+                break
+            job = self._engine.state.jobs.get(listed.id) or self._fresh(listed)
+            snapshots.append(self._snapshot(job, positions, room))
+            room -= len(snapshots[-1].running)
         await self._engine.durable()  # Now the store has every attempt that had ended by then.
-        records = await asyncio.to_thread(lambda: list(map(self._record, snapshots)))
-        return sorted(filter(None, records), key=lambda record: record["id"])
+        return await asyncio.to_thread(lambda: list(self._records(snapshots)))
 
     def _fresh(self, job: Job) -> Job:
         return job if job.is_finished else self._engine.job(job.id)
 
-    def _spend(self, count: int) -> None:
-        self._room -= count
-        if self._room < 0:
-            raise InputError(f"that is more than {MAX_LISTED:,} jobs and tasks; name fewer, or a later time")
-
-    def _snapshot(self, job: Job, wanted: Ranges) -> _Snapshot:
+    def _snapshot(self, job: Job, wanted: Ranges, room: int) -> _Snapshot:
         engine = self._engine
         attempts = [*engine.state.attempts_of.get(job.id, {}).values()]
+        running = [each for each in attempts if each.started_at and ranges.contains(wanted, each.position)]
+        running.sort(key=lambda each: each.position)
         assigned = ranges.of(each.position for each in attempts if each.started_at is None)
         waiting = {
             TaskState.QUEUED: [assigned, *job.queued.values()],
@@ -134,8 +153,9 @@ class Roster:
             self._waits_for(job),
             [(alias(engine.job(parent).serial), until) for parent, until in job.after if not job.is_finished],
             {state: _within(ranges.union(each), wanted) for state, each in waiting.items()},
-            [replace(each) for each in attempts if each.started_at and ranges.contains(wanted, each.position)],
+            [replace(each) for each in running[:room]],
             wanted,
+            running[room].position if len(running) > room else job.size,
         )
 
     def _waits_for(self, job: Job) -> Wait:
@@ -148,13 +168,38 @@ class Roster:
         shape = next(map(self._engine.shape, job.queued), None)
         return "misfit" if shape and shape.verdict and not fit.fitting(self._engine.state, shape).any() else "room"
 
-    def _record(self, snapshot: _Snapshot) -> JobRecord | None:
+    def _records(self, snapshots: list[_Snapshot]) -> Iterator[JobRecord]:
+        for snapshot in snapshots:
+            job = snapshot.job
+            over, stop = self._stored(snapshot)
+            with contextlib.suppress(JobGone):
+                if stop > snapshot.wanted[0] and (self._with_ended or not job.is_finished):
+                    yield self._record(_up_to(stop, snapshot), over)
+            if stop < snapshot.wanted[-1]:
+                self.cursor = f"{job.id}.{stop}"
+                return
+
+    def _stored(self, snapshot: _Snapshot) -> tuple[list[Attempt], int]:
+        """The attempts of as many tasks as there is room for, and the position at which those end."""
+        job, store, found = snapshot.job, self._engine.store, list[Attempt]()
+        wanted = ranges.within(snapshot.wanted, 0, snapshot.stop) if self._with_ended and job.started_at else []
+        for span in ranges.spans(wanted):
+            if self._room <= 0:
+                return found, span[0]
+            attempts = store.attempts_of(job.id, span, self._room + 1)
+            if len(attempts) > self._room:
+                last = attempts[-1].position
+                found += [each for each in attempts if each.position < last]
+                self._room = 0
+                return found + store.attempts_of(job.id, (last, last + 1), None), last + 1
+            found += attempts
+            self._room -= len(attempts) + ATTEMPTS_PER_QUERY
+        return found, snapshot.stop
+
+    def _record(self, snapshot: _Snapshot, attempts: list[Attempt]) -> JobRecord:
         job, demand = snapshot.job, snapshot.demand
-        try:
-            book = Cookbook(job, self._engine.store.spec(job.id), self._engine.logs_of(job))
-        except JobGone:
-            return None
-        started, (cwd, streams) = self._started(snapshot, book), _paths(book)
+        book = Cookbook(job, self._engine.store.spec(job.id), self._engine.logs_of(job))
+        started, (cwd, streams) = self._started(snapshot, attempts, book), _paths(book)
         waiting = [each for each in snapshot.waiting.items() if self._with_ended or each[0] not in FINAL_STATES]
         return {
             "id": job.id,
@@ -181,16 +226,11 @@ class Roster:
             "started": started,
         }
 
-    def _started(self, snapshot: _Snapshot, book: Cookbook) -> list[Started]:
+    def _started(self, snapshot: _Snapshot, attempts: list[Attempt], book: Cookbook) -> list[Started]:
         """Tasks that were cancelled while they ran are taken out of the snapshot's ranges."""
         job, waiting = snapshot.job, snapshot.waiting
-        last: dict[int, Attempt] = {}
-        tries: Counter[int] = Counter()
-        for span in ranges.spans(snapshot.wanted if self._with_ended and job.started_at else []):
-            attempts = self._engine.store.attempts_of(job.id, span, self._room + 1)
-            self._spend(len(attempts) - bool(attempts))
-            last |= {each.position: each for each in attempts if each.result in FINAL_STATES}
-            tries.update(each.position for each in attempts if each.result and each.result not in FINAL_STATES)
+        last = {each.position: each for each in attempts if each.result in FINAL_STATES}
+        tries = Counter(each.position for each in attempts if each.result and each.result not in FINAL_STATES)
         for position, attempt in list(last.items()):
             if attempt.result is TaskState.CANCELLED:
                 ranges.remove(waiting[TaskState.CANCELLED], position, position + 1)
@@ -217,6 +257,13 @@ class Roster:
             }
             for position, each in sorted(last.items())
         ]
+
+
+def _up_to(stop: int, snapshot: _Snapshot) -> _Snapshot:
+    return snapshot._replace(
+        waiting={state: ranges.within(each, 0, stop) for state, each in snapshot.waiting.items()},
+        running=[each for each in snapshot.running if each.position < stop],
+    )
 
 
 def _within(positions: Ranges, wanted: Ranges) -> Ranges:

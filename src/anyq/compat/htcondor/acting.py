@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 
 from anyq.client.api import Client
+from anyq.compat.htcondor.schedd import Queue
 from anyq.compat.htcondor.words import Words, selected_by
-from anyq.errors import NotFoundError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     Json = dict[str, Any]
 
 _IDLE, _HELD = 1, 5
+_CLUSTERS_PER_REQUEST = 500
 _USAGE = """Usage: {0} [cluster.proc | cluster | user | -constraint <expr>]...
        {0} -all
     This is anyq's {0}."""
@@ -35,7 +35,7 @@ class Action:
                 targets.append(({"of_all": True}, ""))
             elif words.means("constraint"):
                 targets.append(
-                    ({"of_all": True, "constraint": (text := words.value())}, f" matching constraint ({text})")
+                    ({"of_all": True, "constraint": (text := words.expression())}, f" matching constraint ({text})")
                 )
             elif words.means("held", 3) and self._verb == "cancel":
                 self._status = _HELD
@@ -55,13 +55,10 @@ class Action:
         return int(not all(outcomes))
 
     def _carry_out(self, client: Client, selection: Json, which: str) -> bool:
-        found = client.call("POST", "/imitated/clusters", selection | {"status": self._status})["clusters"]
-        for cluster in found:
-            runs = cluster["processes"]
-            tasks = [None] if cluster["is_whole"] else [n for first, last in runs for n in range(first, last + 1)]
-            for task in tasks:
-                with contextlib.suppress(NotFoundError):  # An array's indices may have gaps.
-                    client.act(self._verb, cluster["job"], task)
+        found = Queue(client, selection | {"status": self._status}).clusters
+        if forbidden := self._order(client, found):
+            print(f"\nPermission denied to {self._their_verb} jobs in cluster {forbidden[0]}", file=sys.stderr)
+            return False
         number, process = selection.get("ids", [(0, None)])[0]
         if process is not None and found:
             print(f"Job {number}.{process} {self._participle}")
@@ -73,8 +70,18 @@ class Action:
             print(f"\nCouldn't find/{self._their_verb} all jobs{which}", file=sys.stderr)
         return bool(found)
 
+    def _order(self, client: Client, clusters: list[Json]) -> list[int]:
+        """Return the clusters that were refused. The newest go first, or they would take the others' room."""
+        targets = [{"id": each["cluster"], "spans": None if each["is_whole"] else each["spans"]} for each in clusters]
+        refused = []
+        while targets:
+            targets, some = targets[:-_CLUSTERS_PER_REQUEST], targets[-_CLUSTERS_PER_REQUEST:]
+            refusals = client.call("POST", "/imitated/actions", {"verb": self._verb, "targets": some})
+            refused += [each["id"] for each, refusal in zip(some, refusals, strict=True) if refusal == "forbidden"]
+        return refused
+
     def _obstacle(self, client: Client, selection: Json) -> str:
-        found = client.call("POST", "/imitated/clusters", selection)["clusters"] if self._status else []
+        found = Queue(client, selection).clusters if self._status else []
         if not found:
             return "not found"
         if self._verb != "hold":

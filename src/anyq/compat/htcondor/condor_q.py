@@ -8,6 +8,7 @@ from collections import Counter
 
 from anyq.client.api import Client
 from anyq.compat.htcondor import attributes, tables
+from anyq.compat.htcondor.schedd import Queue
 from anyq.compat.htcondor.words import Words, selected_by
 
 TYPE_CHECKING = False
@@ -26,7 +27,7 @@ USAGE = """Usage: condor_q [<cluster> | <cluster>.<proc> | <owner>]... [options]
 	-format <fmt> <attr>		print one in this format
 	-long, -json			print whole ads, or those named by -attributes X,Y
 	-limit <count>			list at most this many jobs
-    `anyq why ID` says why a job waits; its ID is the attribute AnyqJobId."""
+	-analyze, -better-analyze	say why they wait"""
 _STATES = (("idle", 3, 1), ("run", 1, 2), ("hold", 2, 5), ("held", 3, 5))
 
 
@@ -51,8 +52,8 @@ class _Wishes:
         if words.means("allusers", 2) or words.means("global", 1):
             self.selection["of_all"] |= words.means("allusers", 2)
         elif words.means("constraint"):
-            earlier = self.selection.get("constraint")
-            self.selection["constraint"] = f"({earlier}) && ({words.value()})" if earlier else words.value()
+            earlier, text = self.selection.get("constraint"), words.expression()
+            self.selection["constraint"] = f"({earlier}) && ({text})" if earlier else text
         elif words.means("limit", 3):
             self.limit = words.count()
         elif status := next((status for name, least, status in _STATES if words.means(name, least)), None):
@@ -68,6 +69,8 @@ class _Wishes:
         elif words.means("format"):
             self.view = "format"
             self.formats.append((words.value(), attributes.require_names([words.value()])[0]))
+        elif words.means("analyze", 3) or words.means("better-analyze", 3):
+            self.view = "analyze"
         elif words.means("attributes", 2):
             self.names += words.value().replace(",", " ").split()
         elif view := next((each for each in ("long", "json", "totals") if words.means(each)), None):
@@ -81,31 +84,43 @@ class _Wishes:
 
 def main(words: list[str]) -> int:
     wishes = _Wishes(words)
-    selection = wishes.selection | {"with_ads": wishes.view not in ("batch", "totals")}
-    queue = Client().call("POST", "/imitated/clusters", selection)
-    ads = [ad for cluster in queue["clusters"] for ad in cluster["ads"]][: wishes.limit]
-    if wishes.view == "af":
+    client, has_ads = Client(), wishes.view not in ("batch", "totals", "analyze")
+    queue = Queue(client, wishes.selection | {"with_ads": has_ads}, wishes.limit)
+    ads = queue.ads
+    if wishes.view == "analyze":
+        for cluster in queue.clusters[: wishes.limit]:
+            print(*_analysis(client, cluster), "", sep="\n")
+    elif wishes.view == "af":
         print(attributes.autoformat(ads, wishes.names, wishes.options), end="")
     elif wishes.view == "format":
         print(attributes.formatted(ads, wishes.formats), end="")
     elif wishes.view in ("long", "json"):
         print((attributes.long if wishes.view == "long" else attributes.as_json)(ads, wishes.names), end="")
     else:
-        print(*_report(wishes, queue, ads), sep="\n")
+        print(*_report(wishes, queue), sep="\n")
     return 0
 
 
-def _report(wishes: _Wishes, queue: Json, ads: list[dict[str, str]]) -> list[str]:
+def _analysis(client: Client, cluster: Json) -> list[str]:
+    from anyq.cli.listing import explanation
+
+    (first, last), *others = cluster["processes"]
+    task = first if first == last and not others and not cluster["is_whole"] else None
+    view = client.call("GET", f"/jobs/{cluster['job']}/why", task=task)
+    return [f"-- Cluster {cluster['cluster']} is anyq's job {cluster['job']}", *explanation(view, task)]
+
+
+def _report(wishes: _Wishes, queue: Queue) -> list[str]:
     selection, host = wishes.selection, os.uname().nodename
     lines = ["", "", f"-- Schedd: anyq : <{host}> @ {time.strftime('%m/%d/%y %H:%M:%S')}"]
     if wishes.view == "batch":
-        lines += [*tables.batches(queue["clusters"][: wishes.limit]), ""]
+        lines += [*tables.batches(queue.clusters[: wishes.limit]), ""]
     elif wishes.view == "nobatch":
-        lines += tables.jobs(ads, selection["status"])
+        lines += tables.jobs(queue.ads, selection["status"])
         if selection["status"] in (1, 2):
             return lines
         lines.append("")
-    lines.append(tables.totals("query", sum((Counter(each["counts"]) for each in queue["clusters"]), Counter())) + " ")
+    lines.append(tables.totals("query", sum((each["counts"] for each in queue.clusters), Counter())) + " ")
     if not (selection["ids"] or selection["owners"] or selection["of_all"]):
-        lines.append(tables.totals(f"{queue['user']}@{host}", queue["own_counts"]) + " ")
-    return [*lines, tables.totals("all users", queue["all_counts"]), ""]
+        lines.append(tables.totals(f"{queue.user}@{host}", queue.own_counts) + " ")
+    return [*lines, tables.totals("all users", queue.all_counts), ""]

@@ -41,6 +41,12 @@ class Words:
             raise Verbatim(f"ERROR: {self.word} requires another argument")
         return self._left.pop()
 
+    def expression(self) -> str:
+        """An empty one, as from an unset variable, must not mean every job."""
+        if not (text := self.value()).strip():
+            raise Verbatim(f"ERROR: the expression after {self.word} is empty")
+        return text
+
     def count(self, is_signed: bool = False) -> int:
         if not re.fullmatch("[-+]?" * is_signed + "[0-9]{1,9}", text := self.value()):
             raise Verbatim(f"ERROR: {self.word} requires a whole number")

@@ -151,16 +151,6 @@ class Record:
             return 65534, 65534, "nobody"
 
 
-def records(listing: Json) -> list[Record]:
-    found = []
-    for job in listing["jobs"]:
-        found += [Record(job, task, [range(task["index"], task["index"] + 1)]) for task in job["started"]]
-        for each in job["waiting"]:
-            task = {"state": each["state"], "alias": job["alias"], "aliases": [run[3] for run in each["runs"]]}
-            found.append(Record(job, task, [range(first, last + 1, step) for first, last, step, _ in each["runs"]]))
-    return found
-
-
 def matches(record: Record, **wanted: list[str]) -> bool:
     """An empty list asks for nothing."""
     facts = {

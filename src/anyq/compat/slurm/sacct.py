@@ -5,16 +5,22 @@ from __future__ import annotations
 import os
 import re
 import time
+from itertools import chain, islice
 
 from anyq.agent.switches import Switches
 from anyq.client.api import Client
 from anyq.compat.main import Verbatim
 from anyq.compat.slurm import invocation, notation, sacct_fields
 from anyq.compat.slurm.invocation import listed
-from anyq.compat.slurm.records import Record, matches, records, state_named
+from anyq.compat.slurm.listing import Listing
+from anyq.compat.slurm.records import Record, matches, state_named
 from anyq.compat.slurm.sacct_fields import FIELDS
 from anyq.errors import InputError
 from anyq.formats.slurm.values import moment
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 _SWITCHES = Switches(
     "sacct",
@@ -27,6 +33,7 @@ _SWITCHES = Switches(
 )
 _USUAL = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _BRIEF = "JobID,State,ExitCode"
+_LINES_MEASURED = 10_000  # At a time, so that a long listing is never all in memory.
 
 
 def _columns(entries: list[str]) -> list[tuple[str, int | None]]:
@@ -71,7 +78,7 @@ def _is_eligible(record: Record) -> bool:
     return record.state != "PENDING" or record.reason() in ("Resources", "PartitionConfig", "JobArrayTaskLimit")
 
 
-def _chosen(given: list[tuple[str, str]]) -> list[Record]:
+def _chosen(given: list[tuple[str, str]]) -> Iterator[Record]:
     options, ids, names = dict(given), listed(given, "jobs"), listed(given, "state")
     invocation.check_clusters(options, ids)
     targets = [invocation.target(text.removesuffix(".batch")) for text in ids]
@@ -84,21 +91,20 @@ def _chosen(given: list[tuple[str, str]]) -> list[Record]:
     if unknown := [name for name, user in users.items() if not user]:
         raise InputError(f"Invalid user id: {unknown[0]}")
     start, end = _window(options, time.time())
-    listing = Client().call("POST", "/imitated/jobs", {"targets": targets or None, "ended_since": max(0, start)})
+    listing = Listing(Client(), targets, max(0, start))
     wanted = {
-        "users": list(users.values())
-        or [listing["user"]] * (not ids and "allusers" not in options and os.getuid() > 0),
+        "users": list(users.values()) or [listing.user] * (not ids and "allusers" not in options and os.getuid() > 0),
         "names": options["name"].split(",") if "name" in options else [],
         "accounts": listed(given, "accounts"),
         "partitions": listed(given, "partition"),
     }
-    return [
+    return (
         each
-        for each in records(listing)
+        for each in listing
         if matches(each, **wanted)
         and (ids or _is_eligible(each))
         and any(_was_in(each, state, start, end) for state in states or [None])
-    ]
+    )
 
 
 def main(words: list[str]) -> int:
@@ -115,24 +121,29 @@ def main(words: list[str]) -> int:
     usual = _BRIEF if "brief" in options else os.environ.get("SACCT_FORMAT") or _USUAL
     columns = _columns(listed(given, "format", "fields") or usual.split(","))
     only_steps = {text.removesuffix(".batch") for text in listed(given, "jobs") if text.endswith(".batch")}
-    lines = []
-    for record in _chosen(given):
-        kinds = [False] * (record.id() not in only_steps) + [True] * bool(
-            record.started_at and "allocations" not in options
-        )
-        lines += [[sacct_fields.value(name, record, is_step, unit) for name, _ in columns] for is_step in kinds]
+    lines = (
+        [sacct_fields.value(name, record, is_step, unit) for name, _ in columns]
+        for record in _chosen(given)
+        for is_step in [False] * (record.id() not in only_steps)
+        + [True] * bool(record.started_at and "allocations" not in options)
+    )
     headings = [] if "noheader" in options else [[name for name, _ in columns]]
     if options.keys() & {"parsable", "parsable2"}:
         delimiter = options.get("delimiter", "|")
-        for line in headings + lines:
+        for line in chain(headings, lines):
             print(delimiter.join(line) + delimiter * ("parsable2" not in options))
     else:
-        _print_aligned(columns, headings, lines)
+        widths = [width or FIELDS[name][0] for name, width in columns]
+        while (some := list(islice(lines, _LINES_MEASURED))) or headings:
+            _print_aligned(columns, widths, headings, some)
+            headings = []
     return 0
 
 
-def _print_aligned(columns: list[tuple[str, int | None]], headings: list[list[str]], lines: list[list[str]]) -> None:
-    widths = [width or FIELDS[name][0] for name, width in columns]
+def _print_aligned(
+    columns: list[tuple[str, int | None]], widths: list[int], headings: list[list[str]], lines: list[list[str]]
+) -> None:
+    """It widens `widths` where it must."""
     for n, (name, width) in enumerate(columns):
         if name.startswith("JobID") and not width:  # Imitated ids are long, and one that is cut short is useless.
             widths[n] = min([widths[n], *(-len(line[n]) for line in lines if "[" not in line[n] or len(line[n]) < 40)])

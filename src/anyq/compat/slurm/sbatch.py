@@ -125,9 +125,8 @@ def _try_out(job: JobSpec, client: Client) -> int:
 
 def _await(number: int, alias: int, client: Client) -> int:
     """The highest exit code of any task, with 1 for one that had none."""
-    from anyq.compat.slurm.records import records
+    from anyq.compat.slurm.listing import Listing
 
     if client.wait(number)["state"] == "done":
         return 0
-    listing = client.call("POST", "/imitated/jobs", {"targets": [{"id": alias}], "ended_since": 0})
-    return max([1, *(each.status()[0] for each in records(listing))])
+    return max([1, *(each.status()[0] for each in Listing(client, [{"id": alias}], ended_since=0))])

@@ -9,7 +9,8 @@ from anyq.client.api import Client
 from anyq.compat.main import Verbatim
 from anyq.compat.slurm import invocation
 from anyq.compat.slurm.invocation import listed
-from anyq.compat.slurm.records import UNFINISHED, matches, records, state_named
+from anyq.compat.slurm.listing import Listing
+from anyq.compat.slurm.records import UNFINISHED, matches, state_named
 from anyq.errors import InputError
 from anyq.formats.slurm.values import signal_number
 
@@ -81,14 +82,14 @@ def _filtered(client: Client, given: list[tuple[str, str]], named: list[Any]) ->
         raise InputError(f"Invalid user name: {options['user']}")
     if empty := [name for name, value in given if name in _FILTERS - {"me"} and not value.strip(", ")]:
         raise InputError(f"--{empty[0]} is empty")  # As from an unset variable. It must not mean every job.
-    listing = client.call("POST", "/imitated/jobs", {"targets": named or None})
+    listing = Listing(client, named)
     wanted = {
-        "users": users + [listing["user"]] * ("me" in options),
+        "users": users + [listing.user] * ("me" in options),
         "names": [value for name, value in given if name in ("name", "jobname")],
         "accounts": listed(given, "account"),
         "partitions": listed(given, "partition"),
     }
-    found = records(listing)
+    found = list(listing)
     chosen = {id(each): each for each in found if matches(each, states=states, **wanted)}
     partly = {each.job["alias"] for each in found if id(each) not in chosen}
     whole = {each["id"] for each in named if "tasks" not in each}

@@ -12,7 +12,8 @@ from anyq.agent.switches import Switches
 from anyq.client.api import Client
 from anyq.compat.main import Verbatim
 from anyq.compat.slurm import invocation, notation
-from anyq.compat.slurm.records import Record, records
+from anyq.compat.slurm.listing import Listing
+from anyq.compat.slurm.records import Record
 from anyq.errors import InputError
 from anyq.formats.templates import from_pattern
 
@@ -87,8 +88,7 @@ def _act(verb: str, arguments: list[str]) -> int:
 
 def _show_jobs(names: list[str], on_one_line: bool) -> None:
     targets = [invocation.target(text) or {"id": 0} for text in names]
-    query = {"targets": targets or None, "ended_since": 0 if names else time.time() - invocation.RECENT_S}
-    found = records(Client().call("POST", "/imitated/jobs", query))
+    found = list(Listing(Client(), targets, 0 if names else time.time() - invocation.RECENT_S))
     if not found and names:
         raise Verbatim("slurm_load_jobs error: Invalid job id specified")
     for record in found:

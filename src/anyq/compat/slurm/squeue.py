@@ -12,7 +12,8 @@ from anyq.compat.main import Verbatim
 from anyq.compat.slurm import invocation, notation
 from anyq.compat.slurm.columns import Table
 from anyq.compat.slurm.invocation import listed
-from anyq.compat.slurm.records import SHORT_STATES, UNFINISHED, Record, matches, records, state_named
+from anyq.compat.slurm.listing import Listing
+from anyq.compat.slurm.records import SHORT_STATES, UNFINISHED, Record, matches, state_named
 from anyq.errors import InputError
 from anyq.hostlist import expand
 
@@ -133,20 +134,20 @@ def main(words: list[str]) -> int:
     if None in targets:
         raise InputError(f"Invalid job id: {ids[targets.index(None)]}")
     since = time.time() - invocation.RECENT_S if set(states) - {*UNFINISHED, "COMPLETING", "CONFIGURING"} else None
-    listing = Client().call("POST", "/imitated/jobs", {"targets": targets or None, "ended_since": since})
-    if len(ids) == 1 and not listing["known"]:
+    listing = Listing(Client(), targets, since)
+    if len(ids) == 1 and not listing.knows_a_target:
         raise Verbatim("slurm_load_jobs error: Invalid job id specified")
     try:
         nodes = expand(options.get("nodelist", ""))
     except ValueError as error:
         raise InputError(str(error)) from None
     wanted = {
-        "users": _users(listed(given, "user")) + [listing["user"]] * ("me" in options),
+        "users": _users(listed(given, "user")) + [listing.user] * ("me" in options),
         "names": options["name"].split(",") if "name" in options else [],
         "accounts": listed(given, "account"),
         "partitions": listed(given, "partition"),
     }
-    rows = [each for each in records(listing) if matches(each, states=states, nodes=nodes, **wanted)]
+    rows = [each for each in listing if matches(each, states=states, nodes=nodes, **wanted)]
     rows = _spread(rows, "array" in options, {each["id"] for each in targets if each and "tasks" in each})
     rows.sort(key=lambda r: (r.partition, SHORT_STATES[r.state], r.is_held, -r.job["priority"], r.alias))
     table.sort(rows, options.get("sort", ""), _SORT_KEYS)

@@ -1,0 +1,41 @@
+"""Slurm's and HTCondor's commands on more jobs and tasks than a page of the server's holds."""
+
+import pytest
+
+from benchmarks.stored import NO_NODES, fill
+from tests.system.slurm_commands import opted_in
+
+FIRST = 2000000001
+
+
+@pytest.fixture
+def shell(monkeypatch):
+    with opted_in(NO_NODES) as shell:
+        monkeypatch.setenv("ANYQ_HOME", shell.env["ANYQ_HOME"])
+        yield shell
+
+
+@pytest.mark.parametrize(("jobs", "size"), [(1, 4500), (210, 1)])
+def test_sacct_lists_each_task_once(shell, jobs, size):
+    fill(jobs, have_ended=True, tasks=jobs * size)
+    every = [str(FIRST + each) for each in range(jobs * size)]
+    assert shell("sacct -nX -S now-1hour -o jobidraw").stdout.split() == every
+    some = every[::2] if size == 1 else [f"{FIRST}_[0-{size - 1}:2]"]
+    assert shell(f"sacct -nXP -o jobidraw -j '{','.join(some + some[:1])}'").stdout.split() == every[::2]
+
+
+def test_a_long_queue_is_listed_and_changed_in_parts(shell):
+    fill(210, have_ended=False, tasks=210)
+    cluster = shell("condor_submit -terse executable=/bin/true -queue 1200").stdout.partition(".")[0]
+    assert len(shell("squeue -h").stdout.splitlines()) == 211
+    assert "is empty" in shell("condor_rm -constraint ''", status=1).stderr
+    shell("condor_hold -constraint 'ProcId > 0 && ProcId % 600 < 300'")
+    assert shell("squeue -h -o '%K %r'").stdout.endswith("\n1-299,600-899 JobHeldUser\n")
+    assert shell("condor_q -hold -af ProcId").stdout.split() == [*map(str, [*range(1, 300), *range(600, 900)])]
+    assert len(shell("condor_q -af ProcId -limit 700").stdout.split()) == 700
+    shell("condor_rm -held -all")
+    table = shell(f"condor_q -constraint 'ClusterId == {cluster}'").stdout
+    assert f" 601   1200 {cluster}.0-1199\n" in table and "query: 601 jobs" in table and "users: 811 jobs" in table
+    assert "Job 211 is queued" in shell(f"condor_q -better-analyze {cluster}").stdout
+    shell("condor_rm -all")
+    assert not shell("squeue -h").stdout
