@@ -263,7 +263,8 @@ def test_hold_release_and_cancelling_by_state(sides):
 
 def test_on_a_slurm_pool_ranks_span_nodes_and_see_the_imitated_id(sides):
     real, ours = sides
-    script = "#!/bin/sh\nsrun -o wide-%j-%t sh -c 'echo $SLURM_JOB_ID $SLURMD_NODENAME'\n"
+    (ours.folder / "rate=1").symlink_to("/bin/sh")
+    script = "#!/bin/sh\nsrun -o wide-%j-%t rate=1 -c 'echo $SLURM_JOB_ID $SLURMD_NODENAME'\n"
     job = ours("sbatch -W --parsable -p long -N 2", input=script).stdout.strip()
     assert [ours.read(f"wide-{job}-{rank}") for rank in (0, 1)] == [f"{job} big1\n", f"{job} big2\n"]
     assert (ours.folder / f"slurm-{job}.out").exists()

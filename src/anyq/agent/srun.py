@@ -15,7 +15,7 @@ from anyq.agent.switches import BadSwitch, Switches
 _READ = """
     n:ntasks= ntasks-per-node= N:nodes= c:cpus-per-task= G:gpus= gpus-per-node= gpus-per-task= gres= o:output= e:error=
     i:input= open-mode= l:label D:chdir= export= K:kill-on-bad-exit=? O:overcommit overlap J:job-name= mpi= W:wait=
-    h:help
+    w:nodelist= jobid= gpu-bind= h:help
 """
 # On one node, these choose nothing, or only tune what the job has been given already.
 _WITHOUT_EFFECT = """
@@ -25,13 +25,13 @@ _WITHOUT_EFFECT = """
 """
 _ONLY_IN_SLURM = """
     acctg-freq= bb= bbf= bcast=? bcast-exclude= b:begin= compress=? container= cpu-freq= d:dependency= deadline=
-    delay-boot= epilog= gres-flags= H:hold I:immediate=? jobid= k:no-kill=? L:licenses= M:clusters= mail-type=
+    delay-boot= epilog= gres-flags= H:hold I:immediate=? k:no-kill=? L:licenses= M:clusters= mail-type=
     mail-user= mcs-label= multi-prog nice=? het-group= power= priority= prolog= profile= propagate=? pty=?
     quit-on-interrupt reboot r:relative= S:core-spec= send-libs=? signal= slurmd-debug= spread-job switches=
     task-epilog= task-prolog= thread-spec= T:threads= t:time= time-min= use-min-nodes X:disable-status
-    cluster-constraint= contiguous mincpus= reservation= tmp= w:nodelist= F:nodefile= x:exclude= Z:no-allocate
+    cluster-constraint= contiguous mincpus= reservation= tmp= F:nodefile= x:exclude= Z:no-allocate
     resv-ports=? sockets-per-node= cores-per-socket= ntasks-per-core= ntasks-per-socket= ntasks-per-gpu= cpus-per-gpu=
-    gpu-bind= gpu-freq= gpus-per-socket= mem-per-gpu= B:extra-node-info= accel-bind= network= tres-per-task= V:version
+    gpu-freq= gpus-per-socket= mem-per-gpu= B:extra-node-info= accel-bind= network= tres-per-task= V:version
 """
 _STREAMS = ("input", "output", "error")
 
@@ -85,10 +85,14 @@ def _hand_over(words: list[str]) -> NoReturn:
         value = file_name(value, {}) if name in _STREAMS else value
         value = environment[NATIVE_ID] if name == "jobid" and value in identity.values() else value
         argv.append(f"--{name}={value}" if value else f"--{name}")
+    command = words[len(words) - len(command) :]
     if command and not any(name == "multi-prog" for name, _ in given):
         argv += ["env", *(f"{name}={value}" for name, value in identity.items())]
+        if not shutil.which(command[0]) and shutil.which(here := f"./{command[0]}"):  # Slurm looks there, and env not.
+            command[0] = here
+        argv += ["nice", "-n0"] * ("=" in command[0])  # env would take it for a variable.
     environment |= dict.fromkeys(identity, environment[NATIVE_ID])
-    os.execve(real, argv + words[len(words) - len(command) :], environment)
+    os.execve(real, argv + command, environment)
 
 
 def _count(options: dict[str, str], name: str) -> int:
@@ -100,7 +104,8 @@ def _count(options: dict[str, str], name: str) -> int:
 
 def _step(options: dict[str, str]) -> Step:
     environ = os.environ
-    for name, usual in (("mpi", "none"), ("wait", "0")):
+    own = {"nodelist": environ.get("SLURMD_NODENAME", ""), "jobid": environ["SLURM_JOB_ID"]}
+    for name, usual in {"mpi": "none", "gpu-bind": "none", **own}.items():
         if options.get(name, usual) != usual:
             raise BadSwitch(f"srun: error: outside Slurm, anyq's srun supports only --{name}={usual}")
     if (nodes := _count({"nodes": options.get("nodes", "1").partition("-")[0]}, "nodes")) > 1:
@@ -115,6 +120,7 @@ def _step(options: dict[str, str]) -> Step:
     step.appends = options.get("open-mode", environ.get("SLURM_OPEN_MODE", "t"))[:1] == "a"
     step.has_labels = "label" in options
     step.ends_at_failure = options.get("kill-on-bad-exit", "0") != "0"
+    step.wait_s = _count(options, "wait")
     step.variables = _exported(options.get("export", "ALL"))
     if "job-name" in options:
         step.variables["SLURM_JOB_NAME"] = options["job-name"]

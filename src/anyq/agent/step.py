@@ -18,6 +18,7 @@ from anyq.agent.imitations import IN_STEP, STEPS, SUPERVISOR, WHOLE_NODE
 
 _NO_ARRAY_INDEX = "4294967294"
 _PASSED_ON = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+_AWAITED = {signal.SIGCHLD, signal.SIGALRM, *_PASSED_ON}
 # Steps lock bytes of one file: the first for their turn to choose, and then one for each core and each GPU.
 _TURN, _CORES, _GPUS = 0, 1, 2**20
 _RETRY_S = 0.05
@@ -54,6 +55,7 @@ class Step:
         self.ranks, self.cpus_per_rank = ranks, cpus_per_rank
         self.gpus: int | None = None
         self.gpus_per_rank = 0
+        self.wait_s = 0  # For the other ranks, once one has ended. 0 is without limit.
         self.shares = self.overcommits = self.appends = self.has_labels = self.ends_at_failure = False
         self.streams: dict[str, str] = {}
         self.variables: dict[str, str] = {}
@@ -80,7 +82,7 @@ class Step:
             for child in children:
                 child.kill()
             raise
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_PASSED_ON})  # Before threads, which inherit it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)  # Before threads, which inherit it.
         if inputs := [child.stdin for child in children if child.stdin]:
             threading.Thread(target=_broadcast, args=(self._input(0), inputs), daemon=True).start()
         for pump in self._pumps:
@@ -179,13 +181,17 @@ class Step:
         return usual if path is None else self._files[path]
 
     def _wait(self, children: list[subprocess.Popen[bytes]]) -> None:
+        is_timed = False
         while running := [child for child in children if child.poll() is None]:
+            if self.wait_s and not is_timed and len(running) < len(children):
+                is_timed = True
+                signal.alarm(self.wait_s)
             number = signal.SIGKILL if self.ends_at_failure and any(child.returncode for child in children) else 0
             if not number:
-                received = signal.sigwaitinfo({signal.SIGCHLD, *_PASSED_ON})
+                received = signal.sigwaitinfo(_AWAITED)
                 # The task's supervisor signals the ranks itself.
                 is_news = received.si_signo in _PASSED_ON and str(received.si_pid) != os.environ.get(SUPERVISOR)
-                number = received.si_signo * is_news
+                number = signal.SIGKILL if received.si_signo == signal.SIGALRM else received.si_signo * is_news
             for child in running if number else ():
                 child.send_signal(number)
         for pump in self._pumps:
