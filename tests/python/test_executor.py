@@ -238,6 +238,26 @@ executor.submit(use, Point(1)).add_done_callback(lambda done: print(done.result(
     assert (user.work / "made").exists()
 
 
+def test_what_the_initializer_has_set_up_is_seen_however_a_function_is_wrapped(user):
+    code = """
+import anyq, functools
+filled, unit = {}, 1
+def load(n):
+    global bound
+    bound = filled["n"] = n * unit
+def use(n=0):
+    return bound + filled["n"] + unit + n
+class Callable:
+    def __call__(self):
+        return use()
+with anyq.Executor(1, initializer=functools.partial(load, 100)) as executor:
+    unit = 2
+    calls = [(use,), (functools.partial(use, 1),), (Callable(),), (next, map(use, [3]))]
+    print([executor.submit(*call).result() for call in calls])
+"""
+    assert run_code(user, code) == "[202, 203, 202, 205]\n"
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
 def test_workers_end_with_their_client(user, number):
     code = """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import io
 import json
 import os
 import pickle
@@ -27,6 +28,25 @@ RETRY_S = 0.25
 REPORT_EVERY_S = 0.02
 GIVE_BACK_AFTER_S = 0.2  # When a call takes this long, those behind it go to other workers.
 _NEVER = float("inf")
+_CONSTANT = (types.FunctionType, types.ModuleType, type, str, bytes, int, float, tuple, frozenset, type(None))
+
+
+class _Unpickler(pickle.Unpickler):
+    """Each copy of a function of __main__ has globals of its own. This finds them, however deep the function is."""
+
+    def __init__(self, pickled: bytes, on_globals: Callable[[dict[str, Any]], object]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._on_globals = on_globals
+
+    def find_class(self, module: str, name: str) -> Any:
+        found, on_globals = super().find_class(module, name), self._on_globals
+
+        def set_state(function: types.FunctionType, state: object) -> None:
+            found(function, state)
+            if function.__globals__.get("__name__") == "__main__":
+                on_globals(function.__globals__)
+
+        return set_state if module.startswith("cloudpickle") and name == "_function_setstate" else found
 
 
 class Runner:
@@ -45,22 +65,35 @@ class Runner:
         sys.path[:] = dict.fromkeys([*filter(os.path.exists, theirs), os.getcwd(), *sys.path[1:]])
         self._dumps = _cloudpickle(setup).dumps
         if setup.initializer:
-            function, (arguments, _) = map(pickle.loads, setup.initializer)
-            before = dict(_globals_in_main(function))
-            function(*arguments)
-            after = _globals_in_main(function).items()
-            self._main_globals = {name: value for name, value in after if before.get(name, self) is not value}
+            self._initialize(*setup.initializer)
+
+    def _initialize(self, pickled_function: bytes, pickled_arguments: bytes) -> None:
+        """From now on, the globals that it has set, or may have changed in place, are this worker's own."""
+        copies: list[dict[str, Any]] = []
+        function = _Unpickler(pickled_function, copies.append).load()
+        arguments, _ = pickle.loads(pickled_arguments)
+        before = [dict(each) for each in copies]
+        function(*arguments)
+        self._main_globals = {
+            name: value
+            for old, new in zip(before, copies, strict=True)
+            for name, value in new.items()
+            if not name.startswith("__") and (old.get(name, self) is not value or not isinstance(value, _CONSTANT))
+        }
+
+    def _load(self, pickled: bytes) -> Any:
+        if not self._main_globals:
+            return pickle.loads(pickled)
+        return _Unpickler(pickled, lambda copy: copy.update(self._main_globals)).load()
 
     def call(self, pickled_function: bytes, pickled_arguments: bytes) -> object:
         if pickled_function is self._last[0]:
             function = self._last[1]
         else:
-            function = pickle.loads(pickled_function)
-            # Each copy of a function of __main__ has globals of its own, where it expects what the initializer set.
-            _globals_in_main(function).update(self._main_globals)
+            function = self._load(pickled_function)
             if isinstance(function, types.FunctionType) and not function.__closure__:  # Others carry state.
                 self._last = (pickled_function, function)
-        arguments, keywords = pickle.loads(pickled_arguments)
+        arguments, keywords = self._load(pickled_arguments)
         return function(*arguments, **keywords)
 
     def attempt(self, number: int, action: Callable[..., object], *arguments: object) -> Result:
@@ -77,11 +110,6 @@ class Runner:
             except Exception:
                 pickled = b""
             return number, pickled, story, time.monotonic() - started_at
-
-
-def _globals_in_main(function: object) -> dict[str, Any]:
-    found = getattr(function, "__globals__", {})
-    return found if found.get("__name__") == "__main__" else {}
 
 
 def _cloudpickle(setup: Setup) -> Any:
