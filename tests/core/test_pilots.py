@@ -3,8 +3,9 @@ import random
 import pytest
 
 from anyq.core import budget, fit, forwarding, lanes, pilots
-from anyq.core.model import CREW, Fate, Outcome
+from anyq.core.model import CREW, Demand, Fate, Outcome
 from anyq.nodes import NodeClass
+from anyq.server import census, explain
 from tests.core.world import Agent, Cluster, World, node_class
 
 
@@ -42,6 +43,7 @@ class PilotCluster(Cluster):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.crew, self.journals, self.can_connect, self.open_since = {}, {}, True, 0
+        self.printed, self.is_shared = "", False
 
     def work(self):
         super().work()
@@ -74,7 +76,7 @@ class PilotCluster(Cluster):
             return forwarding.ended(state, pool, end, now)
         results, begun = self.journals.get(end.attempt, ([], []))
         lanes.deliver(state, results, now)
-        return pilots.ended(state, pool, end, begun, "", now, self.open_since)
+        return pilots.ended(state, pool, end, begun, self.printed, now, self.open_since, self.is_shared)
 
 
 class PilotWorld(World):
@@ -137,6 +139,20 @@ def test_pilots_that_never_connect_are_tried_less_and_less():
             world.crash()
     assert cluster.submitted <= 10
     assert world.counters.ledgers["x"].fates == {Fate.NEVER_CONNECTED: cluster.submitted}
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_on_a_shared_server_only_its_user_is_told_what_a_failed_pilot_printed(is_shared):
+    world = PilotWorld(clusters=[node_class("x", cpus=4)], mode="pilot")
+    (cluster,) = world.clusters
+    cluster.can_connect, cluster.printed, cluster.is_shared = False, "s3cret", is_shared
+    world.demands["of ana"] = Demand(request={}, owner="ana")
+    world.submit((100, world.state.shape("of ana", world.demands["of ana"]).key))
+    world.run_until(lambda: world.state.ledger(world.state.pools["x"]).failures)
+    state, pool = world.state, world.state.pools["x"]
+    assert explain.pilot_trouble(state, pool, "ana").endswith("never connected: s3cret")
+    for said in (explain.pilot_trouble(state, pool, "bo"), str(census.pools(state, None))):
+        assert "never connected" in said and ("s3cret" in said) != is_shared
 
 
 def test_unlike_tasks_share_a_pilot():

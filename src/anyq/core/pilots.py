@@ -149,7 +149,14 @@ def _give_up(state: State, pool: Pool, job: Job, pilot: Pilot, now: float) -> No
 
 
 def ended(
-    state: State, pool: Pool, end: End, begun: Collection[int], printed: str, now: float, open_since: float = 0
+    state: State,
+    pool: Pool,
+    end: End,
+    begun: Collection[int],
+    printed: str,
+    now: float,
+    open_since: float = 0,
+    is_shared: bool = False,
 ) -> None:
     """Its tasks' results have been delivered. `printed` is the end of what it wrote.
 
@@ -179,7 +186,7 @@ def ended(
     pilot.connected.discard(attempt.id)
     pilot.worked.discard(attempt.id)
     pilot.warned.discard(attempt.id)
-    count_fate(state, pool, attempt, fate, is_failure, job.note or str(fate), now)
+    count_fate(state, pool, attempt, fate, is_failure, job.note or str(fate), now, job.owner if is_shared else None)
 
 
 def remove_crew(state: State, pool: Pool, attempt: Attempt, begun: Collection[int], detail: str, now: float) -> None:
@@ -190,16 +197,24 @@ def remove_crew(state: State, pool: Pool, attempt: Attempt, begun: Collection[in
 
 
 def count_fate(
-    state: State, pool: Pool, attempt: Attempt, fate: Fate, is_failure: bool, error: str, now: float
+    state: State,
+    pool: Pool,
+    attempt: Attempt,
+    fate: Fate,
+    is_failure: bool,
+    error: str,
+    now: float,
+    user: str | None = None,
 ) -> None:
+    """With `user`, the words of `error` are for them alone."""
     ledger = state.ledger(pool)
     ledger.fates[fate] = ledger.fates.get(fate, 0) + 1
     if fate is Fate.FINISHED:
         ledger.failures = 0
     elif is_failure and attempt.assigned_at >= ledger.failed_at:  # Those that were sent together count once.
         ledger.failures, ledger.failed_at = ledger.failures + 1, now
-        ledger.error, ledger.is_unreachable = error, fate is Fate.NEVER_CONNECTED
-        ledger.is_unreachable &= not state.pools[pool.name + CREW].classes
+        ledger.error, ledger.own_error = (f"{fate} (it was {user}'s)", (user, error)) if user else (error, None)
+        ledger.is_unreachable = fate is Fate.NEVER_CONNECTED and not state.pools[pool.name + CREW].classes
         gives_up = ledger.failures >= MAX_FAILURES or (ledger.is_unreachable and pool.terms.mode == "auto")
         ledger.paused_until = now + (LONG_PAUSE_S if gives_up else 2**ledger.failures)
 

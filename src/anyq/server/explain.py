@@ -27,14 +27,15 @@ def quarantined(state: State, pool: Pool) -> dict[str, str]:
     return {host: record.reason for (name, host), record in state.suspects.items() if name == pool.name}
 
 
-def pilot_trouble(state: State, pool: Pool) -> str | None:
+def pilot_trouble(state: State, pool: Pool, user: str | None = None) -> str | None:
     ledger, now = state.ledger(pool), time.time()
     if pool.terms.budget_core_s is not None and budget.left_core_s(state, pool) < MIN_BUDGET_S and not pool.forwards:
         return f"its budget of {pool.terms.budget_core_s / 3600:g} core-hours is spent"
     if not ledger.failures:
         return None
     failures = counted(ledger.failures, "VM" if pool.has_flavours else "pilot")
-    trouble = f"{failures} in a row came to nothing; the last {ledger.error}"
+    error = ledger.own_error[1] if ledger.own_error and ledger.own_error[0] == user else ledger.error
+    trouble = f"{failures} in a row came to nothing; the last {error}"
     if pilots.falls_back(state, pool, now):
         return f"jobs are forwarded instead of run in pilots, since {trouble}"
     pause = f"; the next is tried in {show_seconds(ledger.paused_until - now)}, or at `anyq server reload`"
@@ -130,7 +131,7 @@ def delay(state: State, job: Job, shape: Shape, pool: Pool) -> str:
         return _delay(state, shape, pool)
     if shape.demand.lease:
         return "the lease has no room, or too little time left"
-    remarks = [pilot_trouble(state, pool)]
+    remarks = [pilot_trouble(state, pool, job.owner)]
     if shape.key in pool.piloted:
         own = [each for job in pool.pilots.values() for each in state.attempts_of.get(job.id, {}).values()]
         remarks += [line.replace(" task", " pilot", 1).rstrip(".") for line in whereabouts(state, own)]

@@ -204,6 +204,7 @@ class Tenancy:
                     left.printed[: doubt.MAX_TEXT_CHARS],
                     time.time(),
                     self.way_in.tried_since,
+                    self.engine.is_shared,
                 )
         if self.courier:
             await self.courier.clear(inside)
