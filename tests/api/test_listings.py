@@ -122,6 +122,19 @@ def test_a_wrong_parameter_is_named(anyq, path, words):
     assert (answer.status_code, words in answer.json()["error"]) == (400, True)
 
 
+def test_a_slip_in_naming_a_task_cancels_nothing(anyq):
+    job = submit(anyq, count=3, hold=True)
+    for query, words in {
+        "index=1": "takes force, task",
+        "task=null": "null",
+        "task=1&task=2": "more than once",
+    }.items():
+        answer = anyq.http.post(f"/jobs/{job}/actions/cancel?{query}")
+        assert (answer.status_code, words in answer.json()["error"]) == (400, True)
+    assert get(anyq, "/jobs", search="null")["items"] == []
+    assert post(anyq, f"/jobs/{job}/actions/cancel")["tasks"] == 3
+
+
 def test_a_misspelt_requirement_is_refused(anyq):
     part = {"count": 1, "command": {"argv": ["true"], "cwd": "/"}, "request": {"memory": 100}}
     answer = anyq.http.post("/jobs", json={"format": "command", "name": "x", "parts": [part]})

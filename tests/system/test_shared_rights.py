@@ -55,7 +55,7 @@ def calls(routes):
         method, path = route.split()
         for verb in ("cancel", "hold", "release", "retry") if "{verb}" in path else [""]:
             target = path.format(job=1, verb=verb, pool="farm", backup=1, lease=1)
-            yield method, f"{target}?task=0&attempt=1&stream=stdout", {"priority": 1}
+            yield method, target + "?task=0&attempt=1&stream=stdout" * ("/output" in path), {"priority": 1}
 
 
 def events_after(place, person, of_others):

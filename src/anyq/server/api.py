@@ -32,7 +32,7 @@ from anyq.server.peers.reception import Reception
 from anyq.server.residence import Residence
 from anyq.server.site import Site
 from anyq.server.views import Views
-from anyq.server.web import AnyRequest, Reply, note, reply
+from anyq.server.web import AnyRequest, Reply, check_parameters, note, reply
 
 
 def create(engine: Engine, site: Site) -> Any:
@@ -71,7 +71,7 @@ def create(engine: Engine, site: Site) -> Any:
     ]
     app = Litestar(
         [*handlers, *openapi.routes(handlers)],
-        guards=[guard.check],
+        guards=[guard.check, check_parameters],
         exception_handlers={Exception: failure},
         request_max_body_size=MAX_REQUEST_BYTES,
         openapi_config=None,

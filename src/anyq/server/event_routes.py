@@ -18,7 +18,7 @@ from anyq.server.feed import LONGEST_WAIT_S, Feed, Kind
 from anyq.server.guard import Guard
 from anyq.server.job_answers import JobEvent, LeaseEvent, Mark, TaskEvent
 from anyq.server.openapi import one_of
-from anyq.server.web import AnyRequest, Ids, OfOthers, Reply, Seconds, refuse_unknown_parameters
+from anyq.server.web import AnyRequest, Ids, OfOthers, Reply, Seconds
 
 EVENTS_AT_ONCE = 5000
 PAUSE_S = 0.02  # So that a reader is not woken by every commit of a busy server.
@@ -46,7 +46,6 @@ class Reader:
     def __init__(
         self, feed: Feed, guard: Guard, request: AnyRequest, kinds: Kinds, jobs: Ids, of_others: bool, after: After
     ) -> None:
-        refuse_unknown_parameters(request)
         self.feed, self.guard, self.request, self.of_others = feed, guard, request, of_others
         self.kinds, self.jobs = set(kinds or get_args(Kind)), set(jobs or ())
         self.place = feed.place_of(after) if after else None

@@ -14,7 +14,7 @@ from anyq.server.desk import Desk, Verb
 from anyq.server.guard import require_scope
 from anyq.server.paging import MAX_LIMIT, USUAL_LIMIT, Cursor, Limit, Page
 from anyq.server.views import Stream, Views
-from anyq.server.web import AnyRequest, Ids, OfOthers, Reply, Seconds, body, note, refuse_unknown_parameters, reply
+from anyq.server.web import AnyRequest, Ids, OfOthers, Reply, Seconds, body, note, reply
 from anyq.spec import JobSpec, Overrides
 from anyq.store.finding import JobFilter
 
@@ -69,7 +69,6 @@ def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
         cursor: Cursor = None,
     ) -> Reply:
         """List jobs."""
-        refuse_unknown_parameters(request)
         sight = rights.sight(site.config, request.user, of_others)
         wanted = JobFilter(
             states=states or (),
@@ -110,9 +109,7 @@ def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
         cursor: Cursor = None,
     ) -> Reply:
         """List a job's tasks by index, whether or not they have started."""
-        overseen(request, job)
-        refuse_unknown_parameters(request)
-        return reply(await listings.tasks(job, states or (), limit, cursor))
+        return reply(await listings.tasks(overseen(request, job), states or (), limit, cursor))
 
     @get("/jobs/{job:int}/attempts", opt={"scope": "read", "gives": Page[answers.Attempt]})
     async def list_attempts(
@@ -124,9 +121,7 @@ def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
         cursor: Cursor = None,
     ) -> Reply:
         """List a job's attempts, by task and then by age."""
-        overseen(request, job)
-        refuse_unknown_parameters(request)
-        return reply(await listings.attempts(job, task, result, limit, cursor))
+        return reply(await listings.attempts(overseen(request, job), task, result, limit, cursor))
 
     @get("/jobs/{job:int}/status", opt={"scope": "read", "gives": answers.Status})
     async def job_status(

@@ -122,7 +122,7 @@ def _figures(site: Site, tally: Tally, jobs: Mapping[str, int]) -> list[Figure]:
         Figure("store_bytes", "The store's size.", (), {(): site.engine.store.used_bytes()}),
         Figure("agents", "Agents that are connected.", (), {(): len(site.agents.connections)}),
         Figure("pool_up", "1 if the pool answers and takes work.", ("pool",), is_up),
-        Figure("pool_pilots", "Pilots and leases.", ("pool", "state"), pilots),
+        Figure("pool_pilots", "Pilots, with those of batch leases.", ("pool", "state"), pilots),
         *_of_views("pool", "name", pools, _OF_POOLS),
         *_of_views("group", "group", groups, _OF_GROUPS),
     ]

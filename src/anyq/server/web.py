@@ -6,6 +6,8 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from litestar import Request, Response
+from litestar.connection import ASGIConnection
+from litestar.handlers import BaseRouteHandler
 from litestar.params import QueryParameter
 
 from anyq.errors import InputError
@@ -54,11 +56,20 @@ def _refuse_unknown_fields(stated: Any, understood: Any, path: str) -> None:
             _refuse_unknown_fields(*pair, f"{path}[{number}]")
 
 
-def refuse_unknown_parameters(request: AnyRequest) -> None:
-    """For listings, where a misspelt filter would give a wrong answer that looks right."""
-    known = request.route_handler.parsed_fn_signature.parameters.keys() - {"request", *request.path_params}
-    if unknown := request.query_params.keys() - known:
-        raise InputError(f"there is no parameter {min(unknown)!a}; the parameters are {', '.join(sorted(known))}")
+async def check_parameters(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
+    """Litestar would drop these, and so a slip in `task` would cancel the whole job."""
+    if handler.opt.get("is_public") or not connection.query_params:
+        return
+    fields = handler.parsed_fn_signature.parameters
+    known = {name for name, field in fields.items() if not getattr(field.kwarg_definition, "header", None)}
+    known -= {"request", *connection.path_params}
+    for name, values in connection.query_params.dict().items():
+        if name not in known:
+            raise InputError(f"there is no parameter {name!a}; this route takes {', '.join(sorted(known)) or 'none'}")
+        if len(values) > 1 and not fields[name].is_non_string_sequence:
+            raise InputError(f"the parameter {name} is given more than once")
+        if values[0].lower() == "null" and fields[name].is_optional and str not in fields[name].args:
+            raise InputError(f"the parameter {name} is wrong: it cannot be null")
 
 
 def note(request: AnyRequest, **detail: object) -> None:
