@@ -15,6 +15,7 @@ def test_a_step_has_the_mean_of_its_samples_and_a_gap_has_nothing(tmp_path):
         samples.add({"pools": {"farm": [10, busy]}}, NOON + after_s)
     assert points(samples, "1h", NOON + 60)[-4:] == [None, [10, 3], None, [10, 9]]
     assert points(samples, "24h", NOON + 60)[-2:] == [None, [10, 5]]
+    assert [points(samples, "1h", NOON + after_s)[-1] for after_s in (91, 110)] == [[10, 9], None]
     view = samples.over("1h", "pools", NOON + 60)
     assert view["begins_at"] + 119 * view["step_s"] == NOON + 60
 

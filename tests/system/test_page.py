@@ -147,6 +147,17 @@ def test_a_million_tasks_come_a_page_at_a_time_and_one_is_released(owner, page):
     expect(page.get_by_text("There is no job 99999.")).to_be_visible()
 
 
+def test_a_dag_is_shown_by_its_nodes(owner, page):
+    owner.write("step.sub", "executable = /bin/echo\narguments = of $(JOB)\noutput = $(JOB).out\nqueue\n")
+    owner.write("two.dag", "JOB <u>one step.sub\nJOB two step.sub\nPARENT <u>one CHILD two\n")
+    go(page, f"/jobs/{owner.submit('two.dag')}")
+    expect(page.get_by_role("definition").last).to_have_text("2 done")
+    row(page, "two").get_by_role("link").first.click()
+    expect(page.get_by_role("heading", name="two", exact=True)).to_be_visible()
+    expect(page.get_by_role("definition").filter(has_text="<u>one")).to_be_visible()
+    expect(page.get_by_role("region", name="Output")).to_have_text("of two")
+
+
 def test_pools_groups_and_draining_show_what_is_held(owner, page):
     narrow = owner.sh(UNTIL.format("never"), "--cpus", 3, "--group", "physics", "--time", "1h")
     owner.until_running(narrow)

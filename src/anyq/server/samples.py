@@ -50,7 +50,9 @@ class Samples:
     def over(self, period: Period, topic: str, now: float) -> Json:
         """Means, step by step; None where nothing was sampled."""
         step_s, count = STEPS[period]
-        first = int(now // step_s) - count + 1
+        last = int(now // step_s)
+        is_pending = last not in self._steps[period] and now % step_s < 2 * SAMPLE_EVERY_S  # That is no gap.
+        first = last - is_pending - count + 1
         series: dict[str, list[list[float] | None]] = {}
         for number, step in self._steps[period].items():
             for name, (taken, *sums) in step.get(topic, {}).items() if 0 <= number - first < count else ():

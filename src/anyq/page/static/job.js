@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { PAGE_ROWS, progress, stateChoice, statesOf } from "./jobs.js";
 import { output } from "./output.js";
 import { badge, facts, faint, heading, link, named, pager, poolLink, prose, section, table, when } from "./parts.js";
-import { counted, duration, listed, runTime, sentence, size } from "./words.js";
+import { counted, duration, listed, runTime, sentence, size, tally } from "./words.js";
 
 const WHY_EVERY_MS = 5000; // It costs the server more than the rest.
 
@@ -22,8 +22,8 @@ export function job(visit, target) {
     if (!page.firstChild) page.append(...rest(visit, id, task, isMany, () => view.counts));
     const tools = [badge(view.state), h("span", { class: "spacer" }), actions(visit, view, view.counts, task)];
     return [
-      h("div", { class: "title" }, h("h2", { class: "name" }, named(view.name)), tools),
-      h("div", { class: "card" }, isMany && progress(view), details(view)),
+      h("div", { class: "title" }, h("h2", { class: "name" }, named(view.dag?.node ?? view.name)), tools),
+      h("div", { class: "card" }, isMany && progress(view), details(view, task)),
     ];
   };
   const title = [link("/jobs", "Jobs"), faint(" / "), task === null ? id : [link(`/jobs/${id}`, id), `.${task}`]];
@@ -50,7 +50,8 @@ function needs(request) {
   return words.filter(Boolean).join(", ");
 }
 
-function details(view) {
+// The view's times are the whole job's, and the view of a whole DAG has only its first node's command.
+function details(view, task) {
   const code = (text) => text && h("code", null, text);
   const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
   const parents = view.after.slice(0, 20).map((each) => [link(`/jobs/${each.job}`, each.job), ` (${each.until}) `]);
@@ -61,18 +62,22 @@ function details(view) {
     Route: view.route,
     Priority: view.priority,
     Submitted: when(view.submitted_at),
-    Started: when(view.started_at),
-    Ended: view.ended_at && [when(view.ended_at), view.started_at && faint(` after ${runTime(view)}`)],
+    Started: task === null && when(view.started_at),
+    Ended: task === null && view.ended_at && [when(view.ended_at), view.started_at && faint(` after ${runTime(view)}`)],
   });
-  const what = facts({
+  const order = {
+    After: parents.length && parents,
+    Nodes: view.dag && tally(view.dag.counts),
+    Parents: view.dag?.parents.length && named(listed(view.dag.parents)),
+  };
+  const what = {
     Needs: needs(view.request),
     Requires: code(view.requirements),
     Container: view.container,
-    After: parents.length && parents,
     Command: code(view.first_task.argv.map(quoted).join(" ")),
     Folder: code(view.first_task.cwd),
-  });
-  return h("div", { class: "pair" }, who, what);
+  };
+  return h("div", { class: "pair" }, who, facts(view.dag && task === null ? order : { ...order, ...what }));
 }
 
 function reasons({ state, counts, reasons: lines, pools }) {
