@@ -1,12 +1,12 @@
 """Every node of every pool as a row, with a column for each resource."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from anyq.nodes import Amounts, NodeClass
+from anyq.nodes import Ad, Amounts, NodeClass
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.int64]
@@ -14,6 +14,7 @@ Scores = NDArray[np.float64]
 
 UNSTATED = 2**60  # The disk of a node whose pool does not say.
 EVERY_ROW = -1
+LOOK_AHEAD = 512
 
 
 def bits_of(mask: Mask) -> int:
@@ -42,6 +43,8 @@ class NodeTable:
         self.stirred = EVERY_ROW  # The rows that may have gained room since the last pass, as bits.
         self.ends_at: Scores = np.zeros(0)
         self.last_gamble_at: Scores = np.zeros(0)  # Until then it takes tasks of unknown length.
+        self.cpus_charged = 0  # Only its changes mean anything.
+        self.amended: dict[int, Ad] = {}  # Attributes that have changed in place, and that the matcher has yet to hear.
         self.version = 0
         self.changed_in: Numbers = np.zeros(0, np.int64)  # The version in which each row got its present node.
         self._vacant: list[int] = []
@@ -75,6 +78,7 @@ class NodeTable:
         self.nodes[row] = None
         self.up[row] = False
         self.busy_hosts.pop(row, None)
+        self.amended.pop(row, None)
         for resource in self.total:
             self.total[resource][row] = self.free[resource][row] = 0
         self.version += 1
@@ -101,9 +105,28 @@ class NodeTable:
                 np.minimum(room, self.free[resource][rows] // amount, out=room)
         return np.maximum(room, 0, out=room)
 
+    def with_room(self, rows: Numbers, need: Amounts) -> Numbers:
+        fits = self.free["cpus"][rows] >= need["cpus"]
+        for resource, amount in need.items():
+            if resource != "cpus":
+                fits &= self.free[resource][rows] >= amount
+        return rows if fits.all() else rows[fits]
+
+    def while_free(self, rows: Numbers, cpus: int) -> Iterator[int]:
+        """Each of the rows that has so many cores free when its turn comes."""
+        free, place = self.free["cpus"], 0
+        while place < len(rows):
+            if free.item(row := rows.item(place)) >= cpus:
+                yield row
+                place += 1
+            else:
+                fits = free[rows[place : place + LOOK_AHEAD]] >= cpus
+                place += int(fits.argmax()) or len(fits)
+
     def charge(self, rows: Iterable[int], need: Amounts, times: int) -> None:
         """Take `need` from each row `times` times; a negative number gives it back."""
         for row in rows:
+            self.cpus_charged += need.get("cpus", 0) * times
             if times < 0:
                 self.stirred |= 1 << row
             for resource, amount in need.items():

@@ -128,10 +128,7 @@ def class_obstacle(demand: Demand, pool: Pool, kind: NodeClass) -> Obstacle | No
         if not images.runtimes_for(demand.container, advertised.split(",")):
             return Obstacle("container", text=advertised)
     capacity = {"disk_mib": UNSTATED, **kind.capacity}
-    least = layout(demand, pool).piece
-    if demand.request.get("memory_per") == "node" and "nodes" not in demand.request:
-        least = least | {"memory_mib": demand.request.get("memory_mib", 0)}
-    for resource, amount in least.items():
+    for resource, amount in _least(demand, layout(demand, pool)).items():
         if amount > capacity.get(resource, 0):
             return Obstacle(resource, amount, capacity.get(resource, 0))
     if kind.max_time_s is not None and demand.request.get("time_s", 0) > kind.max_time_s:
@@ -139,6 +136,13 @@ def class_obstacle(demand: Demand, pool: Pool, kind: NodeClass) -> Obstacle | No
     if kind.max_nodes is not None and demand.request.get("nodes", 1) > kind.max_nodes:
         return Obstacle("nodes", demand.request["nodes"], kind.max_nodes)
     return None
+
+
+def _least(demand: Demand, plan: Layout) -> Amounts:
+    """What a node must have to be of any use."""
+    if demand.request.get("memory_per") == "node" and "nodes" not in demand.request:
+        return plan.piece | {"memory_mib": demand.request.get("memory_mib", 0)}
+    return plan.piece
 
 
 def pieces_per_node(plan: Layout, kind: NodeClass) -> int:
@@ -151,11 +155,20 @@ def rows_by_queue(shape: Shape, pool: Pool, matches: Mask) -> dict[str | None, t
     """The rows that can take a piece, and how many pieces they take together. A task cannot span queues."""
     plan = layout(shape.demand, pool)
     found: dict[str | None, tuple[list[Numbers], int]] = {}
-    for kind, rows in zip(pool.classes, pool.class_rows, strict=True):
-        if class_obstacle(shape.demand, pool, kind) is None:
-            earlier, pieces = found.get(kind.queue, ([], 0))
-            matching = rows[matches[rows]]
-            found[kind.queue] = ([*earlier, matching], pieces + len(matching) * pieces_per_node(plan, kind))
+    for family in pool.families:
+        if class_obstacle(shape.demand, pool, family.largest) is None:
+            fits = matches[family.rows]
+            for name, amount in _least(shape.demand, plan).items():
+                if amount:
+                    fits &= family.capacity[name] >= amount
+            rows = family.rows[fits]
+            earlier, pieces = found.get(family.largest.queue, ([], 0))
+            if plan.one_per_node:
+                pieces += len(rows)
+            else:
+                room = [family.capacity[name][fits] // amount for name, amount in plan.piece.items()]
+                pieces += int(np.min(room, axis=0).sum())
+            found[family.largest.queue] = ([*earlier, rows], pieces)
     return found
 
 
@@ -170,7 +183,8 @@ def overview(state: State) -> Overview:
             view.on_agent[pool.rows], view.pool_of[pool.rows] = not (pool.terms.forwards or pool.has_flavours), number
             is_kept[pool.rows] = pool.keeps_guarantees
             is_machine[[rows[0] for rows in pool.rows_by_name.values()]] = not (pool.is_crew or pool.has_flavours)
-        view.time_limits = sorted({kind.max_time_s or 0 for pool in state.pools.values() for kind in pool.classes})
+        kinds = [family.largest for pool in view.pools for family in pool.families]
+        view.time_limits = sorted({kind.max_time_s or 0 for kind in kinds})
         columns = [table.total.get(name, np.zeros(len(table), np.int64)) for name in RESOURCES[:3]]
         totals = [int(column[is_machine].sum()) for column in columns]
         state.books.resize([int(column[is_machine & is_kept].sum()) for column in columns])
@@ -195,10 +209,10 @@ def reach(state: State, shape: Shape) -> Reach:
             request["time_s"] = bisect_left(view.time_limits, request["time_s"])
         alike = replace(demand, request=request, requirements=None, rank=None, attributes={})
         alike = alike if state.batch_pools or state.clouds else replace(alike, owner="", group="")
-        key = (alike.text(), matches.tobytes(), *shape.refused, *(verdict.refusals if verdict else ()))
+        key = (alike.text(), bits_of(matches), *shape.refused, *(verdict.refusals if verdict else ()))
         shape.reach = view.reaches.get(key) or view.reaches.setdefault(key, _find_reach(state, shape, matches))
         shape.reach_version = state.nodes.version
-        if len(shape.reach.rows) and shape.takes_all:
+        if shape.takes_all and shape.reach.bits:
             node = state.nodes[shape.reach.rows[0]]
             plan = layout(demand, state.pools[node.pool])
             shape.load = load_of([shape.need_on(node.kind, plan.piece)] * (plan.pieces if plan.one_per_node else 1))
@@ -214,7 +228,7 @@ def _find_reach(state: State, shape: Shape, matches: Mask) -> Reach:
     bits = bits_of(mask)
     if bits not in view.reaches:
         batch_pools = [pool for pool in state.batch_pools if mask[pool.rows].any()]
-        found = view.reaches[bits] = Reach(mask, bits, np.flatnonzero(mask & view.on_agent), batch_pools)
+        found = view.reaches[bits] = Reach(mask, bits, view.on_agent, batch_pools)
         found.cpus = int(state.nodes.total["cpus"][mask].sum())
     return view.reaches[bits]
 

@@ -8,7 +8,7 @@ are undone; if they fail too, or there is no other host to ask, it goes on.
 from functools import lru_cache
 
 from anyq.core import tasks
-from anyq.core.capacity import EVERY_ROW
+from anyq.core.capacity import EVERY_ROW, Node
 from anyq.core.model import Attempt, Outcome, TaskState, host_name, public_name
 from anyq.core.state import Record, State
 from anyq.units import counted
@@ -120,6 +120,12 @@ def mark(state: State) -> None:
     if hosts or table.barred.any():
         table.barred[:] = [node is not None and key_of(node.pool, node.name) in hosts for node in table.nodes]
         table.stirred = EVERY_ROW
+
+
+def mark_row(state: State, node: Node) -> None:
+    """For a node that has just come."""
+    key = key_of(node.pool, node.name)
+    state.nodes.barred[node.row] = key in state.closed or key in state.suspects
 
 
 def forget(state: State, jobs: set[int]) -> None:

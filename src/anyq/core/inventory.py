@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from anyq.core import fit, placement, tasks
+from anyq.core.capacity import NodeTable, Numbers
 from anyq.core.model import CREW, QUOTA, PoolTerms
 from anyq.core.state import Pool, Shape, State, Verdict
 from anyq.core.terms import SiteTerms
@@ -47,24 +48,44 @@ def set_policy(state: State, terms: SiteTerms, now: float) -> None:
 def set_classes(state: State, pool: Pool, classes: list[NodeClass]) -> None:
     """Replace a pool's nodes. Those of a class that has not changed keep their rows."""
     table = state.nodes
-    pool.is_described = True
     kept = {kind.name: (kind, rows) for kind, rows in zip(pool.classes, pool.class_rows, strict=True)}
     wanted = {kind.name: kind for kind in classes}
     for name, (kind, rows) in list(kept.items()):
         if wanted.get(name) != kind:
             del kept[name]
-            for row in rows.tolist():
-                table[row].twins.remove(row)
-                table.remove(row)
-    twins = pool.rows_by_name
+            _remove_rows(table, rows)
     for kind in classes:
         if kind.name not in kept:
-            added = [table.add(pool.name, name, kind, twins.setdefault(name, [])).row for name in kind.nodes]
-            kept[kind.name] = (kind, np.array(added, np.int64))
-    pool.rows_by_name = {name: rows for name, rows in twins.items() if rows}
+            kept[kind.name] = (kind, _add_rows(table, pool, kind))
+    pool.rows_by_name = {name: rows for name, rows in pool.rows_by_name.items() if rows}
     pool.classes = [kept[kind.name][0] for kind in classes]
     pool.class_rows = [kept[kind.name][1] for kind in classes]
-    pool.rows = np.concatenate([np.zeros(0, np.int64), *pool.class_rows])
+    pool.classes_changed()
+
+
+def set_agents_class(state: State, pool: Pool, name: str, kind: NodeClass | None) -> None:
+    """Add, replace or remove the class that is one agent's node, without a look at the others."""
+    if name in pool.rows_by_name:
+        place = pool.classes.index(state.nodes[pool.rows_by_name[name][0]].kind)
+        del pool.classes[place]
+        _remove_rows(state.nodes, pool.class_rows.pop(place))
+        if kind is None:
+            del pool.rows_by_name[name]
+    if kind is not None:
+        pool.classes.append(kind)
+        pool.class_rows.append(_add_rows(state.nodes, pool, kind))
+    pool.classes_changed()
+
+
+def _add_rows(table: NodeTable, pool: Pool, kind: NodeClass) -> Numbers:
+    twins = pool.rows_by_name
+    return np.array([table.add(pool.name, name, kind, twins.setdefault(name, [])).row for name in kind.nodes], np.int64)
+
+
+def _remove_rows(table: NodeTable, rows: Numbers) -> None:
+    for row in rows.tolist():
+        table[row].twins.remove(row)
+        table.remove(row)
 
 
 def matched(state: State, shape: Shape, verdict: Verdict) -> None:

@@ -55,7 +55,8 @@ def lane_of(state: State, agent: Agent, shape: Shape, now: float) -> Lane:
 
 def book(state: State, lane: Lane, now: float) -> None:
     """After its slots have changed."""
-    shape, suspended = lane.shape, sum(each.suspended_at is not None for each in lane.preempted.values())
+    shape = lane.shape
+    suspended = sum(each.suspended_at is not None for each in lane.preempted.values()) if lane.preempted else 0
     claimed, held = max(0, lane.slots - len(lane.preempted)), max(0, lane.slots - suspended)
     state.books.set(lane.claim, claimed, held, now, lane.slots - held)
     if lane.slots:
@@ -74,6 +75,8 @@ def _drop(state: State, agent: Agent, now: float) -> None:
 
 def set_adrift(state: State, attempt: Attempt, now: float) -> None:
     """Charge an attempt whose agent has not called yet. It may have started it meanwhile."""
+    for name in tasks.hosts_of(attempt):
+        state.attempts_on.setdefault((attempt.pool, name), {})[attempt.id] = attempt
     if attempt.pool in state.pools:
         load, is_awake = usage.load_of_attempt(state, attempt), attempt.suspended_at is None
         state.adrift[attempt.id] = tasks.claim_in(state.pools[attempt.pool], state.shapes[attempt.shape], load)
@@ -103,6 +106,7 @@ def give(state: State, lane: Lane, job: Job, count: int, now: float, peers: Coll
             attempt.nodes = msgspec.json.encode({each.node.name: need for each, need in needs.items()}).decode()
             for peer in peers:
                 _host(state, peer, attempt, needs[peer])
+                state.attempts_on.setdefault(peer.key, {})[attempt.id] = attempt
     if pilot := lane.agent.pilot:
         for attempt in attempts:
             attempt.native_id = pilot.native_id
@@ -215,7 +219,7 @@ def connected(
     state.outbox.agents.pop(key, None)
     placement.release_moves(state)
     if name not in pool.rows_by_name or state.nodes[pool.rows_by_name[name][0]].kind != kind:
-        inventory.set_classes(state, pool, [*(each for each in pool.classes if name not in each.nodes), kind])
+        inventory.set_agents_class(state, pool, name, kind)
     agent = state.agents[key] = Agent(state.nodes[pool.rows_by_name[name][0]])
     for resource, column in state.nodes.free.items():
         column[agent.node.row] = state.nodes.total[resource][agent.node.row]
@@ -228,13 +232,13 @@ def connected(
         fit.overview(state).has_deadlines = True
         ends_at = state.nodes.ends_at[agent.node.row] = now + holdings.life_s
         state.nodes.last_gamble_at[agent.node.row] = ends_at - min(GAMBLE_S, (holdings.life_s + holdings.age_s) / 2)
-    health.mark(state)
+    health.mark_row(state, agent.node)
 
     running = {attempt for attempt, _ in holdings.running}
     has = running.union(holdings.queued, (end.attempt for end in holdings.ended + holdings.finishing))
-    ours = {attempt.id: attempt for attempt in state.attempts.values() if (attempt.pool, attempt.node) == key}
-    for attempt in state.attempts.values():
-        if attempt.nodes and attempt.pool == pool_name and attempt.node != name and name in attempt.holding():
+    ours = {attempt.id: attempt for attempt in own_attempts(state, key)}
+    for attempt in state.attempts_on.get(key, {}).values():
+        if attempt.node != name:
             _host(state, agent, attempt, attempt.holding()[name])
     lost, never_arrived = [], []
     for attempt in ours.values():
@@ -270,6 +274,11 @@ def connected(
     report.returned, report.suspended, report.is_draining = never_arrived, holdings.suspended, holdings.is_draining
     report.host_busy = holdings.host_busy
     reported(state, key, report, now)
+
+
+def own_attempts(state: State, key: tuple[str, str]) -> list[Attempt]:
+    """Those that the agent has been given and that are not over, whether or not it is known to the core."""
+    return [each for each in state.attempts_on.get(key, {}).values() if each.node == key[1]]
 
 
 def disconnected(state: State, key: tuple[str, str]) -> None:
@@ -381,7 +390,7 @@ def drain(state: State, agent: Agent) -> None:
 def remove(state: State, key: tuple[str, str], begun: Collection[int], detail: str, now: float) -> None:
     """The agent and all its tasks' processes are known to be gone. `begun` is from its journals."""
     pool, agent = state.pools[key[0]], state.agents.pop(key, None)
-    for attempt in [each for each in state.attempts.values() if (each.pool, each.node) == key]:
+    for attempt in own_attempts(state, key):
         if attempt.started_at is None and attempt.id not in begun and state.jobs[attempt.job].rerunnable:
             tasks.changed(state, tasks.give_back(state, attempt, now), now)
         else:
@@ -389,7 +398,7 @@ def remove(state: State, key: tuple[str, str], begun: Collection[int], detail: s
     if agent is not None:
         _drop(state, agent, now)
         placement.release_moves(state)
-        inventory.set_classes(state, pool, [each for each in pool.classes if key[1] not in each.nodes])
+        inventory.set_agents_class(state, pool, key[1], None)
 
 
 def deliver(state: State, ends: list[End], now: float) -> None:

@@ -40,6 +40,7 @@ def admit(state: State, now: float) -> None:
             inventory.forget_refusals(state, shape, now - inventory.REFUSAL_LASTS_S)
         reach, job = fit.reach(state, shape), tasks.first_in_line(state, shape)
         if job is None or not reach.bits:
+            tasks.leave_arena(shape)
             continue
         if shape.arena is None or reach.bits & ~shape.arena.bits:
             _join(state, shape)
@@ -67,7 +68,7 @@ def _join(state: State, shape: Shape) -> None:
                     heappush(arena.lines.setdefault(member, Line(line.payer, line.history)).turns, turn)
     if bits & ~arena.bits:
         is_new, arena.bits = not arena.bits and not met, arena.bits | bits
-        mask = shape.reach.mask if is_new else state.nodes.mask_of(arena.bits)
+        mask = arena.mask = shape.reach.mask if is_new else state.nodes.mask_of(arena.bits)
         arena.rows = shape.reach.rows if is_new else np.flatnonzero(mask)
         arena.batch_pools = shape.reach.batch_pools if is_new else [p for p in state.batch_pools if mask[p.rows].any()]
     shape.arena = arena
@@ -189,6 +190,7 @@ class Turns:
         self._line: Line
         self._passed: set[Line] = set()  # Those whose first job got nothing.
         self._later: list[tuple[Line, Turn]] = []
+        self._free_and_charged: int | None = None
 
     def __iter__(self) -> Iterator[tuple[Job, Shape, int]]:
         """Each with how many tasks it may start."""
@@ -217,7 +219,11 @@ class Turns:
         """Several tasks in a turn while there is plenty, and one when it matters who gets the last."""
         if tasks.startable(job, shape, 2) < 2:
             return 1
-        free = int(self.state.nodes.free["cpus"][self.arena.rows].sum())
+        table = self.state.nodes
+        # On agents, all that is charged during these turns is charged to the arena's own rows.
+        if self._free_and_charged is None or self.arena.batch_pools:
+            self._free_and_charged = int(table.free["cpus"][self.arena.rows].sum()) + table.cpus_charged
+        free = self._free_and_charged - table.cpus_charged
         return max(1, free // (contenders * TURNS_PER_LINE * shape.load[0]))
 
     def _put_back(self, entries: list[tuple[Line, Turn]]) -> None:

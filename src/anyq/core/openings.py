@@ -92,7 +92,7 @@ class Openings:
         return self.havens.permitted(shape, rows) if self.havens else rows
 
     def _pools(self, rows: Numbers) -> list[Pool]:
-        return [self.view.pools[each] for each in set(self.view.pool_of[rows].tolist())]
+        return [self.view.pools[each] for each in np.bincount(self.view.pool_of[rows]).nonzero()[0].tolist()]
 
     def _lasting(self, job: Job, shape: Shape, rows: Numbers) -> Numbers:
         """A pilot must have life enough left, and maintenance must be far enough away."""
@@ -113,8 +113,8 @@ class Openings:
         return rows[table.closes_at[rows] >= self.now + needs]
 
     def open_rows(self, job: Job, shape: Shape) -> Numbers:
-        rows = fit.reach(self.state, shape).rows
-        rows = rows[(self.table.free["cpus"][rows] >= shape.least_need["cpus"]) & self.usable[rows]]
+        has_cores = self.table.free["cpus"] >= shape.least_need["cpus"]
+        rows = (has_cores & self.usable & fit.fitting(self.state, shape)).nonzero()[0]
         if len(rows):
             rows = self.permitted(job, shape, rows)
         if job.nice and self.contested and not self._yields(shape):
@@ -140,16 +140,23 @@ class Openings:
     def places(self, job: Job, shape: Shape, rows: Numbers) -> Iterator[Place]:
         """Each place with room, best first, for as long as it has any."""
         state, table = self.state, self.table
-        if len(rows) and not shape.may_span and (len(shape.need) > 1 or shape.takes_all):
+        if len(rows) and not shape.may_span and shape.takes_all:
             rows = rows[placement.room_in(state, shape, rows, shape.need) > 0]
+        elif len(rows) and not shape.may_span and len(shape.need) > 1:
+            rows = table.with_room(rows, shape.need)
         delay_s = self.delay_s() if shape.reach.batch_pools or state.clouds else None
-        ordered = placement.best_first(state, shape, rows, delay_s)
-        if self.havens and not (shape.verdict and shape.verdict.rank is not None):
-            ordered = self.havens.packed(shape, ordered)
-        if state.reserved and len(ordered) > 1 and not (shape.verdict and shape.verdict.rank is not None):
-            ordered.sort(key=state.reserved.__contains__, reverse=True)  # A gap is of use to few, so it goes first.
+        ordered = rows = placement.best_first(state, shape, rows, delay_s)
+        if len(rows) > 1 and not (shape.verdict and shape.verdict.rank is not None):
+            if self.havens:
+                ordered = np.array(self.havens.packed(shape, ordered.tolist()), np.int64)
+            if state.reserved:  # A gap is of use to few, so it goes first.
+                is_unreserved = np.ones(len(table), np.bool_)
+                is_unreserved[np.fromiter(state.reserved, np.int64)] = False
+                ordered = ordered[is_unreserved[ordered].argsort(kind="stable")]
+        del rows  # A pass keeps one of these generators for each shape.
         seen: set[tuple[str, float]] = set()
-        for row in ordered:
+        is_plain = not shape.may_span and not shape.reach.batch_pools
+        for row in table.while_free(ordered, shape.need["cpus"]) if is_plain else ordered.tolist():
             pool = state.pools[table[row].pool]
             if not pool.terms.forwards and not shape.may_span:
                 need = shape.need_on(table[row].kind)
@@ -159,8 +166,7 @@ class Openings:
             rank = float(placement.rank_of(shape, np.array([row]))[0]) * pool.terms.forwards
             if (pool.name, rank) not in seen and shape.key not in pool.stalled:
                 seen.add((pool.name, rank))
-                own = np.array(ordered)
-                own = own[self.view.pool_of[own] == self.view.pool_of[row]]
+                own = ordered[self.view.pool_of[ordered] == self.view.pool_of[row]]
                 if pool.terms.forwards:
                     yield from self._in_batch_pool(shape, pool, own[placement.rank_of(shape, own) >= rank])
                 else:

@@ -11,6 +11,9 @@ from anyq.nodes import Amounts
 
 Holding = list[tuple[int, Amounts]]
 
+MANY_ROWS = 500
+MAX_STANDINGS = 1000
+
 
 def scores(values: Scores | None, rows: Numbers) -> Scores:
     """`rows` must fit the shape that the values belong to, so that its verdict covers them."""
@@ -29,13 +32,32 @@ def room_in(state: State, shape: Shape, rows: Numbers, need: Amounts) -> Numbers
     return room
 
 
-def best_first(state: State, shape: Shape, rows: Numbers, delay_s: Scores | None) -> list[int]:
+def best_first(state: State, shape: Shape, rows: Numbers, delay_s: Scores | None) -> Numbers:
     """By the job's Rank, the site's, the soonest start, and the tightest fit, which keeps large nodes free."""
-    if len(rows) > 1:
-        ranks = (shape.verdict.site_rank, shape.verdict.rank) if shape.verdict else ()
-        keys = [state.nodes.free["cpus"][rows], *([] if delay_s is None else [delay_s[rows]])]
-        rows = rows[np.lexsort([*keys, *(-each[rows] for each in ranks if each is not None)])]
-    return rows.tolist()  # type: ignore[no-any-return]
+    if len(rows) < 2:
+        return rows
+    ranks = (
+        [each for each in (shape.verdict.site_rank, shape.verdict.rank) if each is not None] if shape.verdict else []
+    )
+    free, delays = state.nodes.free["cpus"][rows], [] if delay_s is None else [delay_s[rows]]
+    if len(rows) < MANY_ROWS:
+        return rows[np.lexsort([free, *delays, *(-each[rows] for each in ranks)])]
+    return rows[np.lexsort([_narrow(free - free.min()), *delays, *(_standings(state, each)[rows] for each in ranks)])]
+
+
+def _narrow(numbers: Numbers) -> Numbers:
+    """NumPy sorts numbers of one or two bytes in linear time."""
+    return numbers.astype(np.min_scalar_type(numbers.max()))
+
+
+def _standings(state: State, ranks: Scores) -> Numbers:
+    """For each row, how many different ranks are higher."""
+    known = fit.overview(state).standings
+    if id(ranks) not in known:
+        if len(known) >= MAX_STANDINGS:
+            known.clear()
+        known[id(ranks)] = (ranks, _narrow(np.unique(-ranks, return_inverse=True)[1]))
+    return known[id(ranks)][1]
 
 
 def hold(state: State, holding: Holding, times: int = 1) -> None:

@@ -134,6 +134,7 @@ class _Pass:
         self.waiting = Waiting(self.openings)
         self.places: dict[str, tuple[int, Iterator[Place]]] = {}  # By shape, for one job.
         self.most_free: dict[Reach | Arena, int] = {}  # Cores on one node, until something starts.
+        self.roomiest: dict[Reach | Arena, int] = {}  # The row that had them.
         self.turned_away: dict[tuple[Reach, object], tuple[float, float]] = {}  # The shortest of each size.
         self.hungry: dict[str, list[Lane]] = {}
         self.stuck: set[tuple[str, str]] = set()  # Shapes, and pools that they cannot leave.
@@ -197,15 +198,23 @@ class _Pass:
         if not arena.widths and arena in state.arenas:
             state.arenas.remove(arena)
 
-    def _free(self, rows: Reach | Arena) -> int:
-        if rows not in self.most_free:
-            free = self.table.free["cpus"][rows.rows] * self.openings.usable[rows.rows]
-            self.most_free[rows] = max(free.tolist()) if len(free) < 50 else int(free.max())
-        return self.most_free[rows]
+    def _has_free(self, rows: Reach | Arena, cpus: int) -> bool:
+        """Whether any usable node has so many cores free."""
+        if rows in self.most_free:
+            return self.most_free[rows] >= cpus
+        free, usable = self.table.free["cpus"], self.openings.usable
+        if (row := self.roomiest.get(rows)) is not None and free.item(row) >= cpus and usable.item(row):
+            return True
+        free = free * (rows.mask & usable)
+        row = int(free.argmax())
+        self.most_free[rows] = free.item(row)
+        if free.item(row) > 0:
+            self.roomiest[rows] = row
+        return self.most_free[rows] >= cpus
 
     def _is_over(self, arena: Arena) -> bool:
         """Whether the rest of the line could get nothing."""
-        if self._free(arena) >= min(arena.widths) or preemption.is_possible(self.state):
+        if self._has_free(arena, min(arena.widths)) or preemption.is_possible(self.state):
             return False
         if arena.bits & ~self.openings.contested and any(each.arena is arena for each in self.state.brisk.values()):
             return False
@@ -217,7 +226,7 @@ class _Pass:
         if shape.refused:
             inventory.forget_refusals(state, shape, self.now - inventory.REFUSAL_LASTS_S)
         reach = fit.reach(state, shape)
-        if self._free(reach) >= shape.least_need["cpus"] and self._start(job, shape, at_most):
+        if self._has_free(reach, shape.least_need["cpus"]) and self._start(job, shape, at_most):
             return True
         if shape.key in state.brisk:
             self._fetch_ahead(job, shape)
@@ -227,7 +236,7 @@ class _Pass:
             return True
         is_rationed = waiting.ration(job, shape)
         waiting.contest(job, shape)
-        return not is_rationed and waiting.reserve(job, shape, self._free(reach) > 0)
+        return not is_rationed and waiting.reserve(job, shape, self._has_free(reach, 1))
 
     def _start(self, job: Job, shape: Shape, at_most: int) -> bool:
         """Say whether the job got all that it may have in this turn."""

@@ -3,12 +3,14 @@
 import math
 from collections import Counter, deque
 from enum import Enum
+from functools import cached_property
 
 import numpy as np
 from msgspec import Struct, field
 
 from anyq.core.accounts import Account, Books, Claim, Load, Payer, load_of
 from anyq.core.capacity import Mask, Node, NodeTable, Numbers, Scores
+from anyq.core.families import Family, families_of
 from anyq.core.graph import Graph
 from anyq.core.model import (
     CREW,
@@ -54,13 +56,20 @@ class Verdict(Struct, frozen=True, kw_only=True):
 class Reach:
     """The rows that could run a shape, were they empty. Many shapes share one."""
 
-    def __init__(self, mask: Mask, bits: int, agent_rows: Numbers, batch_pools: list["Pool"]) -> None:
-        self.mask, self.bits, self.agent_rows, self.batch_pools = mask, bits, agent_rows, batch_pools
-        self.rows = np.flatnonzero(mask)
+    def __init__(self, mask: Mask, bits: int, on_agent: Mask, batch_pools: list["Pool"]) -> None:
+        self.mask, self.bits, self._on_agent, self.batch_pools = mask, bits, on_agent, batch_pools
         self.cpus = 0
 
+    @cached_property
+    def rows(self) -> Numbers:
+        return np.flatnonzero(self.mask)
 
-NOWHERE = Reach(np.zeros(0, np.bool_), 0, np.zeros(0, np.int64), [])
+    @cached_property
+    def agent_rows(self) -> Numbers:
+        return np.flatnonzero(self.mask & self._on_agent)
+
+
+NOWHERE = Reach(np.zeros(0, np.bool_), 0, np.zeros(0, np.bool_), [])
 
 
 class History:
@@ -169,7 +178,6 @@ class Pool:
         self.name, self.public_name = terms.name, public_name(terms.name)
         self.classes: list[NodeClass] = []
         self.class_rows: list[Numbers] = []
-        self.rows: Numbers = np.zeros(0, np.int64)
         self.rows_by_name: dict[str, list[int]] = {}
         self.is_crew, self.is_quota = self.name.endswith(CREW), self.name.endswith(QUOTA)
         self.is_described = False
@@ -203,6 +211,19 @@ class Pool:
         self.tracks: dict[int, Track] = {}  # By job.
         self.outside: Amounts = {}  # What VMs that have no attempt hold.
         self.foreign_instances = 0
+
+    @cached_property
+    def rows(self) -> Numbers:
+        return np.concatenate([np.zeros(0, np.int64), *self.class_rows])
+
+    @cached_property
+    def families(self) -> list[Family]:
+        return families_of(self.classes, self.class_rows)
+
+    def classes_changed(self) -> None:
+        self.is_described = True
+        for derived in ("rows", "families"):
+            vars(self).pop(derived, None)
 
     @property
     def cloud(self) -> CloudTerms:
@@ -258,6 +279,7 @@ class Arena:
 
     def __init__(self) -> None:
         self.bits = 0
+        self.mask: Mask = np.zeros(0, np.bool_)
         self.rows: Numbers = np.zeros(0, np.int64)
         self.batch_pools: list[Pool] = []
         self.lines: dict[Account, Line] = {}
@@ -276,6 +298,7 @@ class Overview:
         self.has_deadlines = False
         self.time_limits: list[int] = []
         self.reaches: dict[object, Reach] = {}
+        self.standings: dict[int, tuple[Scores, Numbers]] = {}  # By the identity of ranks: they, and each row's place.
 
 
 class AgentOrders(Struct):
@@ -334,6 +357,7 @@ class State(Struct):
     jobs: dict[int, Job] = {}  # A finished job leaves once that is committed.
     attempts: dict[int, Attempt] = {}  # Those that are not over.
     attempts_of: dict[int, dict[int, Attempt]] = {}  # The same, by job.
+    attempts_on: dict[tuple[str, str], dict[int, Attempt]] = {}  # Those that hold any of an agent's node, by its key.
     dependents: dict[int, set[int]] = {}
     graphs: dict[int, Graph] = {}  # Of the jobs that are DAGs.
     aborted: dict[int, Job] = {}  # DAGs whose other tasks are yet to be stopped.

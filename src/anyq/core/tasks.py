@@ -50,6 +50,8 @@ def startable(job: Job, shape: Shape, at_most: int) -> int:
         return 0
     if job.throttle is not None:
         at_most = max(0, min(at_most, job.throttle - job.active))
+    if queued[1] - queued[0] >= at_most:
+        return at_most
     return min(at_most, ranges.size(queued[: 2 * at_most]))
 
 
@@ -118,6 +120,8 @@ def assign(state: State, job: Job, shape: Shape, count: int, pool: str, node: st
     job.displaced = max(0, job.displaced - len(attempts))
     state.attempts.update(attempts)
     state.attempts_of.setdefault(job.id, {}).update(attempts)
+    if node is not None:
+        state.attempts_on.setdefault((pool, node), {}).update(attempts)
     state.outbox.attempts.update(attempts)
     state.outbox.jobs[job.id] = job
     return list(attempts.values())
@@ -256,11 +260,18 @@ def give_back(state: State, attempt: Attempt, now: float) -> Job:
     return job
 
 
+def hosts_of(attempt: Attempt) -> Iterable[str]:
+    return attempt.holding() if attempt.nodes else (attempt.node or "",)
+
+
 def _close(state: State, attempt: Attempt, now: float) -> Job:
     if attempt.id in state.adrift:
         state.books.set(state.adrift.pop(attempt.id), 0, 0, now)
-    for name in attempt.holding() if attempt.nodes else ():
-        if (peer := state.agents.get((attempt.pool, name))) and attempt.id in peer.guests:
+    for name in hosts_of(attempt):
+        key = (attempt.pool, name)
+        if (hosted := state.attempts_on.get(key)) and hosted.pop(attempt.id, None) and not hosted:
+            del state.attempts_on[key]
+        if attempt.nodes and (peer := state.agents.get(key)) and attempt.id in peer.guests:
             state.nodes.charge([peer.node.row], peer.guests.pop(attempt.id)[1], -1)
     job = state.jobs[attempt.job]
     job.active -= 1

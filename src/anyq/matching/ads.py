@@ -1,9 +1,13 @@
 """The standard attributes of job and node ads. docs/matching.md lists them."""
 
+from collections import Counter
+from functools import lru_cache
+from itertools import chain
+
 from anyq.adtext import quote
 from anyq.core.model import Demand, host_name
 from anyq.matching.clauses import reads
-from anyq.matching.glue import glue_ad
+from anyq.matching.glue import _SOURCES, glue_ad
 from anyq.nodes import Ad, NodeClass
 
 CHECKER = "(check)"  # Owns the jobs of `anyq check`. To a node they are those of whoever ran it.
@@ -65,14 +69,42 @@ def class_ad(kind: NodeClass, pool: str, pool_kind: str, site: Ad, requirements:
     return overlay(glue_ad(kind, pool, pool_kind, ad), ad)
 
 
+def likeness(kind: NodeClass, site: Ad) -> object:
+    """Classes of one pool for which this is equal have ads that differ only by `class_differences`."""
+    names = tuple(kind.ad)
+    shaping = [kind.ad[name] for name in _shaping_names(names, (*kind.capacity, *site))]
+    return (names, *shaping, *kind.capacity.items(), kind.queue, kind.max_time_s, len(kind.nodes))
+
+
+@lru_cache(maxsize=1000)
+def _shaping_names(names: tuple[str, ...], overriding: tuple[str, ...]) -> list[str]:
+    """Those that `class_ad` does not simply pass on."""
+    special = {"requirements", *chain(*_SOURCES.values()), *(name.lower() for name in overriding)}
+    special |= {name.lower() for name, _ in _CAPACITY_NAMES.values()}
+    spellings = Counter(name.lower() for name in names)
+    special |= {name for name, count in spellings.items() if count > 1 or name.startswith("anyq")}
+    return [name for name in names if name.lower() in special]
+
+
+def class_differences(kind: NodeClass, like: NodeClass, site: Ad) -> Ad:
+    pairs = zip(kind.ad.items(), like.ad.values(), strict=True)
+    found = {name: text for (name, text), other in pairs if text != other}
+    return found if any(name.lower() == "anyqclass" for name in site) else found | {"AnyqClass": quote(kind.name)}
+
+
 def node_differences(kind: NodeClass, name: str, site: Ad, requirements: str | None) -> Ad:
-    overridden, shared = {each.lower() for each in site}, {each.lower() for each in kind.ad}
+    overridden, shared = {each.lower() for each in site}, _lowered(tuple(kind.ad))
     names = {each: quote(host_name(name)) for each in ("Name", "Machine") if each.lower() not in shared}
     return {
         each: both(text, requirements) if each.lower() == "requirements" else text
         for each, text in overlay(names, kind.nodes[name]).items()
         if each.lower() not in overridden
     }
+
+
+@lru_cache(maxsize=1000)
+def _lowered(names: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(name.lower() for name in names)
 
 
 def node_ad(kind: NodeClass, name: str, pool: str, pool_kind: str, site: Ad, requirements: str | None) -> Ad:

@@ -1,5 +1,7 @@
 """Node ads by attribute: for each name, its distinct expressions and which of them every row has."""
 
+import re
+
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
@@ -8,6 +10,8 @@ from anyq.matching.clauses import Reads, reads
 from anyq.nodes import Ad
 
 Rows = NDArray[np.intp]
+
+_LITERAL = re.compile(r'"[^"\\]*"|[0-9.]+')  # Most texts that differ between nodes are, and read nothing.
 
 
 class NodeGroup(Struct):
@@ -31,11 +35,18 @@ class Column:
             self._reads = None
         return self._code_of[text]
 
+    def forget_unused(self) -> None:
+        used = np.union1d(self.codes, [0])
+        self.texts = [self.texts[code] for code in used.tolist()]
+        self.codes = np.searchsorted(used, self.codes).astype(np.int32)
+        self._code_of = {text: code for code, text in enumerate(self.texts) if text is not None}
+        self._reads = None
+
     @property
     def reads(self) -> Reads:
         """What any of its expressions may read."""
         if self._reads is None:
-            found = [reads(text) for text in self._code_of]
+            found = [reads(text) for text in self._code_of if not _LITERAL.fullmatch(text)]
             names = frozenset[str]().union(*(each.names for each in found))
             self._reads = Reads(names, any(each.anything for each in found), any(each.volatile for each in found))
         return self._reads
@@ -43,19 +54,22 @@ class Column:
 
 class Columns:
     def __init__(self) -> None:
-        self.size = 0
+        self.size = self.version = 0
         self.by_name: dict[str, Column] = {}
         self.present = np.zeros(0, np.bool_)
         self._kinds: dict[tuple[str, ...], tuple[Rows, Rows]] = {}
 
     def update(self, size: int, cleared: list[int], groups: list[NodeGroup]) -> None:
         self._kinds.clear()
-        self.present = np.pad(self.present, (0, size - self.size))
-        self.present[cleared] = False
+        self.version += 1
+        if size > self.size:
+            self.present = np.pad(self.present, (0, size - self.size))
+            for column in self.by_name.values():
+                column.codes = np.pad(column.codes, (0, size - self.size))
+        self.size, rows = size, np.array(cleared, np.intp)
+        self.present[rows] = False
         for column in self.by_name.values():
-            column.codes = np.pad(column.codes, (0, size - self.size))
-            column.codes[cleared] = 0
-        self.size = size
+            column.codes[rows] = 0
         for group in groups:
             rows = np.fromiter(group.rows, np.intp)
             self.present[rows] = True
@@ -64,6 +78,9 @@ class Columns:
             for row, differences in group.rows.items():
                 for name, text in differences.items():
                     self._set(name, row, text)
+        for column in self.by_name.values():
+            if len(column.texts) > 2 * size + 100:
+                column.forget_unused()
 
     def _set(self, name: str, rows: Rows | int, text: str) -> None:
         column = self.by_name.get(name.lower()) or self.by_name.setdefault(name.lower(), Column(self.size))

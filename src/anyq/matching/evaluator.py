@@ -2,7 +2,7 @@
 
 import math
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import classad2
 import htcondor2  # type: ignore[import-untyped]  # noqa: F401 - It turns on HTCondor's own scoping and functions.
@@ -11,12 +11,19 @@ from numpy.typing import NDArray
 
 from anyq.adtext import quote
 from anyq.limits import MAX_EXPRESSION_CHARS
-from anyq.matching.clauses import MAX_NESTING, attributes, is_one_expression, nesting, reads, split
+from anyq.matching.clauses import MAX_NESTING, SCOPES, attributes, is_one_expression, nesting, reads, split
 from anyq.matching.columns import Column, Columns
 from anyq.matching.messages import Clause, Compare, Evaluate, Evaluated, Inspect, Inspected, Match, Matched, Value
 from anyq.nodes import Ad
 
+Mask = NDArray[np.bool_]
+Values = NDArray[np.float64]
+Asked = tuple[str, bool, tuple[str, ...], tuple[str, ...], tuple[str, ...]]
+
 MAX_CACHED_VALUES = 500_000
+MAX_CACHED_ARRAY_BYTES = 256 * 2**20
+MAX_VARIANTS = 64  # Of an attribute that is looked into for its clauses.
+RESERVED = {*SCOPES, "true", "false", "undefined", "error"}
 GIVING_UP = classad2.ClassAdException  # As the library does where operators or references go about 1,000 deep.
 
 
@@ -103,87 +110,172 @@ def compare(question: Compare) -> list[bool]:
     return answers
 
 
+class Closure(NamedTuple):
+    """What evaluating an expression may look up."""
+
+    names: frozenset[str]
+    volatile: bool
+    anything: bool
+
+
 class Evaluator:
     def __init__(self) -> None:
         self.nodes = Columns()
         self._values: dict[object, dict[tuple[str | None, ...], float]] = {}
         self._cached = 0
         self._is_volatile = False
+        self._forget_nodes()
+
+    def _forget_nodes(self) -> None:
+        """All this holds only until the nodes change."""
+        self._version = self.nodes.version
+        self._closures: dict[str, Closure] = {}
+        self._variants: dict[tuple[str, str], list[tuple[str, Mask]]] = {}
+        self._clauses: dict[bool, list[tuple[str, Mask]]] = {}
+        self._passing: dict[object, Mask] = {}
+        self._kind_values: dict[object, tuple[Values, Mask]] = {}  # By kind of node, and which are yet unknown.
+        self._array_bytes = 0
 
     def match(self, question: Match) -> Matched:
         job, explain = {name.lower(): text for name, text in question.job.items()}, question.explain
         self._is_volatile = False
         if self._cached > MAX_CACHED_VALUES:
             self._values, self._cached = {}, 0
+        if self._version != self.nodes.version or self._array_bytes > MAX_CACHED_ARRAY_BYTES:
+            self._forget_nodes()
         everywhere = self.nodes.present
         scopes = [(text, True, everywhere) for text in split(job.get("requirements", "undefined"))]
-        for text, rows in self._node_expressions("requirements", "undefined"):
-            scopes += [(clause, False, rows) for clause in split(text)]
+        scopes += [(text, False, rows) for text, rows in self._node_clauses(explain)]
         matches, clauses = everywhere.copy(), []
         for text, of_job, rows in scopes:
-            fails = rows & (self._evaluate(text, of_job, job, rows) == 0)
-            matches &= ~fails
-            if explain and fails.any():
+            passes = self._passes(text, of_job, job, rows)
+            matches &= passes
+            if explain and not passes.all():
                 names = [name for name in attributes(text) if of_job and name.lower() not in job]
-                values = {name: self._distinct(name.lower(), fails) for name in names}
-                clauses.append(Clause(text, of_job, fails.tobytes(), values))
-        rank = self._evaluate(job["rank"], True, job, matches) if "rank" in job else np.zeros(0)
-        node_rank = np.zeros(self.nodes.size)
-        for text, rows in self._node_expressions("rank", "0"):
-            node_rank += np.where(rows, self._evaluate(text, False, job, rows & matches), 0)
-        site_rank = self._evaluate(question.rank, True, job, matches) if question.rank else np.zeros(0)
-        ranks = [np.nan_to_num(each).tobytes() if each.any() else None for each in (rank, node_rank, site_rank)]
+                values = {name: self._distinct(name.lower(), ~passes) for name in names}
+                clauses.append(Clause(text, of_job, (~passes).tobytes(), values))
+        rank = self._ranks([(job["rank"], everywhere)] if "rank" in job else [], True, job, matches)
+        node_rank = self._ranks(self._node_expressions("rank", "0"), False, job, matches)
+        site_rank = self._ranks([(question.rank, everywhere)] if question.rank else [], True, job, matches)
         drainable = (
-            (self._evaluate(question.drainable, False, job, matches) != 0).tobytes() if question.drainable else None
+            ((self._evaluate(question.drainable, False, job, matches) != 0) & matches).tobytes()
+            if question.drainable
+            else None
         )
         order = (number_in(job, question.order) or 0) if question.order else 0
         self._is_volatile |= bool(question.order) and self._closure(question.order or "", job)[1]
-        return Matched(matches.tobytes(), ranks[0], ranks[1], self._is_volatile, clauses, order, ranks[2], drainable)
+        return Matched(matches.tobytes(), rank, node_rank, self._is_volatile, clauses, order, site_rank, drainable)
 
-    def _node_expressions(self, name: str, default: str) -> list[tuple[str, NDArray[np.bool_]]]:
-        column = self.nodes.by_name.get(name)
-        if column is None:
-            return [(default, self.nodes.present)]
-        codes = np.unique(column.codes[self.nodes.present]).tolist()
-        return [(column.texts[code] or default, self.nodes.present & (column.codes == code)) for code in codes]
+    def _ranks(self, expressions: list[tuple[str, Mask]], of_job: bool, job: Ad, matches: Mask) -> bytes | None:
+        """None if every row that matches has 0."""
+        ranks = None
+        for text, rows in expressions:
+            if text not in ("0", "0.0"):
+                values = self._evaluate(text, of_job, job, rows & matches)
+                ranks = values if len(expressions) == 1 else np.where(rows, values, 0 if ranks is None else ranks)
+        if ranks is None or not (matches & (ranks != 0)).any():
+            return None
+        return (ranks if np.isfinite(ranks).all() else np.nan_to_num(ranks)).tobytes()
+
+    def _node_expressions(self, name: str, default: str) -> list[tuple[str, Mask]]:
+        if (name, default) not in self._variants:
+            column, present = self.nodes.by_name.get(name) or Column(self.nodes.size), self.nodes.present
+            codes = np.unique(column.codes[present]).tolist()
+            found = [(column.texts[code] or default, present & (column.codes == code)) for code in codes]
+            self._variants[name, default] = found
+        return self._variants[name, default]
+
+    def _node_clauses(self, as_written: bool) -> list[tuple[str, Mask]]:
+        """Each with the rows that have it.
+
+        A clause that only names an attribute, such as START, gives way to that attribute's clauses. Otherwise it
+        would seem to read all that any node's version of it reads.
+        """
+        if as_written not in self._clauses:
+            found = []
+            for text, rows in self._node_expressions("requirements", "undefined"):
+                for clause in split(text):
+                    column = None if as_written or not clause.isidentifier() else self.nodes.by_name.get(clause.lower())
+                    if column is None or len(column.texts) > MAX_VARIANTS or clause.lower() in RESERVED:
+                        found.append((clause, rows))
+                        continue
+                    for variant, has_it in self._node_expressions(clause.lower(), clause):
+                        if (both := rows & has_it).any():
+                            found += [(each, both) for each in (split(variant) if parse(variant) else ["error"])]
+            self._clauses[as_written] = found
+        return self._clauses[as_written]
 
     def _distinct(self, name: str, rows: NDArray[np.bool_]) -> list[str]:
         column = self.nodes.by_name.get(name) or Column(self.nodes.size)
         return [column.texts[code] or "undefined" for code in np.unique(column.codes[rows])[:5].tolist()]
 
-    def _closure(self, text: str, job: Ad) -> tuple[set[str], bool]:
+    def _closure(self, text: str, job: Ad) -> tuple[frozenset[str], bool]:
         """Every name that evaluating `text` may look up, in either ad, and whether the value may change by itself."""
-        names: set[str] = set()
-        volatile, todo = False, [reads(text)]
+        names, volatile, todo = frozenset[str](), False, [text]
         while todo:
-            found = todo.pop()
-            volatile |= found.volatile
+            found = self._closure_in_nodes(todo.pop())
             if found.anything:
-                return {*job, *self.nodes.by_name}, True
-            for name in found.names - names:
-                names.add(name)
-                todo += [reads(job[name])] if name in job else []
-                todo += [self.nodes.by_name[name].reads] if name in self.nodes.by_name else []
+                return frozenset((*job, *self.nodes.by_name)), True
+            if found.names:
+                todo += [job[name] for name in found.names - names if name in job]
+                names = names | found.names if names else found.names
+            volatile |= found.volatile
         return names, volatile
 
-    def _evaluate(self, text: str, of_job: bool, job: Ad, rows: NDArray[np.bool_]) -> NDArray[np.float64]:
-        """The value on each of `rows`, as a number: 0 if it is none. Other rows get any value."""
+    def _closure_in_nodes(self, text: str) -> Closure:
+        if text not in self._closures:
+            names: set[str] = set()
+            volatile, anything, todo = False, False, [reads(text)]
+            while todo:
+                found = todo.pop()
+                volatile, anything = volatile or found.volatile, anything or found.anything
+                todo += [self.nodes.by_name[name].reads for name in found.names - names if name in self.nodes.by_name]
+                names |= found.names
+            self._closures[text] = Closure(frozenset(names), volatile, anything)
+            self._array_bytes += 500 + len(text)
+        return self._closures[text]
+
+    def _question(self, text: str, of_job: bool, job: Ad) -> tuple[Asked, bool]:
+        """All that the expression's value on a node depends on, and whether it may change by itself."""
         names, volatile = self._closure(text, job)
         self._is_volatile |= volatile
-        job_names = tuple(sorted(names & job.keys()))
-        job_texts = tuple(job[name] for name in job_names)
-        node_names = tuple(sorted(names & self.nodes.by_name.keys()))
-        known = {} if volatile else self._values.setdefault((text, of_job, job_names, job_texts, node_names), {})
+        job_names = tuple(sorted(names.intersection(job)))
+        node_names = tuple(sorted([name for name in names if name in self.nodes.by_name]))
+        return (text, of_job, job_names, tuple([job[name] for name in job_names]), node_names), volatile
+
+    def _passes(self, text: str, of_job: bool, job: Ad, rows: Mask) -> Mask:
+        """False on those of `rows` that the clause rules out. `rows` must last until the nodes change."""
+        asked, volatile = self._question(text, of_job, job)
+        if (passes := self._passing.get((asked, id(rows)))) is None:
+            passes = ~rows | (self._values_of(asked, volatile, rows) != 0)
+            if not volatile:
+                self._passing[asked, id(rows)] = passes
+                self._array_bytes += 500 + passes.nbytes
+        return passes
+
+    def _evaluate(self, text: str, of_job: bool, job: Ad, rows: Mask) -> Values:
+        """The value on each of `rows`, as a number: 0 if it is none. Other rows get any value."""
+        return self._values_of(*self._question(text, of_job, job), rows)
+
+    def _values_of(self, asked: Asked, volatile: bool, rows: Mask) -> Values:
+        text, of_job, job_names, job_texts, node_names = asked
         examples, kind = self.nodes.kinds(node_names)
-        values, job_ad = np.zeros(len(examples)), None
-        wanted = np.zeros(len(examples), np.bool_)
-        wanted[kind[rows]] = True
-        for each in np.flatnonzero(wanted).tolist():
-            node_texts = self.nodes.texts(node_names, examples[each])
-            if node_texts not in known:
-                job_ad = _classad(job_names, job_texts) if job_ad is None else job_ad
-                node_ad = _classad(node_names, node_texts)
-                known[node_texts] = _number(text, *((job_ad, node_ad) if of_job else (node_ad, job_ad))) or 0.0
-                self._cached += 1
-            values[each] = known[node_texts]
-        return values[kind]
+        if (found := self._kind_values.get(asked)) is None:
+            found = (np.zeros(len(examples)), np.ones(len(examples), np.bool_))
+            if not volatile:
+                self._kind_values[asked] = found
+                self._array_bytes += 500 + 9 * len(examples)
+        values, unknown = found
+        if unknown.any():
+            known, job_ad = {} if volatile else self._values.setdefault(asked, {}), None
+            wanted = np.zeros(len(examples), np.bool_)
+            wanted[kind[rows] if len(examples) > 1 else [0] * bool(rows.any())] = True
+            for each in np.flatnonzero(wanted & unknown).tolist():
+                node_texts = self.nodes.texts(node_names, examples[each])
+                if node_texts not in known:
+                    job_ad = _classad(job_names, job_texts) if job_ad is None else job_ad
+                    node_ad = _classad(node_names, node_texts)
+                    known[node_texts] = _number(text, *((job_ad, node_ad) if of_job else (node_ad, job_ad))) or 0.0
+                    self._cached += 1
+                values[each], unknown[each] = known[node_texts], False
+        return np.full(len(kind), values[0]) if len(values) == 1 else values[kind]

@@ -137,7 +137,9 @@ class Matcher:
             table, known, self._version = self._table, self._version, self._table.version
             version, rows = table.version, np.flatnonzero(table.changed_in > known).tolist()
             nodes = [node for row in rows if (node := table.nodes[row])]
-            await self._exchange(SetNodes(len(table), rows, self._group_nodes(nodes)))
+            amended, table.amended = table.amended, {}
+            groups = self._group_nodes(nodes) + ([NodeGroup({}, amended)] if amended else [])
+            await self._exchange(SetNodes(len(table), rows, groups))
             return version
         return self._version
 

@@ -1,9 +1,12 @@
 """Puts the core's questions to the ClassAds, and to a plug-in where that has a say on nodes."""
 
+import zlib
+from weakref import WeakValueDictionary
+
 import numpy as np
 
 from anyq.config import Config
-from anyq.core.capacity import EVERY_ROW, Node
+from anyq.core.capacity import EVERY_ROW, Node, Scores
 from anyq.core.model import host_name
 from anyq.core.state import Shape, State, Verdict
 from anyq.matching import ads
@@ -20,6 +23,7 @@ class Assessor:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.matcher = Matcher(self._group_nodes)
+        self._ranks: WeakValueDictionary[int, Scores] = WeakValueDictionary()
 
     def class_ad(self, name: str, kind: NodeClass) -> Ad:
         if (pool := self.config.pools.get(name)) is None:
@@ -27,17 +31,31 @@ class Assessor:
         return ads.class_ad(kind, name, pool.kind, pool.site_ad(), pool.requirements)
 
     def _group_nodes(self, nodes: list[Node]) -> list[NodeGroup]:
-        groups: dict[int, NodeGroup] = {}
+        """Every agent is a class, so classes that are much alike share a template too."""
+        groups: dict[object, tuple[NodeClass, NodeGroup]] = {}
+        by_class: dict[int, tuple[NodeGroup, Ad]] = {}
         site_ads = {name: pool.site_ad() for name, pool in self.config.pools.items()}
         for node in nodes:
-            if id(node.kind) not in groups:
-                groups[id(node.kind)] = NodeGroup(self.class_ad(node.pool, node.kind), {})
-            pool = self.config.pools.get(node.pool)
-            differences = (
-                ads.node_differences(node.kind, node.name, site_ads[node.pool], pool.requirements) if pool else {}
-            )
-            groups[id(node.kind)].rows[node.row] = differences
-        return list(groups.values())
+            kind, pool, site = node.kind, self.config.pools.get(node.pool), site_ads.get(node.pool, {})
+            if id(kind) not in by_class:
+                key = (node.pool, ads.likeness(kind, site)) if pool else id(kind)
+                if key not in groups:
+                    groups[key] = (kind, NodeGroup(self.class_ad(node.pool, kind), {}))
+                first, group = groups[key]
+                by_class[id(kind)] = (group, {} if first is kind else ads.class_differences(kind, first, site))
+            group, differences = by_class[id(kind)]
+            own = ads.node_differences(kind, node.name, site, pool.requirements) if pool else {}
+            group.rows[node.row] = ads.overlay(differences, own) if own and differences else own or differences
+        return [group for _, group in groups.values()]
+
+    def _shared(self, content: bytes | None) -> Scores | None:
+        """Many shapes rank the nodes alike, and have one array."""
+        if not content:
+            return None
+        key = zlib.crc32(content)
+        if (found := self._ranks.get(key)) is None or found.base != content:
+            found = self._ranks[key] = np.frombuffer(content)
+        return found
 
     async def verdict(
         self, state: State, shape: Shape, now: float, explain: bool = False
@@ -47,9 +65,7 @@ class Assessor:
         question = Match(ads.job_ad(shape.demand), explain, policy.order, policy.rank, self.config.drain.requirements)
         answer, version = await self.matcher.match(state.nodes, question)
         matches = np.frombuffer(answer.matches, np.bool_).copy()
-        rank, node_rank, site_rank = (
-            np.frombuffer(each) if each else None for each in (answer.rank, answer.node_rank, answer.site_rank)
-        )
+        rank, node_rank, site_rank = map(self._shared, (answer.rank, answer.node_rank, answer.site_rank))
         drainable = None if answer.drainable is None else np.frombuffer(answer.drainable, np.bool_)
         if rules.overrides("rank") or rules.overrides("may_drain"):
             nodes = [
