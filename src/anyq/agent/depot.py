@@ -138,7 +138,8 @@ class Depot(Spool):
             for suffix in (*STREAMS, "outputs", "stdin"):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self.path("work", f"{attempt}.{suffix}"))
-            shutil.rmtree(self.path("work", attempt), ignore_errors=True)
+            for folder in (attempt, f"{attempt}.sources"):
+                shutil.rmtree(self.path("work", folder), ignore_errors=True)
 
     def sweep(self) -> list[int]:
         """Drop the inputs that have long been unused, and return the attempts that have something here."""

@@ -12,12 +12,14 @@ import sys
 import time
 
 from anyq.agent import accounts, dial, processes
+from anyq.agent.attributes import AttributeFile
 from anyq.agent.recipe import Json, Site
 from anyq.agent.spool import Spool
 
 
 class Post:
     is_remote = True
+    attributes: AttributeFile | None = None
     is_shared = False  # Then no recipe can say otherwise.
     is_disposable = False  # Then its journals go when it does, so it stays until it has delivered them.
     first_patience_s = patience_s = math.inf  # How long it idles without a server, before and after the first contact.

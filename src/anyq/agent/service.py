@@ -49,7 +49,7 @@ class Service:
         self.lag_s: float | None = None
         self.grace_s: float | None = None
         self.is_draining = self.must_say_so = self.may_leave = False
-        self.problem = ""
+        self.problem = self.flaw = ""
         self.has_standby, self.doubted_at = False, 0.0
 
     def run(self) -> int:
@@ -68,7 +68,7 @@ class Service:
             if now >= self.patrol_at:
                 self._patrol(now)
             wait_s = self._talk(now)
-            if wait_s > PATROL_EVERY_S and (self.scavenger or slots.needs_patrol()):
+            if wait_s > PATROL_EVERY_S and (self.scavenger or self.post.attributes or slots.needs_patrol()):
                 wait_s = PATROL_EVERY_S
             if not slots.busy and (status := self._reason_to_leave(now)) is not None:
                 return status
@@ -91,6 +91,7 @@ class Service:
 
     def _patrol(self, now: float) -> None:
         self.patrol_at, cause = now + PATROL_EVERY_S / 2, self.slots.host_busy
+        self._restate()
         if self.scavenger:
             self.scavenger.look(now)
         else:
@@ -99,6 +100,23 @@ class Service:
         if self.slots.host_busy != cause:
             self.must_say_so = True
             self.post.tell("the host is calm again" if cause else f"giving way to the host: {self.slots.host_busy}")
+
+    def _restate(self) -> None:
+        if self.post.attributes is None:
+            return
+        try:
+            changed = self.post.attributes.refresh()
+            if self.link and changed is None:
+                self.link.close()  # A greeting says everything afresh.
+                self.link = None
+            elif self.link and changed:
+                self.link.send({"changed": changed})
+        except ValueError as error:
+            if str(error) != self.flaw:
+                self.post.tell(f"{error}; the attributes stay as they were")
+            self.flaw = str(error)
+        except OSError as error:
+            self._hang_up(error)
 
     def _accept(self, terms: Json) -> None:
         self.has_standby = terms.get("has_standby", False)
@@ -201,7 +219,8 @@ class Service:
             **({"life_s": left_s, "age_s": time.time() - self.post.born_at} if left_s < float("inf") else {}),
         }
         hello = {"protocol": PROTOCOL, "instance": site.instance, "pool": site.pool, "node": self.post.name}
-        hello |= {"pid": os.getpid(), "facts": self.facts, "sequence": self.sequence, "holdings": holdings}
+        stated = self.facts | {"attributes": self.post.attributes.values if self.post.attributes else {}}
+        hello |= {"pid": os.getpid(), "facts": stated, "sequence": self.sequence, "holdings": holdings}
         self.link.send(hello)
         self.probe, self.reported_at = (self.sequence, time.monotonic()), time.monotonic()
 
@@ -217,17 +236,16 @@ class Service:
         slots = self.slots
         if slots.site.is_pilot and any(end[1] == "lost" and end[6].startswith(INTERRUPTED) for end in slots.ended):
             self._drain()  # The pool signals one process after another, and our turn is coming.
-        report = {"started": list(slots.started.items()), "returned": slots.returned, "closed": slots.closed}
+        report: Json = {"started": list(slots.started.items()), "returned": slots.returned, "closed": slots.closed}
         report["suspended"], slots.suspended = sorted(slots.suspended), set()
-        report |= {
-            "is_draining": self.is_draining,
-            "host_busy": slots.host_busy,
-            "lag_s": self.lag_s,
-            "ended": self._seal(),
-        }
+        report["ended"] = self._seal()
+        message: Json = {"sequence": self.sequence}
+        if self.must_say_so or any(report.values()):
+            report |= {"is_draining": self.is_draining, "host_busy": slots.host_busy, "lag_s": self.lag_s}
+            message["report"] = {name: value for name, value in report.items() if value}
         slots.started, slots.returned, slots.closed, self.reported_at, self.must_say_so = {}, [], {}, now, False
         self.probe = self.probe or (self.sequence, now)
-        link.send({"report": report, "sequence": self.sequence})
+        link.send(message)
 
     def _listen(self, link: Link) -> None:
         try:

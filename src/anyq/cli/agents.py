@@ -18,7 +18,10 @@ def agent(arguments: Namespace) -> int:
     if arguments.file is None:
         return agent_main.by_hand(Client().call("POST", "/invitations", {"pool": arguments.pool}), vars(arguments))
     os.stat(arguments.file)
-    stated = {name: getattr(arguments, name) for name in ("cpus", "memory_mib", "hours", "name", "folder")}
+    stated = {
+        name: getattr(arguments, name) for name in ("cpus", "memory_mib", "hours", "name", "folder", "attributes")
+    }
     words = [f"--{name.replace('_', '-')}={value}" for name, value in stated.items() if value is not None]
+    words += [f"--via=[{host}]:{port}" if ":" in host else f"--via={host}:{port}" for host, port in arguments.via or ()]
     words += ["--scavenge"] * arguments.scavenge
     return os.execv(sys.executable, [sys.executable, "-I", "-S", os.path.abspath(arguments.file), *words])

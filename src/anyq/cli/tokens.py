@@ -21,7 +21,7 @@ def token_options(parser: ArgumentParser) -> None:
         "anyq token create [--scope LIST] [--expires TIME] [--name TEXT] [--user NAME] [--json]\n"
         "       anyq token list [--all] [--json]\n"
         "       anyq token revoke ID\n"
-        "       anyq token FILE [--pool NAME]"
+        "       anyq token FILE [--pool NAME | --relay]"
     )
     parser.add_argument("what", metavar="VERB|FILE", help="create, list, revoke, or an agent's file, as in lab.pyz")
     parser.add_argument("id", nargs="?", metavar="ID", help="as `anyq token list` shows it")
@@ -34,13 +34,16 @@ def token_options(parser: ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", default=None, help="every user's (administrators)")
     parser.add_argument("--json", action="store_true", default=None, help="print JSON")
     parser.add_argument("--pool", metavar="NAME", help="a pool of kind agents (default: the only one)")
+    parser.add_argument("--relay", action="store_true", default=None, help="FILE is to be a relay, not an agent")
 
 
 def token(arguments: Namespace) -> int:
-    for option in ("pool", *(option for options in _OPTIONS.values() for option in options)):
-        if getattr(arguments, option) is not None and option not in _OPTIONS.get(arguments.what, ("pool",)):
+    for option in ("pool", "relay", *(option for options in _OPTIONS.values() for option in options)):
+        if getattr(arguments, option) is not None and option not in _OPTIONS.get(arguments.what, ("pool", "relay")):
             if arguments.what not in _OPTIONS:
-                raise InputError(f"{arguments.what!r} is not create, list or revoke, and a FILE takes only --pool")
+                raise InputError(
+                    f"{arguments.what!r} is not create, list or revoke, and a FILE takes only --pool or --relay"
+                )
             raise InputError(f"`anyq token {arguments.what}` takes no {'ID' if option == 'id' else f'--{option}'}")
     {"create": _create, "list": _list, "revoke": _revoke}.get(arguments.what, _write_agent)(arguments)
     return 0
@@ -89,10 +92,12 @@ def _revoke(arguments: Namespace) -> None:
 def _write_agent(arguments: Namespace) -> None:
     from anyq.server import bundle
 
-    path, invitation = arguments.what, Client().call("POST", "/invitations", {"pool": arguments.pool})
+    wish = {"pool": arguments.pool, "relay": bool(arguments.relay)}
+    path, invitation = arguments.what, Client().call("POST", "/invitations", wish)
     write_secret(path, bundle.packed(json.dumps(invitation)), invitation["addresses"][0][0])
     print(f"wrote {path}; copy it to a machine, and run `python3 {os.path.basename(path)}` there")
-    say("keep it private: whoever has it can take this pool's tasks")
+    if not arguments.relay:
+        say("keep it private: whoever has it can take this pool's tasks")
 
 
 def write_secret(path: str, invitation: bytes, address: str) -> None:

@@ -1,6 +1,7 @@
 """Reads what a job's tasks have written: from the files where they can be seen, and otherwise through the server."""
 
 import base64
+import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -31,8 +32,8 @@ class Reader:
                 self._offsets[path] = self._offsets.get(path, 0) + len(piece)
                 yield piece
         elif os.path.isfile(path):
-            with open(path, "rb") as file:
-                self._offsets[path] = file.seek(min(self._offsets.get(path, 0), os.path.getsize(path)))
+            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:  # An empty one goes at the end.
+                self._offsets[path] = file.seek(min(self._offsets.get(path, 0), os.fstat(file.fileno()).st_size))
                 while piece := file.read(PIECE_BYTES):
                     self._offsets[path] += len(piece)
                     yield piece

@@ -1,10 +1,14 @@
 """What an agent says of itself, and the node that it thereby is."""
 
+import sys
+from typing import Annotated
+
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from anyq import images
 from anyq.adtext import quote
+from anyq.agent import attributes
 from anyq.agent.recipe import Json
 from anyq.config import BatchConfig, MachineConfig, PoolConfig
 from anyq.config.clouds import CloudConfig
@@ -18,6 +22,11 @@ from anyq.nodes import Ad, Amounts, NodeClass
 
 ENFORCED = "AnyqEnforced"
 SHARED_MAX_PROCESSES = 4096  # For each task, with its threads, so that none can use up the machine's ids.
+
+Attributes = Annotated[
+    dict[Annotated[str, Meta(pattern=attributes.NAME)], Annotated[str, Meta(pattern=attributes.VALUE)]],
+    Meta(max_length=attributes.MAX_ATTRIBUTES),
+]
 
 
 class Facts(Struct):
@@ -34,6 +43,7 @@ class Facts(Struct):
     user: str | None = None  # That it runs as.
     cgroups: list[str] = []  # The controllers that it has.
     scavenges: bool = False
+    attributes: Attributes = {}
 
 
 class Hello(Struct):
@@ -106,6 +116,9 @@ def machine(hello: Hello, config: MachineConfig, is_shared: bool) -> tuple[NodeC
     ad |= _enforced(facts, asked) | _requirements(facts, asked, is_shared)
     ad |= {"GPUTypes": quote(config.gpu_type)} if config.gpu_type else {}
     ad |= {"Rank": config.rank} if config.rank else {}
+    if facts.attributes:  # Most names and values are those of many nodes.
+        stated = facts.attributes.items()
+        ad = ads.overlay(ad, {sys.intern(n): sys.intern(text) for n, text in stated if not attributes.is_reserved(n)})
     return NodeClass(name=hello.node, capacity=capacity, ad=ad, nodes={hello.node: {}}), gpus
 
 

@@ -22,6 +22,7 @@ from anyq.limits import MAX_REQUEST_BYTES
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server import admission, doubt
 from anyq.server.admission import Hello
+from anyq.server.amendments import Amendments
 from anyq.server.channel import Channel
 from anyq.server.connection import Connection
 from anyq.server.courier import Courier
@@ -37,8 +38,11 @@ GRACE_MARGIN_S = GRACE_S + 5  # For a cut-off agent to have ended its tasks.
 
 
 class Update(msgspec.Struct):
-    sequence: int
-    report: lanes.Report
+    """With only a number, it is a heartbeat. One without a number gets no answer."""
+
+    sequence: int = 0
+    report: lanes.Report | None = None
+    changed: admission.Attributes | None = None
 
 
 class Refused(Exception):
@@ -58,6 +62,7 @@ class Surroundings(Protocol):
     def sharing_changed(self) -> None: ...
 
 
+_decode_hello = msgspec.json.Decoder(Hello).decode
 _decode_update = msgspec.json.Decoder(Update).decode
 
 
@@ -66,13 +71,20 @@ class Agents:
         self.engine, self.site = engine, site
         self.connections: dict[Key, Connection] = {}
         self.departed: set[Key] = set()
+        self._with_couriers: set[Key] = set()
         self._unconfirmed: set[Key] = set()
         self._tickets: dict[str, asyncio.Future[socket.socket]] = {}
         self._silent_since: dict[Key, float] = {}
+        self.amendments = Amendments(engine, lambda: site.config)
+        self._admitting = asyncio.Lock()
 
     async def listen(self, path: str) -> asyncio.Server:
         """For this host's own agents."""
         return await asyncio.start_unix_server(lambda *stream: self.serve(None, stream), path, limit=MAX_REQUEST_BYTES)
+
+    def has_couriers(self) -> bool:
+        """Whether any agent may be on a host that does not share this one's folders."""
+        return any(self.connections.get(key) for key in self._with_couriers)
 
     def restart(self) -> None:
         self.hang_up(lambda _: True)
@@ -88,21 +100,26 @@ class Agents:
             await self._take_depot(caller.ticket, stream)
             return
         (reader, writer), key, connection = stream, ("", ""), None
-        silence_s = SILENCE_S if caller else None
         try:
-            async with asyncio.timeout(silence_s) as deadline:
-                key, connection = self._admit(caller, msgspec.json.decode(await reader.readuntil(), type=Hello), writer)
-                while True:
-                    update = _decode_update(await reader.readuntil())
-                    deadline.reschedule(silence_s and asyncio.get_running_loop().time() + silence_s)
-                    if self.connections.get(key) is not connection or key not in self.engine.state.agents:
-                        break
-                    if self.engine.is_shared and key[0].endswith(CREW):
-                        doubt.temper(update.report, self.engine.state.attempts, time.time())
-                    with self.engine.changing() as state:
-                        connection.sort_out(update.sequence, update.report)
-                        lanes.reported(state, key, update.report, time.time())
-                    self._unconfirmed.add(key)
+            hello = await asyncio.wait_for(reader.readuntil(), SILENCE_S if caller else None)
+            async with self._admitting:  # Thousands call at once after a restart, and requests must get in between.
+                self.engine.courtesy.note_caller()
+                await asyncio.sleep(0)
+                if writer.is_closing():
+                    return
+                key, connection = self._admit(caller, _decode_hello(hello), writer)
+            del hello
+            if caller:
+                connection.watch(SILENCE_S)
+            while True:
+                update = _decode_update(await reader.readuntil())
+                if self.connections.get(key) is not connection or key not in self.engine.state.agents:
+                    break
+                connection.heard_at = time.monotonic()
+                if update.changed:
+                    self.amendments.note(key, update.changed)
+                if update.sequence and (update.report or not connection.answer_at_once(update.sequence)):
+                    self._take(key, connection, update.sequence, update.report)
         except Refused as refusal:  # It ends the agent's tasks, which our successor may have given it.
             if self.engine.is_owner() and not writer.is_closing():
                 writer.write(msgspec.json.encode({"refused": str(refusal)}) + b"\n")
@@ -117,24 +134,38 @@ class Agents:
                 if self.connections.get(key) is connection:
                     self._lose(key)
 
+    def _take(self, key: Key, connection: Connection, sequence: int, report: lanes.Report | None) -> None:
+        if report and self.engine.is_shared and key[0].endswith(CREW):
+            doubt.temper(report, self.engine.state.attempts, time.time())
+        with self.engine.changing() as state:
+            connection.sort_out(sequence, report or lanes.Report())
+            if report:
+                lanes.reported(state, key, report, time.time())
+        self._unconfirmed.add(key)
+
     def _lose(self, key: Key) -> None:
         del self.connections[key]
+        self._with_couriers.discard(key)
         with self.engine.changing() as state:
             lanes.disconnected(state, key)
         if isinstance(self.site.config.pools.get(key[0]), AgentsConfig):
             self.departed.add(key)
-            self.forget_departed()
+            self._forget_if_idle(key)
         self.site.agents_changed()
 
     def forget_departed(self) -> None:
         """An agent that was started by hand need not come back. Its node goes once no task has any part of it."""
-        agents = self.engine.state.agents
-        self.departed = {key for key in self.departed if key[0] in self.engine.state.pools} - self.connections.keys()
-        for key in [key for key in self.departed if key not in agents or not agents[key].guests]:
+        self.departed = {
+            key for key in self.departed if key[0] in self.engine.state.pools and key not in self.connections
+        }
+        for key in list(self.departed):
+            self._forget_if_idle(key)
+
+    def _forget_if_idle(self, key: Key) -> None:
+        if key not in self.engine.state.attempts_on:
             self.departed.remove(key)
-            if not any((each.pool, each.node) == key for each in self.engine.state.attempts.values()):
-                with self.engine.changing() as state:
-                    lanes.remove(state, key, (), "", time.time())
+            with self.engine.changing() as state:
+                lanes.remove(state, key, (), "", time.time())
 
     def _admit(self, caller: Caller | None, hello: Hello, writer: asyncio.StreamWriter) -> tuple[Key, Connection]:
         engine, config, now = self.engine, self.site.config.pools.get(hello.pool), time.time()
@@ -191,7 +222,10 @@ class Agents:
         if key in self.connections:
             self.connections[key].close()
         self.connections[key] = connection
+        if courier is not None and key[0] in self.site.config.pools:
+            self._with_couriers.add(key)
         self._silent_since.pop(key, None)
+        self.amendments.forget(key)
         self._unconfirmed.add(key)
         self.site.agents_changed()
         return key, connection

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from time import time
+from time import monotonic, time
 from typing import Any, TypeVar
 
 from anyq.agent.recipe import Json
@@ -36,7 +36,9 @@ class Connection:
         courier: Courier | None,
     ) -> None:
         self.engine, self.key, self.pid, self.writer, self.courier = engine, key, pid, writer, courier
-        self.received = self.confirmable = 0
+        self.received = self.confirmable = self._confirmed = 0
+        self.heard_at = monotonic()
+        self._watchdog: asyncio.TimerHandle | None = None
         self.owns_courier = True
         self.on_confirmable: Callable[[], None] = lambda: None
         self._welcome: Json | None = welcome
@@ -49,14 +51,35 @@ class Connection:
             self._spawn(self._send_with_files(courier))
             self._spawn(self._bring_results(courier))
 
+    def watch(self, silence_s: float) -> None:
+        """Hang up once it has been silent for so long."""
+        left_s = self.heard_at + silence_s - monotonic()
+        if left_s > 0:
+            self._watchdog = asyncio.get_running_loop().call_later(left_s + 0.1, self.watch, silence_s)
+        else:
+            self.writer.transport.abort()
+
+    def answer_at_once(self, sequence: int) -> bool:
+        """A heartbeat needs no commit, unless an earlier report still waits for one."""
+        if self._confirmed != self.received or self.writer.is_closing() or not self.engine.is_owner():
+            return False
+        self.received = self.confirmable = self._confirmed = sequence
+        self.writer.write(
+            b'{"epoch":%d,"received":%d,"confirmed":%d}\n' % (self.engine.store.epoch, sequence, sequence)
+        )
+        return True
+
     def close(self) -> None:
         self.writer.close()
+        if self._watchdog:
+            self._watchdog.cancel()
         for chore in self._chores:
             chore.cancel()
         if self.courier is not None and self.owns_courier:
             self.courier.place.close()
 
     def write(self, message: Json) -> None:
+        self._confirmed = max(self._confirmed, message.get("confirmed", 0))
         if not self.writer.is_closing():
             header = {"epoch": self.engine.store.epoch, "received": 0, "confirmed": 0}
             self.writer.write(json.dumps(header | message, separators=(",", ":")).encode() + b"\n")

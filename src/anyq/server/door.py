@@ -24,13 +24,14 @@ from anyq.limits import MAX_REQUEST_BYTES
 from anyq.paths import Paths, short_path
 from anyq.server import bundle
 from anyq.server.engine import log
+from anyq.server.trunk import Trunk
 
 GREETING_S = 20
 MAX_GREETING_BYTES = 1000
 
 
 class Caller(msgspec.Struct):
-    who: str  # "pilot:POOL:ATTEMPT", "agent:POOL:ANY", "executor:USER:NAME", "worker:USER:NAME" or "client".
+    who: str  # "pilot:POOL:ATTEMPT", "agent:POOL:ANY", "relay:ANY", "executor|worker:USER:NAME" or "client".
     secret: str
     ticket: str | None = None
     wants_agent: bool = False  # A VM that has just booted.
@@ -49,7 +50,8 @@ class Door:
         self._servers: list[asyncio.Server] = []
         self._context: ssl.SSLContext | None = None
         self._pin, self._key = "", b""
-        self._lock = asyncio.Lock()
+        self._lock, self._relays_turn = asyncio.Lock(), asyncio.Lock()
+        self.roles["relay"] = lambda _, stream: self.carry(stream)
 
     def credentials(self, who: str) -> Json:
         self._tls()
@@ -85,17 +87,12 @@ class Door:
                 log.info("listening on %s, port %d", *self.address)
             return self.address
 
-    async def let_in(self) -> Stream:
-        """A way to the same TLS for a connection that a relay carries."""
-        path = short_path(self._folder, "door.sock")
-        async with self._lock:
-            if not any(server.sockets[0].getsockname() == path for server in self._servers):
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(path)
-                self._servers.append(
-                    await asyncio.start_unix_server(self.greet, path, ssl=self._tls(), limit=MAX_REQUEST_BYTES)
-                )
-        return await asyncio.open_unix_connection(path)
+    async def relay_invitation(self) -> Json:
+        return self.credentials(f"relay:{secrets.token_hex(4)}") | {"addresses": [await self.open()]}
+
+    async def carry(self, trunk: Stream) -> None:
+        """Greet all who call through a relay, until it goes."""
+        await Trunk(trunk, self._tls(), self.greet, self._relays_turn).run()
 
     async def to_api(self) -> Stream:
         return await asyncio.open_unix_connection(short_path(self._folder, "server.sock"))

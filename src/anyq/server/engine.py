@@ -19,6 +19,7 @@ from anyq.paths import Paths
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server import unix_accounts, wallet
 from anyq.server.chronicle import Chronicle
+from anyq.server.courtesy import Courtesy
 from anyq.server.recipes import Cookbook
 from anyq.spec import JobSpec
 from anyq.store.batch import Batch
@@ -59,6 +60,8 @@ class Engine:
         self._watchers: dict[int, dict[asyncio.Future[None], bool]] = {}
         self._cookbooks: dict[int, Cookbook] = {}
         self._writer = ThreadPoolExecutor(1, "commit")
+        self.courtesy = Courtesy()
+        self._postponed: asyncio.TimerHandle | None = None
         self._shapes_allowed = 1000
         self._last_commit = Outbox()
         self._chores: set[asyncio.Task[object]] = set()
@@ -236,13 +239,23 @@ class Engine:
             else:
                 for future in waiting:
                     _resolve(future)
+                await asyncio.sleep(0)  # They are answered before the next pass.
+
+    def _pass(self, state: State) -> None:
+        if self._postponed:
+            self._postponed.cancel()
+        if rest_s := self.courtesy.rest_s(state):
+            self._postponed = asyncio.get_running_loop().call_later(rest_s + 0.001, self.wake)
+            return
+        first_attempt, most = state.counters.attempt, self.courtesy.most_assigned(state)
+        with self.courtesy.passing():
+            schedule.run(state, time.time())
+        if state.counters.attempt - first_attempt >= most:
+            self.wake()
 
     async def _cycle(self, must_fence: bool) -> None:
         state = self.state
-        first_attempt = state.counters.attempt
-        schedule.run(state, time.time())
-        if state.counters.attempt - first_attempt >= schedule.MAX_ASSIGNED:
-            self.wake()
+        self._pass(state)
         outbox, batch, self.batch = state.take_outbox(), self.batch, Batch()
         batch.add_outbox(outbox, state.counters)
         batch.letters = self.chronicle.letters(state, outbox, time.time())

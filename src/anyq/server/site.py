@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from anyq.config.peers import PeerPoolConfig
 from anyq.core import fit, inventory, usage
 from anyq.core.capacity import Mask
 from anyq.core.model import Attempt, Demand, public_name
-from anyq.core.state import Outbox, Shape, Verdict
+from anyq.core.state import Outbox, Shape, State, Verdict
 from anyq.core.terms import SiteTerms
 from anyq.errors import AnyqError, InputError
 from anyq.matching.matcher import ExpressionTooCostly
@@ -46,6 +47,7 @@ from anyq.server.peers.driver import PeerDriver
 from anyq.server.signin.checks import SignIn
 
 SETTLE_S = 5.0
+MATCH_TOGETHER_S = 3.0
 AGENT_RESTART_S = 1.0
 
 
@@ -228,9 +230,17 @@ class Site:
     async def assess(self, shape: Shape, explain: bool = False) -> list[Clause]:
         """Give the shape its verdict, and return the clauses that rule nodes out if asked to."""
         state = self.engine.state
-        verdict, clauses = await self.assessor.verdict(state, shape, time.time(), explain)
+        verdict, clauses = await self._judged(state, shape, explain)
         if state is not self.engine.state:
             return []
+        self._give(shape, verdict)
+        return clauses
+
+    async def _judged(self, state: State, shape: Shape, explain: bool = False) -> tuple[Verdict, list[Clause]]:
+        """Of no use if the engine has another state by then."""
+        verdict, clauses = await self.assessor.verdict(state, shape, time.time(), explain)
+        if state is not self.engine.state:
+            return verdict, clauses
         is_local = not shape.demand.is_staged and not shape.demand.is_pilot
         if is_local and (refusals := self._keep_to_shared_folders(shape.demand, verdict.matches)):
             verdict = replace(verdict, refusals=refusals, expires_at=time.time() + VOLATILE_VERDICT_S)
@@ -238,16 +248,16 @@ class Site:
             verdict.refusals.update(self._keep_to_unshared_machines(verdict.matches))
         for judge in self.judges:
             verdict = await judge(shape, verdict)
-        if state is not self.engine.state:
-            return []
-        inventory.matched(state, shape, verdict)
+        return verdict, clauses
+
+    def _give(self, shape: Shape, verdict: Verdict) -> None:
+        inventory.matched(self.engine.state, shape, verdict)
         for name in self.drivers:
             try:
                 self.native_script(shape, name, "job")
             except JobRefused as error:
                 verdict.refusals[name] = str(error)
-        fit.reconsider(state, shape)
-        return clauses
+        fit.reconsider(self.engine.state, shape)
 
     def _keep_to_shared_folders(self, demand: Demand, matches: Mask) -> dict[str, str]:
         """Rule out the nodes that are not seen to share the folder, and say which pools that leaves none."""
@@ -257,6 +267,8 @@ class Site:
             if courier := self.courier_of(name, demand.runs_as):
                 verdicts[name] = [folder is not None and courier.shares(folder)]
         verdicts |= {name: [False] for name in self.clouds}
+        if not self.agents.has_couriers():
+            return self._folder_refusals(verdicts)
         for key, connection in self.agents.connections.items():
             if (
                 key[0] in self.config.pools
@@ -268,6 +280,10 @@ class Site:
                     courier is None or (folder is not None and courier.shares(folder))
                 )
                 matches[row] &= bool(verdicts[key[0]][-1])
+        return self._folder_refusals(verdicts)
+
+    @staticmethod
+    def _folder_refusals(verdicts: dict[str, list[bool | None]]) -> dict[str, str]:
         words = "the job relies on its folder, which this pool {} share; name its files with --input and --fetch"
         return {
             name: words.format("has not been seen to" if None in found else "does not")
@@ -308,16 +324,28 @@ class Site:
 
     async def _keep_matched(self) -> None:
         await wait_for(self._matching_due, None)
-        for shape in inventory.unmatched(self.engine.state, time.time()):
-            try:
-                await self.assess(shape)
-            except ExpressionTooCostly as error:
-                with self.engine.changing() as state:
-                    inventory.unmatchable(state, shape, str(error), time.time())
-            self.engine.wake()
+        state = self.engine.state
+        shapes = deque(inventory.unmatched(state, time.time()))
+        while shapes and state is self.engine.state:
+            await self._match_some(state, shapes)
         if self.engine.state.questions:
             await self.assessor.rule(self.engine.state)
             self.engine.wake()
+
+    async def _match_some(self, state: State, shapes: deque[Shape]) -> None:
+        """Verdicts are given together, or whoever is matched first would take all of an empty site."""
+        found, deadline = [], time.monotonic() + MATCH_TOGETHER_S
+        while shapes and time.monotonic() < deadline and state is self.engine.state:
+            shape = shapes.popleft()
+            try:
+                found.append((shape, (await self._judged(state, shape))[0]))
+            except ExpressionTooCostly as error:
+                with self.engine.changing() as present:
+                    inventory.unmatchable(present, shape, str(error), time.time())
+        for shape, verdict in found if state is self.engine.state else ():
+            if not inventory.is_current(state, shape, time.time()):
+                self._give(shape, verdict)
+        self.engine.wake()
 
     async def _keep_agents(self) -> None:
         pools = self.config.pools

@@ -8,6 +8,7 @@ from litestar.handlers import HTTPRouteHandler
 from litestar.params import FromPath, FromQuery, QueryParameter
 
 from anyq.core.model import Demand
+from anyq.errors import InputError
 from anyq.policy import guarantees
 from anyq.server import accounting, maintenance, wallet
 from anyq.server import site_answers as answers
@@ -27,6 +28,7 @@ class Move(msgspec.Struct):
 
 class Invitee(msgspec.Struct):
     pool: str | None = None
+    relay: bool = False
 
 
 def routes(desk: Desk, views: Views, residence: Residence) -> list[HTTPRouteHandler]:
@@ -114,8 +116,11 @@ def routes(desk: Desk, views: Views, residence: Residence) -> list[HTTPRouteHand
 
     @post("/invitations", opt={"scope": "administer", "takes": Invitee, "gives": dict[str, Any]})
     async def invite_agent(request: AnyRequest) -> Reply:
-        """Make the secret with which agents join a pool. Only the agent reads its fields."""
-        return reply(await site.invitation((await body(request, Invitee)).pool))
+        """Make the secret with which agents join a pool, or a relay carries them. Only those read its fields."""
+        invitee = await body(request, Invitee)
+        if invitee.relay and invitee.pool is not None:
+            raise InputError("a relay carries the agents of all pools, so it takes no pool")
+        return reply(await (site.door.relay_invitation() if invitee.relay else site.invitation(invitee.pool)))
 
     @get("/credentials", opt={"scope": "read", "gives": list[answers.Carried]})
     async def list_credentials(request: AnyRequest) -> Reply:

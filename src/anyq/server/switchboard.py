@@ -73,7 +73,8 @@ class Switchboard:
         user = key.rpartition(":")[0]
         self._lines[user] += 1
         try:
-            stream[1].get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if line := stream[1].get_extra_info("socket"):  # Behind a relay, that does it.
+                line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             if self._lines[user] > MAX_LINES_EACH:
                 _say(stream[1], refused=f"you have over {MAX_LINES_EACH:,} connections of executors and workers")
             elif role == "worker":

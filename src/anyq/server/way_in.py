@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-from anyq.agent.relay import Multiplexer
 from anyq.config import BatchConfig
 from anyq.errors import AnyqError
 from anyq.pools.adapter import PoolUnreachable
@@ -47,6 +46,6 @@ class WayIn:
             trunk = await asyncio.open_connection(sock=channel.socket.dup())
             trunk[1].write(b"\n")
             await self._announce([(host, port), *direct])
-            await Multiplexer(trunk, self.door.let_in).run()
+            await self.door.carry(trunk)
         finally:
             channel.close()
