@@ -40,8 +40,9 @@ def test_errors_are_told_apart_and_never_retried_here(ec2):
     assert not living(cloud)
 
 
-def test_a_launch_whose_answer_was_lost_is_found_by_its_tag(ec2):
-    ec2.wire.spoil("RunInstances", error("Unavailable", 503), after_effect=True)
+@pytest.mark.parametrize("answer", [error("Unavailable", 503), Response("Bad Gateway", 502)], ids=["own", "proxy"])
+def test_a_launch_whose_answer_was_lost_is_found_by_its_tag(ec2, answer):
+    ec2.wire.spoil("RunInstances", answer, after_effect=True)
     with pytest.raises(CloudUnreachable):
         ec2.cloud().create(wish(ec2))
     assert [ec2.cloud().create(wish(ec2))] == list(living(ec2.cloud()))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
+from botocore.parsers import ResponseParserError
 
 from anyq.clouds import common
 from anyq.clouds.cloud import (
@@ -126,6 +127,8 @@ class Adapter:
             raise _translated(error.response) from error
         except ParamValidationError as error:
             raise CloudRefused(str(error)) from error
+        except ResponseParserError as error:  # A proxy's own page, say.
+            raise CloudUnreachable("its answer is not EC2's") from error
         except BotoCoreError as error:
             self._client = None  # It keeps the credentials that it was made with, even if there were none.
             raise CloudUnreachable(str(error)) from error
