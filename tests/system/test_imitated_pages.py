@@ -36,6 +36,6 @@ def test_a_long_queue_is_listed_and_changed_in_parts(shell):
     shell("condor_rm -held -all")
     table = shell(f"condor_q -constraint 'ClusterId == {cluster}'").stdout
     assert f" 601   1200 {cluster}.0-1199\n" in table and "query: 601 jobs" in table and "users: 811 jobs" in table
-    assert "Job 211 is queued" in shell(f"condor_q -better-analyze {cluster}").stdout
+    assert "job 211, is queued" in shell(f"condor_q -better-analyze {cluster}").stdout
     shell("condor_rm -all")
     assert not shell("squeue -h").stdout

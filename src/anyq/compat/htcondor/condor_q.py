@@ -9,7 +9,7 @@ from collections import Counter
 from anyq.client.api import Client
 from anyq.compat.htcondor import attributes, tables
 from anyq.compat.htcondor.schedd import Queue
-from anyq.compat.htcondor.words import Words, selected_by
+from anyq.compat.htcondor.words import Words, printable, selected_by
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -102,12 +102,12 @@ def main(words: list[str]) -> int:
 
 
 def _analysis(client: Client, cluster: Json) -> list[str]:
-    from anyq.cli.listing import explanation
-
     (first, last), *others = cluster["processes"]
     task = first if first == last and not others and not cluster["is_whole"] else None
     view = client.call("GET", f"/jobs/{cluster['job']}/why", task=task)
-    return [f"-- Cluster {cluster['cluster']} is anyq's job {cluster['job']}", *explanation(view, task)]
+    heading = f"-- Cluster {cluster['cluster']}, anyq's job {cluster['job']}, is {view['state']}"
+    pools = [f"  {pool['name']}: {pool['reason']}" for pool in view["pools"] if pool["reason"]]
+    return [heading, *map(printable, [*view["reasons"], *pools])]
 
 
 def _report(wishes: _Wishes, queue: Queue) -> list[str]:
