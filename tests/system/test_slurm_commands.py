@@ -189,6 +189,8 @@ def test_sinfo_shows_other_pools_as_partitions(with_jobs):
         ("srun hostname", 1, "only inside a job"),
         ("sbatch -t xx --wrap true", 255, "--time: 'xx' is not a time"),
         ("sbatch -d afterok:1 --wrap true", 1, "Job dependency problem"),
+        ("sbatch --test-only -M local --wrap 'srun -n 1 --mpi=pmix a.out'", 1, "it calls srun --mpi"),
+        ("sbatch --test-only -M local --wrap 'srun --mpi none -t 5 a.out'", 1, "it calls srun --time"),
         ("sbatch --test-only -c 999 --wrap true", 1, "Requested node configuration is not available"),
     ],
 )

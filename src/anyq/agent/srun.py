@@ -33,6 +33,7 @@ _ONLY_IN_SLURM = """
     resv-ports=? sockets-per-node= cores-per-socket= ntasks-per-core= ntasks-per-socket= ntasks-per-gpu= cpus-per-gpu=
     gpu-freq= gpus-per-socket= mem-per-gpu= B:extra-node-info= accel-bind= network= tres-per-task= V:version
 """
+_ONLY_AS_NONE = {"mpi": "none", "gpu-bind": "none"}
 _STREAMS = ("input", "output", "error")
 
 
@@ -61,6 +62,16 @@ def main(words: list[str]) -> int:
     except OSError as error:
         print(f"srun: error: {error.filename}: {error.strerror}", file=sys.stderr)
     return 1
+
+
+def option_for_slurm(words: list[str]) -> str | None:
+    """The first on this command line that only Slurm's srun can honour."""
+    try:
+        given, _ = Switches("srun", _READ + _WITHOUT_EFFECT + _ONLY_IN_SLURM).read(_long_kill_switch(words), False)
+    except BadSwitch:
+        return None
+    theirs = re.findall(r"(?:\w:)?([\w-]+)", _ONLY_IN_SLURM)
+    return next((name for name, value in given if name in theirs or _ONLY_AS_NONE.get(name, value) != value), None)
 
 
 def _long_kill_switch(words: list[str]) -> list[str]:
@@ -105,7 +116,7 @@ def _count(options: dict[str, str], name: str) -> int:
 def _step(options: dict[str, str]) -> Step:
     environ = os.environ
     own = {"nodelist": environ.get("SLURMD_NODENAME", ""), "jobid": environ["SLURM_JOB_ID"]}
-    for name, usual in {"mpi": "none", "gpu-bind": "none", **own}.items():
+    for name, usual in (_ONLY_AS_NONE | own).items():
         if options.get(name, usual) != usual:
             raise BadSwitch(f"srun: error: outside Slurm, anyq's srun supports only --{name}={usual}")
     if (nodes := _count({"nodes": options.get("nodes", "1").partition("-")[0]}, "nodes")) > 1:

@@ -10,7 +10,7 @@ from anyq.adtext import quote
 from anyq.agent.imitations import without_imitations
 from anyq.errors import InputError
 from anyq.formats.arrays import Array, array_option
-from anyq.formats.body import add_software, interpreter, restrict, slurm_programs
+from anyq.formats.body import add_software, calls, interpreter, restrict, slurm_programs
 from anyq.formats.image import located
 from anyq.formats.overrides import all_of
 from anyq.formats.slurm import values
@@ -32,6 +32,16 @@ if TYPE_CHECKING:
 _NO_ARRAY_INDEX = "4294967294"  # What Slurm writes for %a outside an array.
 _CLIENTS = ("sbatch", "squeue", "scancel", "sacct", "sinfo", "scontrol")  # Unlike srun, they are not on every node.
 _NEEDING_REAL_IDS = ("sbcast", "sgather", "sattach", "salloc", "sstat", "seff")
+
+
+def _steps_for_slurm(text: str) -> list[str]:
+    """The calls of srun that anyq's own would refuse."""
+    steps = {tuple(words[1:]) for words in calls(text, ("srun",)) if any(each[:1] == "-" for each in words[1:2])}
+    if not steps:
+        return []
+    from anyq.agent.srun import option_for_slurm
+
+    return sorted(f"srun --{option}" for words in steps if (option := option_for_slurm(list(words))))
 
 
 def read_script(name: str, text: str, args: list[str], submission: Submission) -> JobSpec:
@@ -101,6 +111,7 @@ class Reader:
             if clients := sorted(set(programs).intersection(_CLIENTS)):
                 job["software"], job["software_here"] = clients, clients.copy()
             programs = [each for each in programs if each not in ("srun", *_CLIENTS)]
+            programs += _steps_for_slurm(self._text)
         if programs:
             restrict(job, "slurm", f"it calls {programs[0]}")
 
