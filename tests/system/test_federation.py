@@ -120,6 +120,8 @@ def test_a_user_follows_a_job_at_home_and_it_runs_as_the_mapped_account(star):
     done = ana(
         "run", "--input", "input", "--fetch", "who", "--", "sh", "-c", "id -un > who; cat input; exit 3", status=3
     )
+    spread = ana("run", "--nodes", 2, "--fetch", "who", "--", "sh", "-c", "id -un > who; cat $ANYQ_HOSTFILE").stdout
+    assert "n1" in spread and "n2" in spread
     assert (done.stdout, ana.lines("who"), owner_of(ana.work / "who")) == ("carried\n", [BO], ANA)
     assert {"user": BO, "how": f"peer south, for {ANA}", "request": "Submit", "job": int(native)}.items() <= next(
         each for each in star.centre.audit() if each.get("job") == int(native)
@@ -169,6 +171,7 @@ def test_leased_nodes_are_the_peers_and_return_although_it_has_vanished(star):
     borrowing = ("--pool", "borrowed", "--cpus", 4)
     first = north.submit(*borrowing, *gated(meeting, "first"))
     assert north.until_running(first)["attempts"][0]["node"] == "n2"
+    wait_until(lambda: north.json("peer")["pools"][2]["load"] == 1)
     lesser = north.submit(*borrowing, *gated(meeting, "lesser"))
     urgent = north.submit(*borrowing, "--priority", 9, *gated(meeting, "urgent"))
     (meeting / "first.go").touch()
@@ -184,6 +187,10 @@ def test_leased_nodes_are_the_peers_and_return_although_it_has_vanished(star):
     lost = north.until_state(urgent, "queued")["attempts"][0]
     assert lost["state"] == "lost" and "the lease of its node ended" in lost["reason"]
     wait_until(lambda: [pool_of(north, name)["cpus"] for name in ("borrowed", "centre")] == [0, 8])
+    centre.root("peer", "lease", "north", "n[1-2]", "--for", "1h")
+    north.until_running(urgent)
+    assert centre.root("peer", "recall", "n1", "n2").stdout == "took back 2 nodes\n"
+    north.until_state(urgent, "queued")
     north("cancel", urgent)
 
 

@@ -27,6 +27,8 @@ class PeerPoolConfig(BatchConfig, kw_only=True):
     def __post_init__(self) -> None:
         for key in [each for each in _OF_BATCH_SYSTEMS if getattr(self, each)]:
             raise ValueError(f"{key} is for batch systems, and means nothing to a pool of kind anyq")
+        if self.folder != BatchConfig(kind=self.kind).folder:
+            raise ValueError("the peer chooses the folder; remove `folder`")
         if not os.path.isabs(self.invitation):
             raise ValueError("the invitation must be the absolute path of a file from `anyq peer invite`")
         if self.depth != "classes" and (self.leased or self.mode != "forward"):

@@ -1,6 +1,7 @@
 """This server's nodes as a peer sees them, in each depth."""
 
 import time
+from functools import cache, partial
 from typing import NamedTuple
 
 import msgspec
@@ -22,6 +23,7 @@ from anyq.server.peers.messages import NO_QUEUE, Offer, Stock, Totals, View
 from anyq.server.site import Site
 
 MAX_COUNTED = 10_000  # Queued tasks.
+REPUBLISH_S = 300  # Agents amend their ads all the time, and each change makes a peer fetch them all.
 
 Queues = dict[str, int | None]
 
@@ -36,6 +38,8 @@ class Offers:
         self.site, self.loans = site, loans
         self._displays: dict[object, Display] = {}
         self._as_of: object = None
+        self._published: dict[int, tuple[Node, Ad, Ad]] = {}  # By row: its class's ad and its own, for peers.
+        self._published_as_of: object = None
 
     def pools(self, view: View) -> list[str]:
         """Those in which a peer's jobs can find their depot: no cloud, no other peer, and none behind SSH."""
@@ -51,6 +55,8 @@ class Offers:
         table = self.site.engine.state.nodes
         if self._as_of != (table, table.version) or len(self._displays) > 100:
             self._displays, self._as_of = {}, (table, table.version)
+        if self._published_as_of != (edition := (self.site.config, time.monotonic() // REPUBLISH_S)):
+            self._displays, self._published, self._published_as_of = {}, {}, edition
         terms = frozenset(_left_s(each) for each in self.loans.by_row.values() if view.is_leased and each.peer == peer)
         if (peer, view, terms) not in self._displays:
             nodes = self._nodes(peer, view)
@@ -66,8 +72,9 @@ class Offers:
         state, loans, found = self.site.engine.state, self.loans.by_row, []
         known = {*self.site.config.queues}
         for pool in [state.pools[name] for name in self.pools(view)]:
+            queues_of = cache(partial(self._queues, pool.name))
             for kind, rows in zip(pool.classes, pool.class_rows, strict=True):
-                known.update(queues := self._queues(pool.name, kind))
+                known.update(queues := queues_of(kind.queue, kind.max_time_s))
                 if view.queue and view.queue not in queues:
                     continue
                 if view.queue or view.depth == "totals" or view.is_leased:
@@ -87,28 +94,34 @@ class Offers:
         connection = self.site.agents.connections.get((pool, kind.name))
         return not (connection and connection.courier and not connection.courier.shares(self.site.engine.paths.state))
 
-    def _queues(self, pool: str, kind: NodeClass) -> Queues:
+    def _queues(self, pool: str, partition: str | None, longest_s: int | None) -> Queues:
         """Its partition, and each queue of ours whose routes may lead to its pool."""
         config = self.site.config
-        found: Queues = dict.fromkeys([NO_QUEUE, kind.queue or NO_QUEUE], kind.max_time_s)
+        found: Queues = dict.fromkeys([NO_QUEUE, partition or NO_QUEUE], longest_s)
         for name, queue in config.queues.items():
             routes = [each for each in config.routes.values() if name in each.named_queues()]
             if not routes or any(each.refuse is None and pool in (each.pools or [pool]) for each in routes):
-                found[name] = _shorter(kind.max_time_s, queue.limits.time)
+                found[name] = _shorter(longest_s, queue.limits.time)
         return found
 
     def _classes(self, nodes: list[tuple[Node, Queues]]) -> tuple[list[Stock], dict[str, set[int]]]:
         stocks, rows = dict[str, Stock](), dict[str, set[int]]()
         for node, queues in nodes:
-            config, kind = self.site.config.pools[node.pool], node.kind
-            if (name := f"{node.pool}/{host_name(kind.name)}") not in stocks:
-                ad = _for_a_peer(self.site.assessor.class_ad(node.pool, kind))
-                stocks[name] = Stock(replace(kind, name=name, ad=ad, nodes={}), 1, queues)
-            own = ads.node_differences(kind, node.name, config.site_ad(), config.requirements)
-            stocks[name].kind.nodes[host_name(node.name)] = _for_a_peer(own)
+            name, host = f"{node.pool}/{host_name(node.kind.name)}", host_name(node.name)
+            if node.row not in self._published or self._published[node.row][0] is not node:
+                self._published[node.row] = node, *self._publish(node, stocks[name].kind.ad if name in stocks else None)
+            _, shared, own = self._published[node.row]
+            if name not in stocks:
+                stocks[name] = Stock(replace(node.kind, name=name, ad=shared, nodes={}), 1, queues)
+            stocks[name].kind.nodes[host] = own
             stocks[name].count = len(stocks[name].kind.nodes)
-            rows.setdefault(host_name(node.name), set()).add(node.twins[0])
+            rows.setdefault(host, set()).add(node.twins[0])
         return list(stocks.values()), rows
+
+    def _publish(self, node: Node, shared: Ad | None) -> tuple[Ad, Ad]:
+        config = self.site.config.pools[node.pool]
+        own = ads.node_differences(node.kind, node.name, config.site_ad(), config.requirements)
+        return shared or _for_a_peer(self.site.assessor.class_ad(node.pool, node.kind)), _for_a_peer(own)
 
     def free(self, display: Display) -> tuple[dict[str, tuple[int, Amounts]], Totals]:
         state = self.site.engine.state
