@@ -50,6 +50,17 @@ def starts(meeting, name):
     return sorted(path.read_text().split()) if (path := meeting / name).exists() else []
 
 
+@pytest.fixture
+def reconfigured(star):
+    """The test may change the shared servers' configurations."""
+    sites = {site: (site.server.home / "anyq.toml").read_text() for site in (star.centre, star.south)}
+    yield star
+    for site, text in sites.items():
+        site.server.configure(text)
+        site.root("server", "reload")
+    wait_until(lambda: all(each["state"] == "up" for each in star.north.json("pools")))
+
+
 @pytest.fixture(scope="module")
 def star(sudo):
     with contextlib.ExitStack() as stack:
@@ -194,8 +205,8 @@ def test_leased_nodes_are_the_peers_and_return_although_it_has_vanished(star):
     north("cancel", urgent)
 
 
-def test_a_pool_that_leads_back_an_impostor_and_a_void_invitation_are_refused(star):
-    centre = star.centre
+def test_a_pool_that_leads_back_an_impostor_and_a_void_invitation_are_refused(reconfigured):
+    centre, north = reconfigured.centre, reconfigured.north
     own = invite(centre.root, "centre", centre.server.home / "own.json", SERVER)
     (wrong := centre.server.home / "wrong.json").write_text(json.dumps(json.loads(own.read_text()) | {"pin": "0"}))
     shutil.chown(wrong, SERVER)
@@ -205,14 +216,12 @@ def test_a_pool_that_leads_back_an_impostor_and_a_void_invitation_are_refused(st
     centre.root("server", "reload")
     assert "would be a loop" in pool_of(centre.root, "mirror")["reason"]
     assert "is not the server that wrote" in pool_of(centre.root, "impostor")["reason"]
-    wait_until(lambda: "withdrawn this server's invitation" in (pool_of(star.north, "centre")["reason"] or ""))
-    centre.configure(CENTRE)
-    centre.root("server", "reload")
+    wait_until(lambda: "withdrawn this server's invitation" in (pool_of(north, "centre")["reason"] or ""))
 
 
-def test_a_site_splits_its_pools_between_two_servers_and_no_job_goes_round(star):
+def test_a_site_splits_its_pools_between_two_servers_and_no_job_goes_round(reconfigured):
     """As docs/federation.md has it: each keeps a pool, and uses the other's."""
-    centre, south = star.centre, star.south
+    centre, south = reconfigured.centre, reconfigured.south
     south.head = south.head.replace("127.0.0.1", "192.0.2.3:7440")
     annex = '[pools.annex]\nkind = "agents"\nattributes = { Hall = "A" }\n[peers.centre]\nusers = ["@anyq-users"]\n'
     south.configure(annex + peer_pool("centre", south.server.home / "centre.json"))
@@ -233,6 +242,8 @@ def test_a_site_splits_its_pools_between_two_servers_and_no_job_goes_round(star)
     going_round = south.ana.submit("--pool", "centre", "--fetch", "who", "--", "touch", "who")
     south.ana.until_why(going_round, "so that no loop can form")
     assert south.root.json("peer")["peers"][0]["jobs"] == 0
+    south.ana("cancel", going_round)
+    south.ana.until_state(going_round, "cancelled")
 
 
 def test_a_personal_server_before_slurm_takes_srun_scripts_and_pilots_but_nothing_as_root(make_user, slurm):

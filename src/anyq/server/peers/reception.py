@@ -90,14 +90,14 @@ class Reception:
         letter, value = None, None
         try:
             if (terms := self.site.config.peers.get(peer)) is None or str(terms.generation) != generation:
-                raise ForbiddenError("it has withdrawn this server's invitation")
+                raise AnyqError("it has withdrawn this server's invitation")
             self.guard.charge(f"peer {peer}")
             letter, self.seen_at[peer] = _read(line), time.time()
             if letter.instance == self.engine.store.instance:
-                raise InputError(SELF)
+                raise AnyqError(SELF)
             value = await self._serve(peer, letter)
             answer = Answer() if isinstance(value, Channel) else Answer(msgspec.Raw(msgspec.json.encode(value)))
-        except (InputError, ForbiddenError) as error:
+        except (InputError, ForbiddenError) as error:  # These concern one job or user, and the rest the whole pool.
             answer = Answer(problem="refused", words=str(error))
         except (AnyqError, PoolUnreachable) as error:
             answer = Answer(problem="full" if isinstance(error, TooManyRequestsError) else "failed", words=str(error))
@@ -176,7 +176,7 @@ class _Heading(msgspec.Struct):
 def _read(line: bytes) -> Letter:
     try:
         if (theirs := msgspec.json.decode(line, type=_Heading).protocol) != messages.PROTOCOL:
-            raise InputError(f"it speaks protocol {messages.PROTOCOL}, and this server {theirs}; upgrade the older")
+            raise AnyqError(f"it speaks protocol {messages.PROTOCOL}, and this server {theirs}; upgrade the older")
         return msgspec.json.decode(line, type=Letter)
     except msgspec.DecodeError as error:
         raise InputError(f"it cannot read the request: {error}") from error
