@@ -13,23 +13,29 @@ from benchmarks import (
     draining,
     functions,
     isolation,
+    laboratory,
     lending,
     listings,
     local,
     page,
     readers,
+    relayed,
     simulation,
     slurm_commands,
+    soaking,
 )
+from benchmarks.big_site import ADS
 from benchmarks.harness import TRACES
 
 suites = [local.tasks, local.array, local.submit, dispatch.dispatch, dispatch.delay, isolation.scavenger]
 suites += [functions.functions, dags.dag, readers.readers, listings.listings, page.page, lending.lending]
-suites += [slurm_commands.slurm_commands]
+suites += [slurm_commands.slurm_commands, soaking.soak]
 if TRACES.is_dir():
     suites += [simulation.traces, simulation.simulate, draining.draining]
 if os.geteuid() == 0:  # The test bed needs root.
     suites += [clusters.pilots, clusters.round_trip, clusters.staging, isolation.switching]
+if os.geteuid() == 0 and ADS.is_dir():
+    suites += [laboratory.laboratory, laboratory.separate_jobs, laboratory.growth, relayed.relayed]
 SUITES = {suite.__name__: suite for suite in suites}
 
 

@@ -8,7 +8,7 @@ from datetime import datetime
 
 import psutil
 
-from benchmarks.big_site import CORES, GROUPS
+from benchmarks.big_site import GROUPS
 from benchmarks.harness import seconds
 from tests import testbed
 
@@ -36,7 +36,7 @@ def idle_pool(laboratory):
     """It has no node and no negotiator."""
     groups = [f"group{each}" for each in range(GROUPS)]
     config = TUNING + f"GROUP_NAMES = {', '.join(groups)}\nGROUP_ACCEPT_SURPLUS = true\n"
-    config += "".join(f"GROUP_QUOTA_{each} = {laboratory.nodes * CORES // GROUPS}\n" for each in groups)
+    config += "".join(f"GROUP_QUOTA_{each} = {laboratory.nodes // GROUPS}\n" for each in groups)
     with testbed.started("htcondor", config) as bed:
         for daemon in ("negotiator", "startd"):
             bed.run("condor_off", "-fast", "-daemon", daemon, root=True)
@@ -81,6 +81,7 @@ def _advertise(bed, laboratory, port):
     address, now = f'"<127.0.0.1:{port}>"', str(int(time.time()))
     version = bed.run("condor_version").stdout.splitlines()[0]
     own = {"MyAddress": address, "StartdIpAddr": address, "MyCurrentTime": now, "CondorVersion": f'"{version}"'}
+    own["SlotWeight"] = "1"  # Or a match would use up a whole node's cores of a group's demand, and few be made.
     with open(path := bed.folder / "nodes.ads", "w") as file:
         for ad in laboratory.node_ads():
             file.writelines(f"{name} = {text}\n" for name, text in (ad | own).items() if name != "LastHeardFrom")
@@ -96,7 +97,10 @@ def _count(bed, *selection):
 
 
 def cycle(laboratory):
-    """Figures by name. A cycle gives each node one match, so twice as many jobs as nodes are enough."""
+    """Figures by name. A cycle gives each node one match, so twice as many jobs as nodes are enough.
+
+    The negotiator gives a schedd 120 s of a cycle, as it does by default, and may then have made fewer matches.
+    """
     workload = list(laboratory.workload())
     each = max(1, min(2 * laboratory.nodes, MOST_PER_OWNER) // len(workload))
     # The schedd tries to claim what it is given. The nodes' address is ours, and refuses it.
@@ -128,7 +132,7 @@ def separate_jobs(laboratory, rows):
         figures = {"submit, s": seconds(_submit, bed, rows)}
         figures["added memory, MiB"] = (schedd.memory_info().rss - before) / 2**20
         start = time.perf_counter()
-        listed = bed.run("condor_q", "-nobatch").stdout
+        listed = bed.run("condor_q", "-af:j", "Cmd", "JobStatus", "QDate").stdout
         figures["list, s"] = time.perf_counter() - start
         assert listed.count("\n") >= len(rows)
         return figures

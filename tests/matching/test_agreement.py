@@ -46,6 +46,8 @@ def ad(chance):
     """An attribute reads only later ones, in either ad, so there are no cycles."""
     made = {name: expression(chance, chance.choice([0, 0, 1]), NAMES[n + 1 :]) for n, name in enumerate(NAMES)}
     requirements = "true" if chance.random() < 0.3 else expression(chance, chance.randint(1, 3), NAMES)
+    if chance.random() < 0.2:  # As START is.
+        requirements = f"({chance.choice(NAMES)}) && ({requirements})"
     kept = {name: text for name, text in made.items() if chance.random() < 0.8}
     return kept | {"Requirements": requirements, "Rank": expression(chance, 1, NAMES)}
 
@@ -64,6 +66,7 @@ def agree(matcher, job, nodes):
     ours = np.frombuffer(answer.matches, np.bool_).tolist()
     node_ads = [library_ad(node) for node in nodes]
     assert ours == [job_ad.symmetricMatch(node) is True for node in node_ads], job
+    assert matcher.match(Match(job)).matches == answer.matches, job
     ruled_out = np.any(
         [np.zeros(len(nodes))] + [np.frombuffer(each.fails, np.bool_) for each in answer.clauses], axis=0
     )

@@ -23,6 +23,7 @@ ROUTES = {
 }
 FOR_EVERYONE = {
     "POST /jobs",
+    "POST /job-batches",
     "POST /plans",
     "POST /leases",
     "POST /tokens",

@@ -18,7 +18,7 @@ from anyq.errors import (
     TooManyRequestsError,
     UnavailableError,
 )
-from anyq.limits import MAX_REQUEST_BYTES
+from anyq.limits import MAX_JOBS_AT_ONCE, MAX_REQUEST_BYTES
 from anyq.paths import Paths
 
 TYPE_CHECKING = False
@@ -197,6 +197,16 @@ class Client:
         """With `wait_s`, the receipt has the job's `status` too. A key of our own makes a lost answer harmless."""
         receipt: Json = self.call("POST", "/jobs", {"key": os.urandom(12).hex(), **spec}, wait_s=wait_s)
         return receipt
+
+    def submit_each(self, spec: JobSpec, commands: list[list[str]]) -> list[int]:
+        """The ids of a separate job for each command, which is a list of templates as a spec's `argv` is."""
+        ids: list[int] = []
+        for start in range(0, len(commands), MAX_JOBS_AT_ONCE):
+            key = f"{spec['key']}/{start}" if "key" in spec else os.urandom(12).hex()
+            some = commands[start : start + MAX_JOBS_AT_ONCE]
+            first = self.call("POST", "/job-batches", {"job": {**spec, "key": key}, "commands": some})["id"]
+            ids += range(first, first + len(some))
+        return ids
 
     def plan(self, spec: JobSpec) -> Json:
         plan: Json = self.call("POST", "/plans", spec)

@@ -24,6 +24,13 @@ def load_of(needs: Iterable[Amounts], tasks: int = 1) -> Load:
     return (cpus, memory_mib, gpus, tasks)
 
 
+def _add(amounts: list[int], load: Load, times: int) -> None:
+    amounts[CPUS] += load[CPUS] * times
+    amounts[MEMORY] += load[MEMORY] * times
+    amounts[GPUS] += load[GPUS] * times
+    amounts[TASKS] += load[TASKS] * times
+
+
 class Account:
     """Of a group, a user in a group, a user as a whole, a queue or a route. Its lists follow RESOURCES."""
 
@@ -32,6 +39,7 @@ class Account:
         self.limits = [(RESOURCES.index(each), amount) for each, amount in terms.limits.items()]
         stated = terms.allocation if isinstance(terms, GroupTerms) else {}
         self.allocation = {RESOURCES.index(each): amount for each, amount in stated.items() if amount > 0}
+        self.allocated = [self.allocation.get(each, 0) for each in (CPUS, MEMORY, GPUS)]
         self.bounds = dict(self.allocation)  # With the memory that goes with its cores, at a site with guarantees.
         self.implies_memory = CPUS in self.allocation and "memory_mib" not in stated
         self.reclaim_s = terms.reclaim_s if isinstance(terms, GroupTerms) and self.allocation else None
@@ -233,11 +241,10 @@ class Books:
             if not account.entitled(load):
                 account.full_at = now
         for account in payer.accounts:
-            account.age(now, half_life_s)
-            for each, amount in enumerate(load):
-                if amount:
-                    account.claimed[each] += amount * more_claimed
-                    account.held[each] += amount * more_held
+            if now > account.at:
+                account.age(now, half_life_s)
+            _add(account.claimed, load, more_claimed)
+            _add(account.held, load, more_held)
         if self.horizons:
             self._owe_for(claim, more_claimed)
 
@@ -311,14 +318,17 @@ class Books:
     def cores(self, amounts: list[int] | list[float] | Load) -> float:
         """The dominant resource, as the cores that are the same share of the site."""
         per = self.cores_per
-        return max(amounts[0], amounts[1] * per[1], amounts[2] * per[2])
+        cpus, by_memory, by_gpus = amounts[0], amounts[1] * per[1], amounts[2] * per[2]
+        most = cpus if cpus >= by_memory else by_memory  # A pass asks thousands of times, and `max` is slower.
+        return most if most >= by_gpus else by_gpus
 
     def allocated_cores(self, account: Account) -> float:
-        return max((amount * self.cores_per[each] for each, amount in account.allocation.items()), default=0)
+        return self.cores(account.allocated)
 
     def usage(self, account: Account, now: float) -> float:
         """What fair share goes by, in cores. The present counts too, or one pass would give everything to one user."""
-        account.age(now, self.terms.half_life_s)
+        if now > account.at:
+            account.age(now, self.terms.half_life_s)
         present = self.cores(account.claimed) + account.reserved_cpus
         return PAST_WEIGHT * self.cores(account.mean) + (1 - PAST_WEIGHT) * present
 

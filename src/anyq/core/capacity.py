@@ -135,9 +135,9 @@ class NodeTable:
 
     def fitted(self, mask: Mask, version: int) -> Mask:
         """A verdict that was reached at `version`, for the rows as they are now."""
-        if version == self.version and len(mask) == len(self):
-            return mask
-        return np.pad(mask, (0, len(self) - len(mask))) & (self.changed_in <= version)
+        if len(mask) < len(self):
+            mask = np.concatenate([mask, np.zeros(len(self) - len(mask), np.bool_)])
+        return mask if version == self.version else mask & (self.changed_in <= version)
 
     def mask_of(self, bits: int) -> Mask:
         packed = np.frombuffer(bits.to_bytes(len(self) // 8 + 1, "little"), np.uint8)

@@ -127,28 +127,29 @@ class Peers(NamedTuple):
     mean_appetite: float
 
 
-def _appetite(state: State, line: Line, now: float) -> float:
+def _appetite(state: State, member: Account, usage: float) -> float:
     """High for a user who holds much and has used much, and 0 for one who has one task at most."""
-    books, member = state.books, line.payer.member
     if member.claimed[TASKS] < 2:
         return 0
-    return math.sqrt(books.cores(member.claimed) * books.usage(member, now)) / member.terms.weight
+    return math.sqrt(state.books.cores(member.claimed) * usage) / member.terms.weight
 
 
 def _peers(state: State, lines: list[Line], now: float) -> Peers | None:
     if len(lines) < 2 or not state.books.terms.rules.keeps_shares:
         return None
     usage = state.books.usage(lines[0].payer.group, now) + 1e-9
-    return Peers(usage, sum([_appetite(state, each, now) for each in lines]) / len(lines))
+    members = [line.payer.member for line in lines if line.payer.member.claimed[TASKS] > 1]
+    return Peers(usage, sum([_appetite(state, each, state.books.usage(each, now)) for each in members]) / len(lines))
 
 
 def user_key(state: State, line: Line, turn: Turn, peers: Peers | None, now: float) -> UserKey:
     nice, order, _, due_at, number = turn[:5]
     member, score = line.payer.member, due_at
     if peers is not None:
-        share = state.books.usage(member, now) / member.terms.weight / peers.usage
+        usage = state.books.usage(member, now)
+        share = usage / member.terms.weight / peers.usage
         if (job := state.jobs.get(number)) and job.submitted_at <= line.served_at:
-            excess = max(0, _appetite(state, line, now) - peers.mean_appetite) / peers.usage
+            excess = max(0, _appetite(state, member, usage) - peers.mean_appetite) / peers.usage
             if excess or share > HOGS_SHARE:  # The age of a backlog earns nothing for one who has more than others.
                 score = max(due_at, line.served_at) + EXCESS_WORTH_S * excess * state.time_scale
         score += SHARE_WORTH_S * share * state.time_scale
@@ -235,12 +236,16 @@ class Turns:
 
     def _contenders(self, number: int | None) -> list[list[Line]]:
         groups: dict[Account, list[Line]] = {}
+        has_room: dict[Account, bool] = {}
         for member, line in list(self.arena.lines.items()):
             allocated = line.payer.allocated
             if not line.turns:
                 del self.arena.lines[member]
-            elif number is None or (number < len(allocated) and _has_room(allocated[number])):
-                groups.setdefault(line.payer.group, []).append(line)
+            elif number is None or number < len(allocated):
+                if (group := line.payer.group) not in has_room:
+                    has_room[group] = number is None or _has_room(allocated[number])
+                if has_room[group]:
+                    groups.setdefault(group, []).append(line)
         return list(groups.values())
 
     def _round(self, number: int | None) -> Iterator[tuple[Job, Shape, int]]:

@@ -48,7 +48,7 @@ PROVISION_EVERY_S = 0.25
 MAX_ASSIGNED = 20_000  # In one pass, so that requests are answered in between.
 
 
-def run(state: State, now: float) -> None:
+def run(state: State, now: float, most: int = MAX_ASSIGNED) -> None:
     while state.sleepers and state.sleepers[0][0] <= now:
         if job := state.jobs.get(heappop(state.sleepers)[1]):
             job.begin_at = None
@@ -59,7 +59,7 @@ def run(state: State, now: float) -> None:
         health.review(state, now)
     drains.review(state, now)
     state.wake_at = math.inf
-    while _pass(state, now):
+    while _pass(state, now, most):
         pass
     if state.clouds:
         _tend_clouds(state, now)
@@ -109,7 +109,7 @@ def next_moment(state: State) -> float:
     return min(state.wake_at, state.drains_due_at, state.sleepers[0][0] if state.sleepers else math.inf)
 
 
-def _pass(state: State, now: float) -> bool:
+def _pass(state: State, now: float, most: int = MAX_ASSIGNED) -> bool:
     """Say whether another could do more."""
     table = state.nodes
     if state.arrivals or state.arenas_version != table.version:
@@ -123,13 +123,13 @@ def _pass(state: State, now: float) -> bool:
         reservations.keep_vacated(state, now)
     if not (arenas or state.fed or state.dozing or any(pool.pending for pool in state.batch_pools)):
         return False
-    return _Pass(state, now).run(arenas)
+    return _Pass(state, now, most).run(arenas)
 
 
 class _Pass:
-    def __init__(self, state: State, now: float) -> None:
+    def __init__(self, state: State, now: float, most: int) -> None:
         self.state, self.now, self.table = state, now, state.nodes
-        self.last_attempt = state.counters.attempt + MAX_ASSIGNED
+        self.last_attempt = state.counters.attempt + most
         self.openings = Openings(state, now)
         self.waiting = Waiting(self.openings)
         self.places: dict[str, tuple[int, Iterator[Place]]] = {}  # By shape, for one job.

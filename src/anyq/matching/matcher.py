@@ -34,6 +34,7 @@ from anyq.nodes import Ad
 Answer = TypeVar("Answer")
 
 MAX_REMEMBERED_BYTES = 16 * 2**20
+MAX_WELL_FORMED = 50_000
 
 
 class ExpressionTooCostly(InputError):
@@ -50,6 +51,7 @@ class Matcher:
         self._version = -1
         self._evaluated: dict[bytes, list[Value]] = {}
         self._remembered_bytes = 0
+        self._well_formed: set[bytes] = set()
 
     async def start(self) -> asyncio.subprocess.Process:
         if self._helper is None:
@@ -77,11 +79,17 @@ class Matcher:
                 raise InputError(f"{name} has {len(text):,} characters; the limit is {MAX_EXPRESSION_CHARS:,}")
             if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
                 raise InputError(f"{name} is not valid UTF-8: {text!a}")
+        digests = {hashlib.blake2b(text.encode(), digest_size=16).digest() for text in ad.values()}
+        if ad and not numbers and digests <= self._well_formed:
+            return {}
         answer, _ = await asyncio.shield(self._ask(None, Inspect(ad, numbers or []), Inspected))
         for name, depth in answer.too_deep.items():
             raise InputError(f"{name} has brackets nested {depth:,} deep; the limit is {MAX_NESTING}")
         for name in answer.malformed:
             raise InputError(f"{name} is not a ClassAd expression: {ad[name][:200]}")
+        if len(self._well_formed) > MAX_WELL_FORMED:
+            self._well_formed.clear()
+        self._well_formed |= digests
         return answer.numbers
 
     async def evaluate(self, ad: Ad, expressions: list[str]) -> list[Value]:

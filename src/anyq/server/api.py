@@ -9,6 +9,7 @@ from anyq.errors import AnyqError, ForbiddenError, SignInError, TooManyRequestsE
 from anyq.limits import MAX_REQUEST_BYTES
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.server import (
+    bulk_routes,
     condor_queue,
     event_routes,
     imitated,
@@ -57,6 +58,7 @@ def create(engine: Engine, site: Site) -> Any:
 
     handlers = [
         *job_routes.routes(desk, views),
+        *bulk_routes.routes(desk),
         *site_routes.routes(desk, views, residence),
         *lease_routes.routes(leases),
         *peer_routes.routes(Reception(desk, guard, audit)),

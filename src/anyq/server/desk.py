@@ -16,7 +16,7 @@ from anyq.errors import AnyqError, ForbiddenError, InputError, NotFoundError
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
 from anyq.policy import charging
-from anyq.server import misfits, namesakes, rights
+from anyq.server import misfits, namesakes, rights, validation
 from anyq.server.credentials import EXPIRED, Keeper
 from anyq.server.edits import apply_edit
 from anyq.server.engine import Engine
@@ -59,16 +59,56 @@ class Desk(Shaper):
         if is_check and len(spec.get("pools", ())) != 1:
             raise InputError("a check is of one pool")
         shaped = await self.shaped(spec, person, is_check)
-        key = spec.get("key")
-        if key is not None:
-            key = spec["key"] = f"{person.user}/" * engine.is_shared + _printable(key)
-            if earlier := engine.keys.get(key) or engine.store.job_with_key(key):
-                await engine.durable()
-                job = engine.job(earlier)
-                return await self._receipt(job, False, list(job.queued))
+        if earlier := self._earlier(spec, person):
+            await engine.durable()
+            job = engine.job(earlier)
+            return await self._receipt(job, False, list(job.queued))
+        job, parents = self._drafted(spec, shaped, person)
+        layout = Layout(spec["graph"], job.size) if "graph" in spec else None
+        job.flow = layout.first_flow(job) if layout else None
+        with engine.changing() as state:
+            self._admit(shaped)
+            control.submit(state, job, parents, job.submitted_at, Graph(layout, job) if layout else None)
+            engine.keep_spec(job, spec)
+            if "key" in spec:
+                engine.keys[spec["key"]] = job.id
+        await engine.durable()
+        return await self._receipt(job, True, list(shaped.shapes))
+
+    async def submit_each(self, spec: JobSpec, commands: list[list[str]], person: Person) -> Json:
+        """A job like `spec` for each command, all or none, with consecutive ids. The receipt is the first's."""
+        engine = self.engine
+        validation.check_commands(spec, commands)
+        shaped = await self.shaped(spec, person)
+        if earlier := self._earlier(spec, person):
+            await engine.durable()
+            return await self._receipt(engine.job(earlier), False, list(engine.job(earlier).queued))
+        first, parents = self._drafted(spec, shaped, person)
+        jobs = [first, *(_twin(first) for _ in commands[1:])]
+        with engine.changing() as state:
+            self._admit(shaped)
+            for job in jobs:
+                control.submit(state, job, parents, job.submitted_at)
+            specs = [_running(spec, argv) for argv in commands]
+            if "key" in spec:
+                specs[0]["key"], engine.keys[spec["key"]] = spec["key"], first.id
+            for job, own in zip(jobs, specs, strict=True):
+                engine.keep_spec(job, own)
+        await engine.durable()
+        return await self._receipt(first, True, list(shaped.shapes))
+
+    def _earlier(self, spec: JobSpec, person: Person) -> int | None:
+        """The job that has the spec's key, which is put in the form that is stored."""
+        if "key" not in spec:
+            return None
+        key = spec["key"] = f"{person.user}/" * self.engine.is_shared + _printable(spec["key"])
+        return self.engine.keys.get(key) or self.engine.store.job_with_key(key)
+
+    def _drafted(self, spec: JobSpec, shaped: Shaped, person: Person) -> tuple[Job, dict[int, Job]]:
+        """A job that has no number yet, and those that it depends on."""
         name = _printable(spec["name"])
         after = self._dependencies(spec, name, person)
-        parents = {number: engine.job(number) for number, _ in after}
+        parents = {number: self.engine.job(number) for number, _ in after}
         for parent in parents.values():
             rights.require(self.site.config, person, parent, only_owner=True)
         settings = {each: value for each, value in spec.items() if each in (*_SETTINGS, "begin_at", "has_log")}
@@ -77,16 +117,7 @@ class Desk(Shaper):
         job.nice, job.credentials = shaped.is_nice, sorted(set(spec.get("credentials", ())))
         self.keeper.require(job)
         job.on_hold = spec.get("hold", False)
-        layout = Layout(spec["graph"], job.size) if "graph" in spec else None
-        job.flow = layout.first_flow(job) if layout else None
-        with engine.changing() as state:
-            self._admit(shaped)
-            control.submit(state, job, parents, job.submitted_at, Graph(layout, job) if layout else None)
-            engine.keep_spec(job, spec)
-            if key is not None:
-                engine.keys[key] = job.id
-        await engine.durable()
-        return await self._receipt(job, True, list(shaped.shapes))
+        return job, parents
 
     async def _receipt(self, job: Job, is_new: bool, shapes: list[str]) -> Json:
         await self.scribe.caught_up(job)  # condor_wait wants to find the job in its log.
@@ -249,6 +280,22 @@ class Desk(Shaper):
             engine.keep_spec(job, spec)
         await engine.durable()
         return {"id": number, "running": job.running, **await self._prospects(job, list(shaped.shapes))}
+
+
+def _twin(job: Job) -> Job:
+    """Of one that has not been submitted. What is only ever replaced, and not changed, they share."""
+    twin = Job(id=0, serial=0, name=job.name, parts=job.parts, submitted_at=job.submitted_at, after=list(job.after))
+    for name in (*_SETTINGS, "begin_at", "has_log", "owner", "group", "credentials", "on_hold"):
+        setattr(twin, name, getattr(job, name))
+    return twin
+
+
+def _running(spec: JobSpec, argv: list[str]) -> JobSpec:
+    """With another command, and no key."""
+    (part,) = spec["parts"]
+    own: JobSpec = {**spec, "parts": [{**part, "command": {**part["command"], "argv": argv}}]}
+    own.pop("key", None)
+    return own
 
 
 def _printable(text: str) -> str:

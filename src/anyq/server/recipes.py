@@ -40,9 +40,18 @@ class Cookbook:
         self.id, self.serial, self.revision, self.size = job.id, job.serial, job.revision, job.size
         self.is_array = "indices" in spec or job.size > 1
         self.logs, self.flow = logs, job.flow
-        self._runs = [range(first, last + 1, step) for first, last, step in spec.get("indices", [(0, job.size - 1, 1)])]
-        self._run_starts = [0, *accumulate(map(len, self._runs))]
-        self._part_starts = [0, *accumulate(part["count"] for part in spec["parts"])]
+
+    @cached_property
+    def _runs(self) -> list[range]:
+        return [range(first, last + 1, step) for first, last, step in self.spec.get("indices", [(0, self.size - 1, 1)])]
+
+    @cached_property
+    def _run_starts(self) -> list[int]:
+        return [0, *accumulate(map(len, self._runs))]
+
+    @cached_property
+    def _part_starts(self) -> list[int]:
+        return [0, *accumulate(part["count"] for part in self.spec["parts"])]
 
     @cached_property
     def layout(self) -> Layout:

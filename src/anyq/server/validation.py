@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from anyq import images
 from anyq.errors import InputError
-from anyq.limits import MAX_AMOUNT, MAX_PARTS, MAX_SCRIPT_BYTES, MAX_TASKS
+from anyq.limits import MAX_AMOUNT, MAX_JOBS_AT_ONCE, MAX_PARTS, MAX_SCRIPT_BYTES, MAX_TASKS
 from anyq.server import node_fields
 from anyq.server.graph_checks import check_graph
 from anyq.spec import Command, JobSpec, Part, Request
@@ -52,6 +52,16 @@ def check(spec: JobSpec) -> None:
             images.check(own["container"])
         has_image = not part.get("is_script") and ("container" in spec or "container" in own)
         _check_part(part, has_image, _TEMPLATE_IN_A_DAG if "graph" in spec else _TEMPLATE)
+
+
+def check_commands(spec: JobSpec, commands: list[list[str]]) -> None:
+    """For jobs that are each like `spec`, with a command of their own."""
+    _within("the number of commands", len(commands), 1, MAX_JOBS_AT_ONCE)
+    if len(spec["parts"]) != 1 or "variants" in spec["parts"][0] or "graph" in spec or spec.get("singleton"):
+        raise InputError("a job that is repeated for many commands must be one plain command or array, no singleton")
+    _within("the number of tasks", spec["parts"][0]["count"] * len(commands), 1, MAX_TASKS)
+    variants: list[Command] = [{"argv": argv} for argv in commands]
+    _check_part({**spec["parts"][0], "count": len(commands), "variants": variants}, "container" in spec, _TEMPLATE)
 
 
 def _check_indices(indices: list[tuple[int, int, int]], size: int) -> None:

@@ -37,6 +37,7 @@ class Batch(Struct):
     counters: str = ""
     has_counters: bool = False
     pruning: Pruning | None = None
+    last_environment: tuple[object, str] = (None, "")  # With its digest. Jobs that come together have one.
 
     def add_blob(self, body: str) -> str:
         digest = digest_of(body)
@@ -45,8 +46,10 @@ class Batch(Struct):
 
     def add_spec(self, job: int, spec: JobSpec) -> None:
         # The standard encoder keeps bytes that are not UTF-8, which names, scripts and variables may have.
-        environment = self.add_blob(json.dumps(spec.get("environment", {})))
-        self.specs.append((job, spec.get("key"), environment, json.dumps({**spec, "environment": {}})))
+        environment = spec.get("environment", {})
+        if environment is not self.last_environment[0]:
+            self.last_environment = (environment, self.add_blob(json.dumps(environment)))
+        self.specs.append((job, spec.get("key"), self.last_environment[1], json.dumps({**spec, "environment": {}})))
 
     def add_outbox(self, outbox: Outbox, counters: Counters) -> None:
         self.jobs = [

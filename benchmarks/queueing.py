@@ -1,0 +1,86 @@
+"""A long queue on a real server: separate jobs submitted and listed, and a restart."""
+
+import contextlib
+import json
+import time
+
+import psutil
+
+from anyq.client.api import Client
+from benchmarks.big_site import POOL, spec_of
+from benchmarks.harness import anyq, server
+from tests.testbed import wait_until
+
+NO_NODES = f'[pools.{POOL}]\nkind = "agents"\n'
+# It has all that any kind of job asks for.
+ONE_NODE = """[pools.here]
+kind = "local"
+cpus = 8
+memory = "64G"
+disk = "100G"
+[pools.here.attributes]
+Arch = "X86_64"
+OpSysName = "AlmaLinux"
+OpSysMajorVer = 9
+has_avx2 = true
+Repositories = "exp0,exp1,exp2,exp3,exp4,exp5,exp6,exp7"
+Rack = 0
+Mips = 27000
+JavaVersion = "1.8.0_402"
+"""
+
+
+def rows(laboratory):
+    """A tenth of the tasks, as separate jobs of one user: each has a kind and an argument of its own."""
+    kinds, count = laboratory.job_kinds(), laboratory.tasks // 10
+    return [("user0", "group0", kinds[number * len(kinds) // count], number) for number in range(count)]
+
+
+def _submit(client, jobs):
+    by_kind = {}
+    for _, _, kind, argument in jobs:
+        by_kind.setdefault(kind, []).append(["/bin/sleep", str(1000 + argument)])
+    for kind, commands in by_kind.items():
+        client.submit_each(spec_of(kind, 1), commands)
+
+
+def _process():
+    return psutil.Process(json.loads(anyq("server", "status", "--json"))["pid"])
+
+
+def _cpu_s(process):
+    return sum(sum(each.cpu_times()[:2]) for each in (process, *process.children()))
+
+
+def _running(client):
+    return client.call("GET", "/jobs", states=["running"], limit=8)["items"]
+
+
+def queue(laboratory):
+    """Figures by name."""
+    jobs, figures = rows(laboratory), {}
+    with server(NO_NODES) as home:
+        with contextlib.closing(Client()) as client:
+            process = _process()
+            before, cpu_s, start = process.memory_info().rss, _cpu_s(process), time.perf_counter()
+            _submit(client, jobs)
+            figures["submit, s"] = time.perf_counter() - start
+            figures["submit, the server's CPU s"] = _cpu_s(process) - cpu_s
+            figures["added memory, MiB"] = (process.memory_info().rss - before) / 2**20
+            start = time.perf_counter()
+            listed = anyq("jobs", "--all")
+            figures["list, s"] = time.perf_counter() - start
+            assert listed.count("\n") == len(jobs) + 1
+            for kind in (kinds := laboratory.job_kinds()):
+                client.submit(spec_of(kind, (laboratory.tasks - len(jobs)) // len(kinds), ["/bin/sleep", "1000"]))
+        anyq("server", "stop")
+        (home / "anyq.toml").write_text(ONE_NODE)
+        began_at = time.time()
+        anyq("server", "start")
+        with contextlib.closing(Client()) as client:
+            started_at = min(job["started_at"] for job in wait_until(lambda: _running(client)))
+            figures["from a restart to the first task, s"] = started_at - began_at
+            figures["from a restart to the first task, CPU s"] = _cpu_s(_process())
+            anyq("drain", "--evict", client.call("GET", "/server")["host"])
+            wait_until(lambda: not _running(client))
+    return figures
