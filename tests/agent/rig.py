@@ -117,7 +117,7 @@ class Rig:
             if self.link.fileno() < 0:
                 time.sleep(0.01)
             elif b"\n" in self.incoming or select.select([self.link], [], [], 0.01)[0]:
-                self._take(self._receive()["report"])
+                self._take(self._receive().get("report"))
 
     def processes(self, attempt):
         return self._own("ANYQ_ATTEMPT", f"{self.instance}-{attempt}")
@@ -171,6 +171,10 @@ class Rig:
         return json.loads(line)
 
     def _take(self, report):
+        """A heartbeat has none, and a report leaves out what is empty."""
+        if report is None:
+            return
+        report = {"host_busy": None, "started": [], "ended": [], "closed": {}, "returned": [], "suspended": []} | report
         self.reports.append(report)
         self.host_busy = report["host_busy"]
         self.started |= {attempt for attempt, _ in report["started"]}
