@@ -5,6 +5,8 @@ import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import numpy as np
+
 from anyq.simulation import scenario
 from anyq.simulation.clock import START
 from anyq.simulation.run import Simulation
@@ -57,13 +59,17 @@ class Watched(Simulation):
         with tempfile.NamedTemporaryFile("w") as file:
             Path(file.name).write_text(site(allocation, lends))
             super().__init__(scenario.of_file(file.name), workload)
-        self.allocation, self.longest_s = allocation, 0
+        self.allocation, self.longest_s, self.count = allocation, 0, 0
         self.debts, self.given, self.running = defaultdict(list), Counter(), set()
 
     def cycle(self):
         super().cycle()
-        held, waiting, now = Counter(), defaultdict(dict), self.clock.now
-        running = {number for number in self.past_jobs if self.state.jobs[number].active}
+        held, waiting, now, jobs = Counter(), defaultdict(dict), self.clock.now, self.state.jobs
+        running = {number for number in self.past_jobs if jobs[number].active}
+        self.longest_s = max(self.longest_s, *(now - each[0][0] if each else 0 for each in self.debts.values()), 0)
+        if (running, len(self.past_jobs)) == (self.running, self.count):
+            return
+        self.count = len(self.past_jobs)
         for number, past in self.past_jobs.items():
             if number in running:
                 held[past.group] += past.cpus
@@ -73,7 +79,6 @@ class Watched(Simulation):
         self.running = running
         for name in GROUPS:
             debts, unused = self.debts[name], self.allocation - held[name]
-            self.longest_s = max(self.longest_s, now - debts[0][0] if debts else 0)
             fitting = {number for number, cpus in waiting[name].items() if cpus <= unused}
             debts.append((now, self.given[name] + min(unused, sum(map(waiting[name].get, fitting))), fitting))
             self.debts[name] = [each for each in debts if self.given[name] < each[1] and each[2] & fitting]
@@ -93,11 +98,30 @@ class Watched(Simulation):
         }
 
 
+def best_utilisation(work, cores, first_day, last_day):
+    """If leases could be cut up at will and cost nothing to start, and no core idled while one waited.
+
+    A scheduler can beat this only by putting work off until the measured days.
+    """
+    offset, step_s = work.jobs[0].submitted_at, 300
+    arrivals, cpus, left_s = np.array([(job.submitted_at - offset, job.cpus, job.run_s) for job in work.jobs], float).T
+    core_s = 0
+    for now in range(0, int(last_day * DAY), step_s):
+        wanted_s = np.minimum(left_s, np.clip(now + step_s - arrivals, 0, step_s))
+        order = np.argsort(-left_s)  # The longest first, so that as many as possible are left to fill the cloud.
+        given = np.diff(np.minimum((wanted_s * cpus)[order].cumsum(), cores * step_s), prepend=0)
+        left_s[order] -= given / cpus[order]
+        core_s += given.sum() * (now >= first_day * DAY)
+    return core_s / cores / (last_day - first_day) / DAY
+
+
 def lending(rounds):
     """ten groups' bursts of leases: utilisation after 3 days, the longest wait of an owner, the mean wait, and saves"""
     for seed in range(rounds):
         for load in LOADS:
             work = bursts(seed, DAYS, ALLOCATION, load)
+            best = best_utilisation(work, ALLOCATION * len(GROUPS), 3, DAYS)
+            print(f"  {f'seed {seed}, demand {load:.0%}, at best':38}{best:8.1%}")
             for name, lends in (("static quotas", False), ("lending", True)):
                 used, owner_s, mean_h, saves = Watched(ALLOCATION, lends, work).figures(3, DAYS).values()
                 label = f"seed {seed}, demand {load:.0%}, {name}"

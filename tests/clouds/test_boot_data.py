@@ -1,4 +1,4 @@
-from anyq.clouds.ec2 import MAX_USER_DATA_BYTES
+from anyq.config.clouds import Ec2Config
 from anyq.config.kinds import read_pool
 from anyq.server import boot_data
 from tests.clouds import guests
@@ -20,7 +20,7 @@ def boot(**settings):
 
 def test_it_fits_ec2_and_keeps_its_secret_in_a_private_file():
     text = boot(spot=True)
-    assert len(text.encode()) < MAX_USER_DATA_BYTES
+    assert len(text.encode()) < Ec2Config.max_user_data_bytes
     assert text == boot(spot=True)
     assert INVITATION["secret"] not in text
     assert guests.invitation(text).items() >= (INVITATION | {"addresses": [["192.0.2.1", 7400]]}).items()

@@ -3,11 +3,15 @@
 import pytest
 from pytest import approx
 
-from anyq.core import drains
+from anyq.core import drains, usage
 from anyq.core import leases as terms
-from anyq.core.model import Drain, Fate
-from anyq.core.vms import Action, Answer, Condition, Sighting
+from anyq.core.model import Demand, Drain, Fate
+from anyq.core.state import State
+from anyq.core.vms import Action, Answer, Lag
 from anyq.errors import AnyqError, InputError
+from anyq.server import accounting
+from anyq.simulation.workload import PastJob, Workload
+from anyq.store.batch import usage_rows
 from benchmarks import lending
 from tests.simulation.clouds import TWO_GROUPS, Noting, Site, cloud, leases, played
 from tests.simulation.sites import HOUR, jobs, nodes
@@ -146,26 +150,58 @@ def test_a_failed_save_ends_in_a_stop_that_keeps_the_disk():
     assert site.result.jobs == 3
 
 
-def test_vms_that_were_there_already_are_charged_and_take_room():
-    class Inhabited(Noting):
-        def listing(self):
-            found = Sighting(id="theirs", condition=Condition.RUNNING, is_foreign=True, cpus=2)
-            return super().listing() + [found] * (self.clock.now < self.world.zero + HOUR)
+def test_a_vm_that_the_cloud_refuses_gives_up_its_room_at_once():
+    class Choosy(Noting):
+        lag = Lag(settle_s=300)
 
-    site = Site(cloud(cpus=4, group="a") + TWO_GROUPS, own := leases(2, 10, run_s=2 * HOUR))
-    site.cloud_class = Inhabited
-    site.at(HOUR, lambda: site.clouds["cloud"].survey())
-    assert [kind for kind, _ in site.play().told(1)] == ["borrowed", "allocated"]
-    assert site.starts(own)[1] > HOUR
-    assert "theirs" not in {step.native_id for _, step, *_ in site.calls}
+        def answer(self, step):
+            return (Answer.REFUSED, "no such image") if step.job == -1 else super().answer(step)
+
+    site = Site(cloud(cpus=2), leases(2))
+    site.cloud_class = Choosy
+    assert site.play().times(Action.CREATE, 2)[0] < 10
+
+
+def test_vms_that_were_there_already_are_charged_and_take_room():
+    theirs = jobs(1, cpus=2, run_s=HOUR, is_foreign=True)
+    site = played(cloud(cpus=4, group="a") + TWO_GROUPS, theirs, own := leases(2, 10, run_s=2 * HOUR))
+    assert [kind for kind, _ in site.told(1)] == ["borrowed", "allocated"]
+    assert site.starts(own)[1] == approx(HOUR + 30, abs=5)
+    assert (site.result.jobs, site.result.by_group["a"].core_hours) == (2, approx(10))
+    assert len(site.times(Action.DELETE)) == 2
+
+
+def test_history_finds_those_vms_again_in_the_hourly_usage():
+    used, payer = {}, State().books.payer(Demand(group=""))
+    spans = [(4, 1000, 3 * HOUR), (6, 3 * HOUR, 5.5 * HOUR), (2, 9 * HOUR + 50, 9 * HOUR + 60)]
+    for cpus, start, end in spans:
+        usage.record(used, payer, "cloud", (cpus, 1024 * cpus, 0, 1), start, end)
+    found = accounting.foreign_vms(usage_rows(used), now=9 * HOUR + 60)
+    assert [(each["cpus"], each["submitted_at"], each["submitted_at"] + each["run_s"]) for each in found] == [
+        approx(each) for each in spans
+    ]
+    assert [each["memory_mib"] for each in found] == [4096, 6144, 2048]
 
 
 def test_a_lease_is_saved_before_the_budget_is_overspent():
-    site = Site(cloud(prices=(1, 4), budget=5, budget_period="ever"), leases(2, run_s=9 * HOUR))
+    site = Site(cloud(prices=(1, 4), budget=5, budget_period="ever", budget_outage=0), leases(2, run_s=9 * HOUR))
     result = site.run()
     assert 4 < result.spent <= 5
     assert site.events(1)[:3] == site.events(2)[:3] == ["started", "notice", "saved"]
     assert result.never_finished == {"needed more than was left of the budget of pool cloud": 2}
+
+
+@pytest.mark.parametrize("down_at", [HOUR, 1.6 * HOUR, 1.8 * HOUR])
+def test_the_budget_holds_although_the_server_is_down_for_an_hour(down_at):
+    class Interrupted(Site):
+        def cycle(self):
+            if down_at <= self.clock.now - self.zero < down_at + HOUR:
+                self._is_awake, self.state.wake_at = False, self.zero + down_at + HOUR
+            else:
+                super().cycle()
+
+    site = Interrupted(cloud(prices=(1, 4), budget=6, budget_period="ever"), leases(2, run_s=9 * HOUR))
+    assert 4 < site.run().spent <= 6
 
 
 def test_a_notice_that_is_longer_than_a_guarantee_is_refused():
@@ -178,3 +214,8 @@ def test_lending_fills_the_cloud_of_ten_groups_and_no_owner_waits_too_long():
     lent = lending.Watched(8, True, work).figures(1.5, 4)
     assert lent["utilisation"] >= 0.95 and lent["saves"]
     assert 0 < lent["owner_wait_s"] <= lending.RECLAIM_S
+
+
+def test_the_best_utilisation_is_what_is_asked_for_or_else_all():
+    work = Workload(format="anyq", jobs=[PastJob(submitted_at=9, run_s=12 * HOUR, cpus=4)] * 3)
+    assert [lending.best_utilisation(work, cores, 0, 1) for cores in (24, 8, 4)] == approx([0.25, 0.75, 1])

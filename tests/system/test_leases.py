@@ -2,10 +2,12 @@
 
 import json
 import threading
+import time
 
 import pytest
 
 from tests.clouds import beds
+from tests.system.service import ANA, BO
 from tests.system.user import LOCAL, kill
 from tests.testbed import wait_until
 
@@ -56,6 +58,7 @@ def test_leases_are_charged_noticed_saved_and_resumed(make_user, ec2):
     for wrong, words in [
         (("--ssh-key", anyq.write("id", "-----BEGIN OPENSSH PRIVATE KEY-----\n")), "private key"),
         (("--flavour", "huge"), "it has t3.micro, m5.large"),
+        (("--user-data", anyq.write("long", "#" * 20_000)), "the cloud takes 16,384"),
         (("--cpus", 64), "the largest node has 2"),
     ]:
         assert words in anyq("lease", "create", *wrong, status=2).stderr
@@ -91,6 +94,8 @@ def test_leases_are_charged_noticed_saved_and_resumed(make_user, ec2):
     trace = anyq.write("trace", anyq("history").stdout)
     flavours = 'simulate = { cpus = 2, memory = "1G", more = [{ cpus = 2, memory = "8G" }] }\n'
     replayed = anyq.json("simulate", trace, "--config", anyq.write("site.toml", ec2.toml(cpus=8) + flavours + GROUPS))
+    (theirs,) = {(each["cpus"], each["group"]) for each in map(json.loads, anyq.lines("trace")) if "is_foreign" in each}
+    assert theirs == (4, "b")
     assert replayed["jobs"] == 3 and replayed["by_group"]["a"]["jobs"] == 2
 
 
@@ -105,6 +110,32 @@ def test_a_paid_pool_is_opted_into_and_a_vm_that_never_connects_is_removed(make_
     anyq("cancel", job)
     wait_until(lambda: not instances(ec2) and not anyq.json("pools")[0]["cloud"]["instances"])
     assert {each.form["InstanceType"] for each in ec2.wire.sent("RunInstances")} == {"t3.micro"}
+
+
+def test_on_a_shared_server_a_lease_is_its_holders_and_has_the_groups_limits(make_service, ec2):
+    groups = f'[groups.a]\nusers = ["{ANA}"]\nlimits = {{ time = "2h" }}\n[groups.b]\nusers = ["{BO}"]\n'
+    site = make_service(ec2.toml(**QUICK) + groups)
+    site.server.env |= ec2.env
+    ana, bo, root = site.start().ana, site.bo, site.root
+    place = root.call("GET", "/events/next")[1]["next"]
+    assert f"{BO} is not in group a" in bo("lease", "create", "--group", "a", status=2).stderr
+    assert bo.call("POST", "/leases", {"account": "a"})[0] == 400
+    assert "the limit of group a is 2" in ana("lease", "create", "--time", "3h", status=2).stderr
+    wishes = {"key": "same", "ssh_key": KEY, "user_data": "#!/bin/sh\necho s3cret\n"}
+    assert ana.call("POST", "/leases", wishes)[1]["group"] == "a"
+    assert lease(ana, 1, state="running")["ends_at"] == pytest.approx(time.time() + 7200, abs=600)
+
+    for action in ("list", "renew", "release"):
+        assert "lease 1 is not yours" in bo("lease", action, 1, status=1).stderr
+    events = f"/events/next?after={place}&of_others=true"
+    assert (bo.call("GET", "/leases")[1], bo.call("GET", "/history")[1]["tasks"]) == ([], [])
+    assert (bo.call("GET", events)[1]["items"], len(root.call("GET", events)[1]["items"]) > 0) == ([], True)
+    shown = json.dumps([root.call("GET", path) for path in ("/leases", "/history", events)] + site.audit())
+    assert "s3cret" not in shown + site.server.log() and KEY.split()[1] not in shown
+    own = bo.call("POST", "/leases", {"key": "same"})[1]
+    assert (own["id"], own["group"], lease(ana, 1)["state"]) == (2, "b", "running")
+    root("lease", "release", 1, 2)
+    assert lease(ana, 1, state="released")["note"] == "it was released by root"
 
 
 class Ambush:

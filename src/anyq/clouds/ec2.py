@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
-MAX_USER_DATA_BYTES = 16 * 1024
 PAGE = 1000
 _STATES = {
     "pending": VmState.STARTING,
@@ -74,7 +73,7 @@ class Adapter:
 
     def create(self, request: VmRequest, terms: Terms | None = None) -> str:
         image = common.checked_image(self._config, self._prefix, request)
-        user_data = common.user_data_with_keys(request, MAX_USER_DATA_BYTES)
+        user_data = common.user_data_with_keys(request, self._config.max_user_data_bytes)
         with self._api() as api:
             # The token covers an instance too new to be listed. This covers a cloud that forgets or ignores tokens.
             for instance in _instances(api, Filters=[{"Name": f"tag:{TAG_KEY}", "Values": [request.tag]}]):

@@ -31,7 +31,6 @@ from anyq.clouds.cloud import (
 if TYPE_CHECKING:
     from anyq.config.clouds import OpenStackConfig
 
-MAX_USER_DATA_BYTES = 65535 // 4 * 3  # The limit is on its base64.
 _STATES = {  # In all the others it holds its cores.
     "BUILD": VmState.STARTING,
     "SUSPENDED": VmState.SAVED,
@@ -68,7 +67,7 @@ class Adapter:
     def create(self, request: VmRequest, terms: Terms | None = None) -> str:
         config = self._config
         image = common.checked_image(config, self._prefix, request)
-        user_data = common.user_data_with_keys(request, MAX_USER_DATA_BYTES)
+        user_data = common.user_data_with_keys(request, self._config.max_user_data_bytes)
         with self._api() as api:
             # Nova has no token that makes a call safe to repeat. The name is a pattern, and is not unique.
             for server in api.compute.servers(name=f"^{request.tag}$"):

@@ -1,7 +1,7 @@
 """The tables under [pools] whose kind is a cloud."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -31,6 +31,7 @@ class CloudConfig(PoolConfig, kw_only=True):
     dedicated: bool | None = None  # Whether its capacity keeps guarantees. Default: unless it needs opting into.
     budget: Money | None = None  # In the unit of `prices`.
     budget_period: Literal["day", "month", "ever"] = "month"
+    budget_outage: Delay = Delay(3600)  # Money is kept back for leases to run on for so long without the server.
     external: bool | None = None
     spot: bool = False  # For agents' VMs only.
     group: Text | None = None  # Is charged for the project's VMs that anyq did not make.
@@ -45,6 +46,7 @@ class CloudConfig(PoolConfig, kw_only=True):
     call_timeout: Seconds = Seconds(60)
     calls_per_second: Annotated[float, Meta(gt=0)] = 2
     shares_software: bool = False
+    max_user_data_bytes: ClassVar[int | None] = None  # With the SSH keys.
 
     def __post_init__(self) -> None:
         names = self.flavour_names
@@ -139,6 +141,7 @@ class OpenStackConfig(ServiceConfig, kw_only=True):
     networks: list[Text] = field(default_factory=list)
     zone: Text | None = None
     save: Literal["shelve", "suspend"] = "shelve"
+    max_user_data_bytes: ClassVar[int] = 65535 // 4 * 3  # The limit is on its base64.
 
     @property
     def flavour_names(self) -> list[str]:
@@ -151,6 +154,7 @@ class Ec2Config(ServiceConfig, kw_only=True):
     subnet: Text | None = None
     disk: Mib | None = None
     hibernate: bool = False
+    max_user_data_bytes: ClassVar[int] = 16 * 1024
 
     @property
     def flavour_names(self) -> list[str]:

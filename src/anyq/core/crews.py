@@ -45,8 +45,8 @@ def tend(state: State, pool: Pool, now: float) -> float:
     agents = {agent.pilot.id: agent for agent in state.agents.values() if agent.pilot}
     waiting = [shape for shape in state.waiting.values() if shape.demand.flavour and shape.demand.pools == [pool.name]]
     next_at, is_giving_way = math.inf, any(agent.is_draining for agent in agents.values())
-    for job, attempt in reversed(list(quota.machines(state, pool))):
-        if attempt is None or job.is_lease or job.vm.is_doomed:
+    for job in [each for each in reversed(pool.pilots.values()) if each.active and not each.is_lease]:
+        if (attempt := quota.attempt_of(state, job)) is None or job.vm.is_doomed:
             continue
         agent, track, shape = agents.get(attempt.id), quota.track_of(pool, job.id, now), state.shapes[attempt.shape]
         is_up = agent is not None and bool(state.nodes.up[agent.node.row])

@@ -139,8 +139,12 @@ def outlook(job: Job) -> str:
 
 def review(state: State, pools: list[Pool], now: float) -> float:
     """Return when time alone next brings a decision."""
-    found = [(pool, *each) for pool in pools for each in quota.machines(state, pool)]
-    found = [(pool, job, attempt) for pool, job, attempt in found if job.is_lease and not job.vm.is_doomed]
+    found = [
+        (pool, job, quota.attempt_of(state, job))
+        for pool in pools
+        for job in pool.pilots.values()
+        if (job.active or job.vm.time_ends_at or job.vm.has_lapsed) and job.is_lease and not job.vm.is_doomed
+    ]
     _sort_kinds(state, [(job, attempt) for pool, job, attempt in found if attempt and pool.is_described], now)
     moments = [
         _running(state, pool, job, attempt, now) if attempt else _waiting(state, job, now)
@@ -152,32 +156,55 @@ def review(state: State, pools: list[Pool], now: float) -> float:
 def _sort_kinds(state: State, running: list[tuple[Job, Attempt]], now: float) -> None:
     """The oldest borrowed leases get the room in their group's allocation. Its jobs take none from an allocated one."""
     books = state.books
-    by_group: dict[Account, list[tuple[Job, Attempt]]] = {}
+    by_shape: dict[str, list[tuple[Job, Attempt]]] = {}
     for job, attempt in running:
         if not (job.vm.due_at and now >= job.vm.due_at):
-            by_group.setdefault(books.payer(state.shapes[attempt.shape].demand).group, []).append((job, attempt))
+            by_shape.setdefault(attempt.shape, []).append((job, attempt))
+    by_group: dict[Account, dict[Shape, list[tuple[Job, Attempt]]]] = {}
+    for key, alike in by_shape.items():
+        by_group.setdefault(books.payer(state.shapes[key].demand).group, {})[state.shapes[key]] = alike
     for group, own in by_group.items():
-        allocated, others, borrowed = [0, 0, 0], group.claimed[:3], []
-        for job, attempt in sorted(own, key=lambda each: -each[0].id):
-            shape = state.shapes[attempt.shape]
-            others = _plus(others, shape.load, -(attempt.stop is None))
-            if shape.demand.preemptible:
-                borrowed.append((job, attempt, shape.load))
-            elif not books.depth or group.covers(_plus(allocated, shape.load), shape.load):
-                allocated = _plus(allocated, shape.load)
-            elif attempt.stop is None:  # The allocation has been lowered.
-                _set_kind(state, job, attempt, True, now)
-                quota.tell(state, job, "borrowed", "it is borrowed now, since its group's allocation is smaller", now)
+        allocated, others = [0, 0, 0], group.claimed[:3]
+        for shape, alike in own.items():
+            others = _plus(others, shape.load, -sum(attempt.stop is None for _, attempt in alike))
+            allocated = _plus(allocated, shape.load, len(alike) * (not shape.demand.preemptible))
+        kept = {shape: alike for shape, alike in own.items() if not shape.demand.preemptible}
+        if books.depth and not all(group.covers(allocated, shape.load) for shape in kept):
+            allocated = _demote(state, group, kept, now)
         used = [one + other for one, other in zip(allocated, others, strict=True)]
-        for job, attempt, load in borrowed:
-            is_inside = not books.depth or group.covers(_plus(used, load), load)
-            if is_inside and not attempt.stop:  # To choose another victim now would keep the owner waiting twice.
+        hopeful = {
+            shape: own[shape] for shape in own if shape not in kept and _has_room(state, group, used, shape.load)
+        }
+        for job, attempt, load in _oldest_first(hopeful):
+            # To choose another victim now would keep the owner waiting twice.
+            if _has_room(state, group, used, load) and not attempt.stop:
                 used = _plus(used, load)
                 _allocate(state, job, attempt, now)
 
 
+def _oldest_first(by_shape: dict[Shape, list[tuple[Job, Attempt]]]) -> list[tuple[Job, Attempt, Load]]:
+    found = [(job, attempt, shape.load) for shape, alike in by_shape.items() for job, attempt in alike]
+    return sorted(found, key=lambda each: -each[0].id)
+
+
+def _has_room(state: State, group: Account, used: list[int], load: Load) -> bool:
+    return not state.books.depth or group.covers(_plus(used, load), load)
+
+
+def _demote(state: State, group: Account, kept: dict[Shape, list[tuple[Job, Attempt]]], now: float) -> list[int]:
+    """The allocation has been lowered. Return what stays inside it."""
+    allocated = [0, 0, 0]
+    for job, attempt, load in _oldest_first(kept):
+        if _has_room(state, group, allocated, load):
+            allocated = _plus(allocated, load)
+        elif attempt.stop is None:
+            _set_kind(state, job, attempt, True, now)
+            quota.tell(state, job, "borrowed", "it is borrowed now, since its group's allocation is smaller", now)
+    return allocated
+
+
 def _plus(amounts: list[int], load: Load, times: int = 1) -> list[int]:
-    return [amount + more * times for amount, more in zip(amounts, load, strict=False)]
+    return [amounts[0] + load[0] * times, amounts[1] + load[1] * times, amounts[2] + load[2] * times]
 
 
 def _allocate(state: State, job: Job, attempt: Attempt, now: float) -> None:
@@ -249,7 +276,7 @@ def _is_reprieved(state: State, pool: Pool, attempt: Attempt, now: float) -> boo
 
 def _fund(state: State, pool: Pool, job: Job, now: float) -> float:
     """Return when it next needs money."""
-    vm, leaving_s = job.vm, money.leaving_s(state)
+    vm, leaving_s = job.vm, money.leaving_s(state, pool)
     if pool.cloud.budget is None or not vm.price:
         return math.inf
     if now >= vm.funded_until - leaving_s and vm.cause is not Cause.BUDGET:

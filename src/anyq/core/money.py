@@ -53,15 +53,15 @@ def left(state: State, pool: Pool, now: float) -> float:
     return pool.cloud.budget - _settled(state, pool, since) - promised
 
 
-def leaving_s(state: State) -> float:
-    """From a lease's notice until it costs nothing."""
-    return state.books.terms.leases.return_s + MARGIN_S
+def leaving_s(state: State, pool: Pool) -> float:
+    """From when a lease should get notice until it costs nothing, even if the server has just gone down."""
+    return pool.cloud.outage_s + state.books.terms.leases.return_s + MARGIN_S
 
 
 def deposit_s(state: State, shape: Shape) -> float:
     if shape.demand.is_pilot:
         return shape.demand.request["time_s"] + MARGIN_S
-    return leaving_s(state) + INSTALMENT_S
+    return leaving_s(state, state.pools[shape.demand.pools[0]]) + INSTALMENT_S
 
 
 def affordable_s(amount: float, per_hour: float) -> float:

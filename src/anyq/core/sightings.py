@@ -31,7 +31,9 @@ def surveyed(
         if each.job is not None:
             by_job.setdefault(each.job, []).append(each)
     steps, claimed = [], set()
-    for job, _ in quota.machines(state, pool):
+    for job in [each for each in pool.pilots.values() if each.active or each.id in by_job or _may_exist(each)]:
+        if job.is_finished:
+            continue
         own = by_job.pop(job.id, [])
         found = next((each for each in own if each.id == job.vm.native_id), None)
         if job.vm.native_id is None:
@@ -52,6 +54,10 @@ def surveyed(
     pool.tracks = {number: each for number, each in pool.tracks.items() if number in pool.pilots or number in by_job}
     quota.set_outside(state, pool, [each for each in listing if each.holds_cores and each.id not in claimed], now)
     return [step for step in steps if step and _take(pool.tracks[step.job], step, lag, now)]
+
+
+def _may_exist(job: Job) -> bool:
+    return job.vm.asked_at is not None or job.vm.is_doomed
 
 
 def _take(track: Track, step: Step, lag: Lag, now: float) -> bool:
@@ -77,7 +83,7 @@ class _Case:
         vm, found = self.vm, self.found
         if vm.native_id is None and self.attempt and not vm.is_doomed:
             if vm.asked_at is None:
-                vm.asked_at = self.now
+                vm.asked_at, self.track.is_unmade = self.now, True
                 self.state.outbox.jobs[self.job.id] = self.job
             elif found is None and self.missing_s < self.lag.recreate_s:
                 return None
@@ -103,7 +109,8 @@ class _Case:
     def _absent(self) -> None:
         state, job, vm = self.state, self.job, self.vm
         was_deleted = vm.is_doomed and self.track.action is Action.DELETE and self.track.was_taken
-        is_gone = vm.asked_at is None or self.found is not None or was_deleted or self.missing_s >= self.lag.settle_s
+        is_unmade = vm.asked_at is None or self.track.is_unmade
+        is_gone = is_unmade or self.found is not None or was_deleted or self.missing_s >= self.lag.settle_s
         if not is_gone or (vm.native_id is None and not vm.is_doomed):
             return
         if not vm.is_doomed:
@@ -161,7 +168,7 @@ def answered(state: State, pool: Pool, step: Step, answer: Answer, text: str, no
     track.is_busy, track.answered_at, state.clouds_at = False, now, 0
     track.tries, track.was_taken = track.tries + (answer is not Answer.THROTTLED), answer is Answer.TAKEN
     if step.action is not Action.TELL and answer in (Answer.TAKEN, Answer.UNKNOWN):
-        track.changed_at, track.missing_since = now, None
+        track.changed_at, track.missing_since, track.is_unmade = now, None, False
     if job is None or job.is_finished:
         return
     vm, attempt = job.vm, quota.attempt_of(state, job)

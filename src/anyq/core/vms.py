@@ -21,6 +21,7 @@ class CloudTerms(Struct, frozen=True, kw_only=True):
     prices: dict[str, float] = {}  # Of an hour, by flavour.
     budget: float | None = None
     period: Period = "month"
+    outage_s: float = 0  # For so long, the budget holds although nobody can stop a lease.
     boot_s: float = 600
     max_time_s: float = 86400
     burst_after_s: float = 10
@@ -144,5 +145,6 @@ class Track(Struct):
     action: Action | None = None
     tries: int = 0  # Of that action, in a row.
     was_taken: bool = False  # The last of those.
+    is_unmade: bool = False  # The cloud has turned down every call that could have made it.
     missing_since: float | None = None
     told: tuple[Kind, float | None] | None = None

@@ -65,6 +65,7 @@ def _cloud(pool: CloudConfig) -> CloudTerms:
         prices=pool.prices,
         budget=pool.budget,
         period=pool.budget_period,
+        outage_s=float(pool.budget_outage),
         boot_s=pool.boot_timeout,
         max_time_s=pool.max_time,
         burst_after_s=pool.burst_after,

@@ -17,7 +17,7 @@ from anyq.matching.ads import CHECKER
 from anyq.policy import charging
 from anyq.server import standing
 from anyq.server.engine import Engine
-from anyq.store.batch import usage_rows
+from anyq.store.batch import Row, usage_rows
 
 Column = Literal["group", "user", "pool", "day"]
 
@@ -108,9 +108,8 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
     return rows
 
 
-async def used(engine: Engine, by: list[Column], since: float, until: float) -> list[Json]:
-    """In whole hours: every hour that begins in the period counts, and that in which it begins."""
-    hours = (int(since // usage.HOUR_S), -int(-until // usage.HOUR_S))
+async def _usage(engine: Engine, first_hour: int, stop_hour: int, by_hour: bool) -> list[Row]:
+    """The store's rows, and those of what is still running."""
     await engine.durable()
     state, now = engine.state, time.time()
     live: Used = {key: list(entry) for key, entry in state.outbox.used.items()}
@@ -118,12 +117,15 @@ async def used(engine: Engine, by: list[Column], since: float, until: float) -> 
         usage.record_attempt(state, live, attempt, now)
     for pool in state.pools.values():
         usage.record_direct(state, live, pool, now)
-    stored = engine.store.usage(*hours, by_hour="day" in by)
+    stored = engine.store.usage(first_hour, stop_hour, by_hour)
+    return [*stored, *(row for row in usage_rows(live) if first_hour <= row[0] < stop_hour)]
+
+
+async def used(engine: Engine, by: list[Column], since: float, until: float) -> list[Json]:
+    """In whole hours: every hour that begins in the period counts, and that in which it begins."""
+    hours = (int(since // usage.HOUR_S), -int(-until // usage.HOUR_S))
     totals = defaultdict[tuple[str, ...], list[float]](lambda: [0, 0, 0])
-    for hour, group, user, pool_name, *amounts in [
-        *stored,
-        *(row for row in usage_rows(live) if hours[0] <= row[0] < hours[1]),
-    ]:
+    for hour, group, user, pool_name, *amounts in await _usage(engine, *hours, by_hour="day" in by):
         names = {"group": group, "user": user, "pool": pool_name}
         names["day"] = time.strftime("%Y-%m-%d", time.localtime(hour * usage.HOUR_S)) if "day" in by else ""
         key = tuple(names[each] for each in by)
@@ -164,7 +166,33 @@ async def history(engine: Engine, after: int, since: float) -> Json:
         return {"tasks": tasks, "next": attempts[-1].id}
     if last < engine.state.counters.attempt:
         return {"tasks": tasks, "next": last}
-    return {"tasks": tasks + _leases(engine, await asyncio.to_thread(engine.store.leases), since), "next": None}
+    tasks += _leases(engine, await asyncio.to_thread(engine.store.leases), since)
+    if clouds := {pool.name for pool in engine.state.clouds}:
+        rows = await _usage(engine, int(since // usage.HOUR_S), int(time.time() // usage.HOUR_S) + 1, by_hour=True)
+        tasks += foreign_vms([row for row in rows if row[3] in clouds and not row[2]], time.time())
+    return {"tasks": tasks, "next": None}
+
+
+def foreign_vms(rows: list[Row], now: float) -> list[Json]:
+    """VMs that anyq did not make, from the hourly use of no user. Hours in a row that are alike make one record."""
+    hours = defaultdict[tuple[str, str, int], list[float]](lambda: [0, 0, 0, 0])
+    for hour, group, _, pool, *amounts in [row for row in rows if row[4] > 0]:
+        hours[pool, group, hour] = [sum(each) for each in zip(hours[pool, group, hour], amounts, strict=True)]
+    spans: list[tuple[Json, float, float]] = []
+    for (pool, group, hour), (*amounts, moment) in sorted(hours.items()):
+        # Their use is spread as widely as it can be around its mean moment, which is exact if they only came or went.
+        begins_at, cpu_s = hour * usage.HOUR_S, amounts[0]
+        widest_s = max(1e-3, 2 * min(moment / cpu_s, min(usage.HOUR_S, now - begins_at) - moment / cpu_s))
+        run_s = cpu_s / max(1, round(cpu_s / widest_s))
+        start = begins_at + moment / cpu_s - run_s / 2
+        fields: Json = {name: round(amount / run_s) for name, amount in zip(RESOURCES, amounts, strict=False)}
+        fields |= {"group": group, "site": pool, "is_foreign": True}
+        goes_on = spans and spans[-1][0] == fields and start < spans[-1][2] + 1
+        spans.append((fields, spans.pop()[1] if goes_on else start, start + run_s))
+    return [
+        {"submitted_at": start, "run_s": end - start} | {name: value for name, value in fields.items() if value}
+        for fields, start, end in spans
+    ]
 
 
 def _leases(engine: Engine, leases: list[Job], since: float) -> list[Json]:

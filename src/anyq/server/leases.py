@@ -7,6 +7,8 @@ from typing import Annotated, TypedDict
 from msgspec import Meta
 from msgspec.structs import replace
 
+from anyq.clouds import common
+from anyq.clouds.cloud import CloudRefused, VmRequest
 from anyq.config.clouds import CloudConfig
 from anyq.core import control, fit, leases, money, pilots, provision, quota
 from anyq.core.model import QUOTA, Demand, Fate, Job, Pilot
@@ -116,6 +118,7 @@ class Leases:
             on_end=wishes.get("on_end", "save"),
             time_s=request.pop("time_s", None),
         )
+        _check_boot_data(config, vm)
         if vm.name and not vm.name.isprintable():
             raise InputError("a lease's name must be printable text")
         shape, pool = await self._fitting(wishes, name, request, person)
@@ -125,7 +128,8 @@ class Leases:
             raise InputError(f"you have {MAX_LEASES:,} leases in pool {name}, which is the limit; release some")
         flavour = self._flavour(shape, pool, wishes.get("flavour"))
         vm.flavour = flavour.name
-        charging.charged(self.site.config, quota.demand_for(shape.demand, pool, flavour), shape.demand.group)
+        whole = quota.demand_for(shape.demand, pool, flavour, vm.time_s)
+        vm.time_s = charging.charged(self.site.config, whole, whole.group).request.get("time_s")
         with self.engine.changing() as state:
             return leases.create(state, pool, shape.demand, flavour, vm, key, time.time())
 
@@ -145,7 +149,7 @@ class Leases:
             if amount > whole.capacity[name]:
                 needs, has = (show_amount(name, each) for each in (amount, whole.capacity[name]))
                 raise InputError(f"flavour {flavour.name} needs {needs}, and pool {pool.name} may have {has} in all")
-        least_s = money.leaving_s(state) + money.INSTALMENT_S
+        least_s = money.leaving_s(state, pool) + money.INSTALMENT_S
         if (budget := pool.cloud.budget) is not None and money.affordable_s(
             budget, money.price(pool, flavour.name)
         ) < least_s:
@@ -202,6 +206,16 @@ def _public_keys(text: str) -> str:
             "--ssh-key: expected public keys as in authorized_keys, such as `ssh-ed25519 AAAA... you@host`"
         )
     return "\n".join(keys)
+
+
+def _check_boot_data(config: CloudConfig, vm: Vm) -> None:
+    """Now, since the lease may wait for days before the cloud is asked."""
+    request = VmRequest(tag="x" * 63, image="", flavour="", ssh_key=vm.ssh_key, user_data=vm.user_data)
+    try:
+        if config.max_user_data_bytes:
+            common.user_data_with_keys(request, config.max_user_data_bytes)
+    except CloudRefused as error:
+        raise InputError(f"--user-data: {error}") from error
 
 
 def _user_data(text: str) -> str:

@@ -141,6 +141,7 @@ class Run(TypedDict, total=False):
     preemptible: bool
     site: str
     is_lease: bool
+    is_foreign: bool
 
 
 class History(TypedDict):

@@ -19,6 +19,7 @@ from anyq.errors import AnyqError
 from anyq.matching import ads
 from anyq.nodes import NodeClass
 from anyq.simulation.agent import Agent
+from anyq.simulation.workload import PastJob
 from anyq.simulation.world import Run, World
 
 
@@ -58,6 +59,7 @@ class Cloud:
         self.world, self.clock, self.name, self.config, self.agents = world, world.clock, name, config, agents
         self.flavours = {each.name: each for each in flavours}
         self.machines: dict[int, Machine] = {}
+        self._foreign: list[Sighting] = []
         self._survey_at = math.inf
 
     @property
@@ -66,7 +68,7 @@ class Cloud:
 
     def describe(self) -> None:
         quota.described(self.world.state, self.pool, list(self.flavours.values()), self.clock.now)
-        self.survey()
+        self._look_again()
 
     def hear(self, jobs: list[Job]) -> None:
         """These have changed."""
@@ -89,15 +91,42 @@ class Cloud:
             self.survey()
 
     def listing(self) -> list[Sighting]:
-        return [each.sighting() for each in self.machines.values()]
+        return [each.sighting() for each in self.machines.values()] + self._foreign
+
+    def host(self, past: PastJob) -> None:
+        """VMs that anyq did not make. They wait for nothing."""
+        found = Sighting(
+            id="",
+            condition=Condition.RUNNING,
+            is_foreign=True,
+            cpus=past.cpus,
+            memory_mib=past.memory_mib,
+            gpus=past.gpus,
+        )
+        self._foreign.append(found)
+        self._look_again()
+        self.clock.at(self.clock.now + past.run_s, self._foreign.remove, found)
+        self.clock.at(self.clock.now + past.run_s + 1, self._look_again)  # By then, the next record may have begun.
+
+    def _look_again(self) -> None:
+        self.survey()
+        self.world.wake()
 
     def survey(self) -> None:
         state, now, self._survey_at = self.world.state, self.clock.now, math.inf
+        outside = self.pool.outside
         for step in sightings.surveyed(state, self.pool, self.listing(), (), self.lag, now, now):
             self.call(step)
-        if not all(_is_steady(job) for job, _ in quota.machines(state, self.pool)):
+        if not all(_is_steady(job) or self._will_tell(job) for job in self.pool.pilots.values()):
             self._want_survey(self.config.poll_interval)
-        self.world.wake()
+        if state.outbox.jobs or self.pool.outside != outside:
+            self.world.wake()
+
+    def _will_tell(self, job: Job) -> bool:
+        """A machine that is changing asks for a survey when it is done."""
+        machine = self.machines.get(job.id)
+        is_changing = machine is not None and machine.condition is Condition.CHANGING
+        return job.is_finished or (is_changing and not job.vm.is_doomed and not self.lag.settle_s)
 
     def call(self, step: Step) -> None:
         self.reply(step, *self.answer(step))
@@ -105,8 +134,10 @@ class Cloud:
     def reply(self, step: Step, answer: Answer, text: str) -> None:
         sightings.answered(self.world.state, self.pool, step, answer, text, self.clock.now)
         self.world.wake()
-        if step.action is not Action.TELL or answer is not Answer.TAKEN:
-            self._want_survey(1 if answer is not Answer.TAKEN else self.config.poll_interval)
+        if answer is not Answer.TAKEN:
+            self._want_survey()
+        elif step.action is not Action.TELL and self.lag.settle_s:
+            self._want_survey(self.config.poll_interval)
 
     def answer(self, step: Step) -> tuple[Answer, str]:
         self.take(step)

@@ -131,7 +131,8 @@ class Simulation:
             tick_at = min(max(clock.now + 1e-3, schedule.next_moment(self.state)), clock.now + tick_s)
             if min(event_at, tick_at) == math.inf:
                 break
-            self._busy_at = min(event_at, tick_at) if self._running or index < len(jobs) else self._busy_at
+            if self._running or index < len(jobs):
+                self._busy_at = max(self._busy_at, min(event_at, tick_at))
             clock.advance(min(event_at, tick_at))
             while index < len(jobs) and jobs[index].submitted_at + self._offset <= clock.now:
                 self.submit(jobs[index])
@@ -147,6 +148,12 @@ class Simulation:
 
     def submit(self, past: PastJob) -> None:
         state, now, key = self.state, self.clock.now, astuple(past)[_SHAPED]
+        if past.is_foreign and self.clouds:
+            cloud = self.clouds[self._translator.cloud_of(past)]
+            cloud.host(past)
+            self.tally.note_foreign(past, cloud.config, now)
+            self._busy_at = max(self._busy_at, now + past.run_s)
+            return
         shape = self._shapes.get(key) or self._shapes.setdefault(key, self._shape(past))
         if isinstance(shape, str):
             self.tally.never_ran[shape] += 1

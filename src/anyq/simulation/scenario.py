@@ -172,6 +172,10 @@ class Translator:
         self.queues = {kind.queue for kind in classes} | self.config.queues.keys()
         self.queues |= {habit.partition for habit in self.config.habits}
 
+    def cloud_of(self, job: PastJob) -> str:
+        pool = self.scenario.pools_of_sites.get(job.site)
+        return pool if pool in self.clouds else self.clouds[0]
+
     def demand(self, job: PastJob) -> Demand:
         """As it is submitted, in the group that the server would choose."""
         config, request = self.config, Request(cpus=job.cpus)
@@ -183,9 +187,8 @@ class Translator:
                 {"nodes": job.nodes or 0} if (job.nodes or 0) > 1 else {"ranks": job.cpus * (job.cpus > self.widest)}
             )
             request |= {name: amount for name, amount in stated.items() if amount}  # type: ignore[typeddict-item]
-        pool = self.scenario.pools_of_sites.get(job.site)
-        if is_lease := job.is_lease and bool(self.clouds):
-            pool = pool if pool in self.clouds else self.clouds[0]
+        is_lease = job.is_lease and bool(self.clouds)
+        pool = self.cloud_of(job) if is_lease else self.scenario.pools_of_sites.get(job.site)
         demand = Demand(
             owner=job.user,
             request=request,

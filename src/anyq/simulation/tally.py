@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
+from anyq.config.clouds import CloudConfig
 from anyq.core.model import QUOTA, Demand, Outcome
 from anyq.core.state import State
 from anyq.simulation.clock import START
@@ -19,7 +20,7 @@ Floats = NDArray[np.float64]
 STEPS = 200
 SLOWDOWN_BOUND_S = 10
 _ENDINGS = {Outcome.EXITED: 0, Outcome.TIMED_OUT: 0, Outcome.EVICTED: 1}
-FINISHED, EVICTED, FAILED, SAVED = range(4)
+FINISHED, EVICTED, FAILED, SAVED, FOREIGN, APART = range(6)  # The last: foreign, and in none of the site's capacity.
 
 
 class Tally:
@@ -40,6 +41,11 @@ class Tally:
         ending = SAVED if demand.flavour and run.outcome is Outcome.EVICTED else _ENDINGS.get(run.outcome, FAILED)
         cpus = demand.request["cpus"] if demand.flavour else past.cpus
         self.runs.append((submitted_at, run.started_at, now, ran_s, cpus, group, ending))
+
+    def note_foreign(self, past: PastJob, cloud: CloudConfig, now: float) -> None:
+        name = cloud.group or "" if self.scenario.config.groups else past.group
+        group, ending = self.groups.setdefault(name, len(self.groups)), FOREIGN if cloud.cpus else APART
+        self.runs.append((now, now, now + past.run_s, past.run_s, past.cpus, group, ending))
 
     def note_idling(self, state: State, now: float) -> None:
         if state.idling and now > state.idling_since:
@@ -70,6 +76,7 @@ class Tally:
                 core_hours=float(core_hours[own].sum()),
             )
 
+        useful_hours = float(core_hours[np.isin(ending, (FINISHED, SAVED, FOREIGN))].sum())
         idle_from, idle_to, idle_cpus = np.array(self.idling).reshape(-1, 3).T
         return Result(
             name=self.scenario.name,
@@ -77,7 +84,7 @@ class Tally:
             mean_wait_s=overall.mean_wait_s,
             max_wait_s=overall.max_wait_s,
             mean_bounded_slowdown=float(slowdown.mean()) if len(slowdown) else 0,
-            utilisation=float(core_hours[done | (ending == SAVED)].sum()) * 3600 / capacity / span_s if capacity else 0,
+            utilisation=useful_hours * 3600 / capacity / span_s if capacity else 0,
             cpus=capacity,
             never_ran=dict(self.never_ran),
             never_finished=dict(self.never_finished),

@@ -22,6 +22,7 @@ class PastJob(Struct, kw_only=True, omit_defaults=True, gc=False):
     nice: bool = False
     preemptible: bool = False
     is_lease: bool = False  # A VM, if the site has a cloud.
+    is_foreign: bool = False  # VMs that anyq did not make. If the site has a cloud, they run there as they did.
 
 
 class Workload(Struct, kw_only=True):
