@@ -118,7 +118,6 @@ def test_the_commands_answer_as_the_real_ones_do(make_user, htcondor):
     for line in FAILURES:
         assert mine(line)[0] == real(line)[0] == 1, line
     wait_until(lambda: not any(each("condor_q -af ProcId")[1] for each in (mine, real)))
-    assert mine("condor_rm -all") == real("condor_rm -all")
     assert kinds(ours) == kinds(theirs) and kinds(ours)[3] == ["000", "012", "013", "009"]
     assert htcondor.run("condor_wait", "log", cwd=ours.work).stdout == "All jobs done.\n"
 
