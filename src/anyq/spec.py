@@ -174,6 +174,7 @@ class JobSpec(TypedDict, total=False):
     retries: int
     growth: float  # A retry gets this many times the memory or time that it ran out of.
     lease: int
+    redeems: int  # A hold, whose room its tasks get.
     rerunnable: bool  # Default true.
     hold: bool
     begin_at: float  # Seconds since the epoch.
@@ -215,6 +216,7 @@ class Overrides(TypedDict, total=False):
     retries: int
     growth: float
     lease: int
+    redeems: int
     throttle: int  # For edits: a new job has it in `array`.
     hold: bool
     after: list[Dependency]

@@ -47,6 +47,7 @@ FOR_EVERYONE |= {
     for name in ("jobs", "leases", "history", "tokens", "credentials", "events", "events/next", "page/pilots")
 }  # Each sees their own.
 FOR_EVERYONE |= {f"POST /imitated/{name}" for name in ("jobs", "clusters", "actions")}  # They check each job.
+FOR_EVERYONE |= {"GET /availability", "POST /plan-sets", "POST /holds", "GET /holds", "DELETE /holds/{hold}"}
 OF_A_LEASE = {route for route in ROUTES if "{lease}" in route}
 GROUPS = f'[groups.a]\nusers = ["{ANA}"]\n[groups.a.x]\n[groups.b.y]\nusers = ["@{BO}"]\n'
 

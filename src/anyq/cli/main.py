@@ -28,6 +28,7 @@ COMMANDS = {
     "web": ("browsing", "open the web page: pools, groups, jobs and their output, pilots, leases and draining"),
     "pools": ("listing", "list the pools and what they are doing"),
     "nodes": ("listing", "list the node classes of every pool"),
+    "availability": ("availability", "show what is free now and as running work ends, your limits, and holds"),
     "shares": ("accounting", "show each group's and user's allocation, holding and fair share"),
     "usage": ("accounting", "show what groups and users have used"),
     "history": ("accounting", "print the tasks that have ended, as a trace for `anyq simulate`"),

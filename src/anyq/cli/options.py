@@ -33,7 +33,7 @@ _PLAIN: tuple[str, ...] = (
     "hold",
     "key",
 )
-_PLAIN += ("container",)
+_PLAIN += ("container", "redeems")
 _CONDITIONS = ("done", "ended", "failed", "started")
 
 
@@ -156,6 +156,7 @@ def add_job(parser: argparse.ArgumentParser) -> None:
         choices=("kerberos", "token", "x509"),
         help="carry your ticket, bearer token or proxy",
     )
+    add("--redeem", dest="redeems", type=at_least(1), metavar="HOLD", help="start in what `plan --hold-for` holds")
     add("--key", help="submitting again with this key gives the same job")
     add("--output", metavar="PATTERN", help="file for standard output; %%A is the job, %%a the task's index")
     add("--error", metavar="PATTERN", help="file for standard error (default: the same)")

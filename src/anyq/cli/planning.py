@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from anyq.cli import options, text
+from anyq.cli import availability, options, text
 from anyq.cli.submitting import job_from, say
 from anyq.client.api import Client
 from anyq.units import show_seconds
@@ -12,9 +12,12 @@ def plan_options(parser: ArgumentParser) -> None:
     options.add_json(parser)
     parser.add_argument("--native", action="store_true", help="also print what each batch pool would be given")
     options.add_job(parser)
+    availability.add_set_options(parser)
 
 
 def plan(arguments: Namespace) -> int:
+    if availability.is_set(arguments):
+        return availability.plan_set(arguments)
     spec, notes = job_from(arguments)
     answer = Client().plan(spec)
     notes = [*notes, *answer["notes"]]

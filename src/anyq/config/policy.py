@@ -63,6 +63,8 @@ class PolicyConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     reclaim: Seconds | None = None
     order: str | None = None
     rank: str | None = None
+    hold_time: Seconds = Seconds(300)
+    hold_share: Annotated[float, Meta(ge=0, le=1)] = 0.25
 
 
 class PreemptionConfig(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -29,5 +29,8 @@ forecast      when running tasks will end
 reservations  room that is held for a task
 preemption    who may evict whom
 drains        nodes that a person has ordered empty
+prospects     what nodes will have free
+trial         where tasks that are not submitted would start
+holds         room that is kept for those
 schedule      the pass that gives waiting tasks to capacity
 """

@@ -43,6 +43,7 @@ class Tenancy:
             return
         work = [(lane.shape, lane.need) for lane in agent.lanes.values() for _ in range(lane.claim.claimed)]
         work += [(self.state.shapes[attempt.shape], need) for attempt, need in agent.guests.values()]
+        work += self.state.held.get(agent.key, ())
         slow = [(tenant, need) for shape, need in work if (tenant := self._tenant_of(shape)) != NOBODY]
         if slow:
             self.held[:, row] = load_of(need for _, need in slow)[:3]

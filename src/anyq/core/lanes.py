@@ -225,6 +225,8 @@ def connected(
         column[agent.node.row] = state.nodes.total[resource][agent.node.row]
     state.nodes.up[agent.node.row], state.nodes.leaving[agent.node.row] = True, False
     state.nodes.busy_hosts.pop(agent.node.row, None)
+    for _, need in state.held.get(key, ()):
+        state.nodes.charge([agent.node.row], need, 1)
     agent.pilot, pool.problem = pilot, None
     if pilot and (demand := state.shapes[pilot.shape].demand).flavour:  # Its own clock started only when it had booted.
         holdings.life_s = pilot.assigned_at + demand.request["time_s"] - now

@@ -153,6 +153,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     note: str = ""  # Why anyq itself held or cancelled tasks.
     flow: Flow | None = None  # If it is a DAG.
     has_log: bool = False
+    redeems: int | None = None  # A hold.
 
     queued: dict[str, Ranges] = {}  # By shape.
     held: Ranges = []
@@ -340,6 +341,32 @@ class Loan(Struct, kw_only=True):
     ends_at: float
 
 
+class Berth(Struct, array_like=True):
+    """Room that is held for some like tasks."""
+
+    demand: int  # Its place among the hold's.
+    pool: str
+    nodes: dict[str, Amounts]  # What one task has of each.
+    count: int
+
+
+class Hold(Struct, kw_only=True, omit_defaults=True):
+    """Room that is kept for jobs that are yet to be submitted."""
+
+    id: int = 0
+    holder: str
+    key: str | None = None
+    made_at: float
+    expires_at: float
+    ended_at: float | None = None
+    demands: list[Demand]
+    berths: list[Berth]
+    tasks: int
+    redeemed: int = 0
+    jobs: list[int] = []  # Those that name it and still wait...
+    seen_job: int = 0  # ...among all up to this one.
+
+
 class Counters(Struct):
     """The last of each number that was handed out; none is ever used twice. And the little that pools keep."""
 
@@ -350,6 +377,8 @@ class Counters(Struct):
     ledgers: dict[str, Ledger] = {}
     drains: list[Drain] = []
     loans: list[Loan] = []
+    hold: int = 0
+    holds: list[Hold] = []
 
 
 class PoolTerms(Struct, frozen=True, kw_only=True):

@@ -24,6 +24,7 @@ from anyq.core import (
     forecast,
     forwarding,
     health,
+    holds,
     inventory,
     lanes,
     leases,
@@ -59,6 +60,8 @@ def run(state: State, now: float, most: int = MAX_ASSIGNED) -> None:
         health.review(state, now)
     drains.review(state, now)
     state.wake_at = math.inf
+    if state.counters.holds:
+        holds.review(state, now)
     while _pass(state, now, most):
         pass
     if state.clouds:
@@ -100,6 +103,8 @@ def _tend_clouds(state: State, now: float) -> None:
 
 def is_restless(state: State) -> bool:
     """Whether time alone may bring a decision."""
+    if state.berths:
+        return True
     has_pending = any(pool.pending or pool.pilots for pool in (*state.batch_pools, *state.clouds))
     return bool(has_pending or state.waiting or state.fed or state.sleepers or state.suspects or state.counters.drains)
 

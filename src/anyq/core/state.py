@@ -376,6 +376,8 @@ class State(Struct):
     time_scale: float = 1  # From 0 to 1: how long the site's tasks are, against a site of long ones.
     histories: dict[object, History] = {}
     reserved: dict[int, list[Reservation]] = {}  # By row: one of any purpose, or any number of pledges.
+    held: dict[tuple[str, str], list[tuple[Shape, Amounts]]] = {}  # By agent's key: the tasks that holds have there.
+    berths: dict[int, list[tuple[Shape, Claim]]] = {}  # By hold: what each of its berths counts as.
     vacated: dict[Agent, Lane] = {}  # Where a wide slot has just closed.
     dozing: dict[Agent, None] = {}  # The agents that have suspended tasks.
     questions: dict[tuple[str, str], None] = {}  # Pairs of shapes that lack a ruling.

@@ -29,7 +29,7 @@ _JOB_KEYS: tuple[str, ...] = (
     "queues",
     "account",
 )
-_JOB_KEYS += ("growth", "lease", "group", "preemptible", "credentials")
+_JOB_KEYS += ("growth", "lease", "redeems", "group", "preemptible", "credentials")
 _SUBMIT_FOLDERS = ("SLURM_SUBMIT_DIR", "PBS_O_WORKDIR", "SGE_O_WORKDIR", "LS_SUBCWD")
 _REQUEST_ATTRIBUTES = {
     "cpus": "requestcpus",

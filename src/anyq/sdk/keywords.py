@@ -60,6 +60,7 @@ class Options(Needs, total=False):
     hold: bool | None
     credentials: Credential | Sequence[Credential] | None
     key: str | None
+    redeem: int | None
     output: Path | None
     error: Path | None
     inputs: Path | Sequence[Path] | None

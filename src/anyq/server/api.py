@@ -9,6 +9,7 @@ from anyq.errors import AnyqError, ForbiddenError, SignInError, TooManyRequestsE
 from anyq.limits import MAX_REQUEST_BYTES
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.server import (
+    availability_routes,
     bulk_routes,
     condor_queue,
     event_routes,
@@ -61,6 +62,7 @@ def create(engine: Engine, site: Site) -> Any:
         *bulk_routes.routes(desk),
         *site_routes.routes(desk, views, residence),
         *lease_routes.routes(leases),
+        *availability_routes.routes(desk),
         *peer_routes.routes(Reception(desk, guard, audit)),
         *imitated.routes(engine, site, desk),
         *condor_queue.routes(engine, site),

@@ -16,7 +16,7 @@ from anyq.errors import AnyqError, ForbiddenError, InputError, NotFoundError
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
 from anyq.policy import charging
-from anyq.server import misfits, namesakes, rights, validation
+from anyq.server import misfits, namesakes, redeeming, rights, validation
 from anyq.server.credentials import EXPIRED, Keeper
 from anyq.server.edits import apply_edit
 from anyq.server.engine import Engine
@@ -32,7 +32,7 @@ Verb = Literal["cancel", "hold", "release", "retry"]
 Tasks = int | ranges.Ranges | None  # One index, some positions, or all.
 
 _CONTROLS = {"cancel": control.cancel, "hold": control.hold, "release": control.release}
-_SETTINGS = ("priority", "nice", "throttle", "retries", "rerunnable")
+_SETTINGS = ("priority", "nice", "throttle", "retries", "rerunnable", "redeems")
 
 
 class Desk(Shaper):
@@ -117,6 +117,8 @@ class Desk(Shaper):
         job.nice, job.credentials = shaped.is_nice, sorted(set(spec.get("credentials", ())))
         self.keeper.require(job)
         job.on_hold = spec.get("hold", False)
+        if job.redeems is not None:
+            redeeming.check(self.engine, job.redeems, shaped)
         return job, parents
 
     async def _receipt(self, job: Job, is_new: bool, shapes: list[str]) -> Json:
