@@ -1,13 +1,15 @@
 """Relays that are started by hand, and agents that state their own attributes."""
 
+import ast
 import contextlib
 import json
 import os
 import socket
 import subprocess
 import sys
+import zipfile
 
-from anyq.agent import dial
+from anyq.agent import dial, facts, service
 from tests.system.user import AGENTS, GATED, agent, kill, running
 from tests.testbed import wait_until
 
@@ -66,6 +68,23 @@ def test_a_relay_is_only_a_way_to_the_server_and_its_slowest_caller_delays_nobod
             assert deaf.recv(12) == b"HTTP/1.1 200"
             assert anyq("run", "--", "echo", "through").stdout == "through\n"
             assert deaf.makefile("rb").read().count(b"HTTP/1.1 200") == 200
+
+
+def test_a_greeting_that_was_held_back_does_not_displace_a_later_one(make_user):
+    anyq = make_user(AGENTS)
+    anyq("token", "lab.pyz")
+    with zipfile.ZipFile(anyq.work / "lab.pyz") as bundle:
+        invitation = json.loads(ast.literal_eval(bundle.read("__main__.py").decode().splitlines()[1][4:]))
+    hello = {"protocol": service.PROTOCOL, "instance": invitation["instance"], "pool": "lab", "node": "n#1", "pid": 1}
+    hello |= {"facts": facts.describe(), "sequence": 1, "holdings": {"booted_at": 0}}
+    greeting = json.dumps(hello).encode() + b"\n"
+    with dial.from_afar(invitation) as earlier, dial.from_afar(invitation) as later, later.makefile("rb") as answers:
+        later.sendall(greeting)
+        assert json.loads(answers.readline())["confirmed"] == 1
+        earlier.sendall(greeting)
+        assert earlier.recv(100) == b""
+        later.sendall(b'{"sequence": 2}\n')
+        assert json.loads(answers.readline())["confirmed"] == 2
 
 
 def test_jobs_follow_the_attributes_that_a_node_states(make_user):

@@ -34,7 +34,7 @@ Stream = tuple["asyncio.StreamReader", "asyncio.StreamWriter"]
 PING_EVERY_S = 1.0
 LINGER_S = 60  # For a branch that has been closed to take its last bytes.
 PAUSE_AT_BYTES = 2**20
-CROWD, GATHER_S = 100, 0.002  # With so many branches, it waits this long for more to share a write.
+CROWD, GATHER_EACH_S, GATHER_S = 100, 1e-5, 0.01  # Among many branches, it waits for more to share a write.
 SPARE_DESCRIPTORS = 32
 
 
@@ -91,13 +91,13 @@ class Relay:
                 if (now := time.monotonic()) >= ping_at:
                     ping_at = now + PING_EVERY_S
                     self._tend(now)
+                is_busy = len(self.outgoing) >= MAX_FRAME_BYTES or self.received
                 if self.outgoing:
                     self.trunk.send(bytes(self.outgoing))
                     self.outgoing.clear()
-                self._serve(ready := self.poller.poll(ping_at - now))
-                if len(ready) < CROWD < len(self.by_number) and len(self.outgoing) < 2**14 and not self.received:
-                    time.sleep(GATHER_S)
-                    self._serve(self.poller.poll(0))
+                if len(self.by_number) > CROWD and not is_busy:
+                    time.sleep(min(GATHER_S, GATHER_EACH_S * len(self.by_number)))
+                self._serve(self.poller.poll(ping_at - now))
         finally:
             for descriptor in self.by_descriptor:
                 os.close(descriptor)

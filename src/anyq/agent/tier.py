@@ -12,8 +12,8 @@ import time
 from anyq.agent import dial
 from anyq.agent.recipe import Json
 from anyq.agent.relay import Relay, Trunk, listening_socket
+from anyq.agent.service import SILENCE_S
 
-SILENCE_S = 30
 RETRY_S = 0.5
 
 

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import socket
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Protocol
 
@@ -34,6 +35,8 @@ from anyq.server.places import Afar
 Key = tuple[str, str]
 
 DEPOT_TIMEOUT_S = 60
+ADMITTED_AT_ONCE = 8
+CALLS_REMEMBERED_S = 300
 GRACE_MARGIN_S = GRACE_S + 5  # For a cut-off agent to have ended its tasks.
 
 
@@ -75,8 +78,9 @@ class Agents:
         self._unconfirmed: set[Key] = set()
         self._tickets: dict[str, asyncio.Future[socket.socket]] = {}
         self._silent_since: dict[Key, float] = {}
+        self._called_at: OrderedDict[Key, float] = OrderedDict()
         self.amendments = Amendments(engine, lambda: site.config)
-        self._admitting = asyncio.Lock()
+        self._admitting = asyncio.Semaphore(ADMITTED_AT_ONCE)
 
     async def listen(self, path: str) -> asyncio.Server:
         """For this host's own agents."""
@@ -101,16 +105,19 @@ class Agents:
             return
         (reader, writer), key, connection = stream, ("", ""), None
         try:
-            hello = await asyncio.wait_for(reader.readuntil(), SILENCE_S if caller else None)
+            line = await asyncio.wait_for(reader.readuntil(), SILENCE_S if caller else None)
             async with self._admitting:  # Thousands call at once after a restart, and requests must get in between.
                 self.engine.courtesy.note_caller()
                 await asyncio.sleep(0)
-                if writer.is_closing():
+                hello = _decode_hello(line)
+                if writer.is_closing() or (caller and self._is_overtaken(caller, hello)):
                     return
-                key, connection = self._admit(caller, _decode_hello(hello), writer)
-            del hello
+                key, connection = self._admit(caller, hello, writer)
             if caller:
+                self._called_at[hello.pool, hello.node] = caller.called_at
+                self._called_at.move_to_end((hello.pool, hello.node))
                 connection.watch(SILENCE_S)
+            del line, hello
             while True:
                 update = _decode_update(await reader.readuntil())
                 if self.connections.get(key) is not connection or key not in self.engine.state.agents:
@@ -133,6 +140,13 @@ class Agents:
                 connection.close()
                 if self.connections.get(key) is connection:
                     self._lose(key)
+
+    def _is_overtaken(self, caller: Caller, hello: Hello) -> bool:
+        """A relay can hold a greeting back until the agent has called again. It would then disown running tasks."""
+        too_old = time.monotonic() - CALLS_REMEMBERED_S
+        while self._called_at and next(iter(self._called_at.values())) < too_old:
+            self._called_at.popitem(last=False)
+        return caller.called_at < self._called_at.get((hello.pool, hello.node), too_old)
 
     def _take(self, key: Key, connection: Connection, sequence: int, report: lanes.Report | None) -> None:
         if report and self.engine.is_shared and key[0].endswith(CREW):
@@ -227,7 +241,8 @@ class Agents:
         self._silent_since.pop(key, None)
         self.amendments.forget(key)
         self._unconfirmed.add(key)
-        self.site.agents_changed()
+        if caller is None:
+            self.site.agents_changed()
         return key, connection
 
     def _doubt(self, hello: Hello, pilot: Attempt, key: Key) -> None:
@@ -259,13 +274,15 @@ class Agents:
         """Give up on agents that have been cut off for longer than their pool's grace, if it has one."""
         graces = {name: pool.disconnect_grace for name, pool in self.site.config.pools.items() if pool.disconnect_grace}
         state, now = self.engine.state, time.monotonic()
-        attempts = [each for each in state.attempts.values() if public_name(each.pool) in graces] if graces else []
-        on_agents = (
-            each
-            for each in attempts
-            if (pool := state.pools.get(each.pool)) and not (pool.terms.forwards or pool.is_quota)
-        )
-        silent = {(each.pool, each.node or "") for each in on_agents} - self.connections.keys()
+        away = [key for key in state.attempts_on if key not in self.connections] if graces else []
+        silent = [
+            key
+            for key in away
+            if public_name(key[0]) in graces
+            and (pool := state.pools.get(key[0]))
+            and not (pool.terms.forwards or pool.is_quota)
+            and lanes.own_attempts(state, key)
+        ]
         self._silent_since = {key: self._silent_since.get(key, now) for key in silent}
         for key, since in self._silent_since.items():
             if now - since > graces[public_name(key[0])] + GRACE_MARGIN_S:

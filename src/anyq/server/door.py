@@ -12,6 +12,7 @@ import json
 import os
 import secrets
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -35,6 +36,7 @@ class Caller(msgspec.Struct):
     secret: str
     ticket: str | None = None
     wants_agent: bool = False  # A VM that has just booted.
+    called_at: float = 0  # By our own monotonic clock, whatever it says.
 
 
 class Door:
@@ -105,11 +107,12 @@ class Door:
 
     async def greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            line = b""
+            line, called_at = b"", time.monotonic()
             async with asyncio.timeout(GREETING_S):
                 while not line.endswith(b"\n") and len(line) < MAX_GREETING_BYTES:
                     line += await reader.readexactly(1)
             caller = msgspec.json.decode(line, type=Caller)
+            caller.called_at = called_at
             if not hmac.compare_digest(caller.secret.encode(), self.credentials(caller.who)["secret"].encode()):
                 if not writer.is_closing():
                     writer.write(b'{"refused": "its secret is wrong"}\n')

@@ -244,12 +244,12 @@ class Engine:
     def _pass(self, state: State) -> None:
         if self._postponed:
             self._postponed.cancel()
-        if rest_s := self.courtesy.rest_s(state):
-            self._postponed = asyncio.get_running_loop().call_later(rest_s + 0.001, self.wake)
+        if (delay_s := self.courtesy.delay_s(state)) is not None:
+            self._postponed = asyncio.get_running_loop().call_later(delay_s + 0.001, self.wake)
             return
         first_attempt, most = state.counters.attempt, self.courtesy.most_assigned(state)
         with self.courtesy.passing():
-            schedule.run(state, time.time())
+            schedule.run(state, time.time(), most)
         if state.counters.attempt - first_attempt >= most:
             self.wake()
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from anyq import images
 from anyq.core import fit
+from anyq.core.capacity import UNSTATED
 from anyq.core.fit import Obstacle
 from anyq.core.model import CREW, host_name
 from anyq.core.state import Pool, Shape, State
@@ -148,7 +149,7 @@ def caveats(state: State, shape: Shape) -> list[str]:
         known = any(kind.queue in partitions for pool in state.pools.values() for kind in pool.classes)
         fact = f"partition {name} does not bind it in" if known else f"no pool has a partition {name}; it may run in"
         notes.append(f"{fact} {listed(others)} (--pool restricts it)")
-    blind = [pool.name for pool in pools if not all("disk_mib" in kind.capacity for kind in pool.classes)]
+    blind = [pool.name for pool in pools if (state.nodes.total["disk_mib"][pool.rows] == UNSTATED).any()]
     if demand.request.get("disk_mib") and blind:
         notes.append(f"disk is not tracked in {listed(blind)}, so none is reserved there")
     return notes
