@@ -88,6 +88,7 @@ def be_fleet(laboratory, invitation, relays, pipe):
     nodes, order, ads = {}, [], enumerate(laboratory.node_ads())
     rates = {"beat": laboratory.nodes / HEARTBEAT_S}
     sent, owed = dict.fromkeys(("beat", "change", "end"), 0), dict.fromkeys(("beat", "change", "end"), 0.0)
+    turns = dict.fromkeys(sent, 0)
     diallers, last = ThreadPoolExecutor(32), time.monotonic()
     ways = [dial.Whereabouts.of(invitation | {"addresses": [address]}) for address in relays]
     for relay in itertools.islice(itertools.cycle(ways), laboratory.nodes):
@@ -105,9 +106,10 @@ def be_fleet(laboratory, invitation, relays, pipe):
             rates = pipe.recv() or rates
             running = sum(len(each.running) for each in order)
             pipe.send(sent | {"running": running, "connected": sum(each.received > 0 for each in order)})
-        elapsed_s, last = min(time.monotonic() - last, 0.5), time.monotonic()
+        elapsed_s, last = min(time.monotonic() - last, 2), time.monotonic()
         for kind, rate in rates.items() if order else ():
             count, owed[kind] = divmod(owed[kind] + rate * elapsed_s * len(order) / laboratory.nodes, 1)
-            for turn in range(sent[kind], sent[kind] + int(count)):
-                getattr(chance.choice(order) if kind == "end" else order[turn % len(order)], kind)(chance)
+            for _ in range(int(count)):
+                turns[kind] = (turns[kind] + 1) % len(order)
+                getattr(chance.choice(order) if kind == "end" else order[turns[kind]], kind)(chance)
             sent[kind] += int(count)
