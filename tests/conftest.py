@@ -1,4 +1,3 @@
-import os
 import signal
 
 import pytest
@@ -27,7 +26,7 @@ def place(request, tmp_path):
 
 @pytest.fixture(scope="session", autouse=True)
 def store_of_every_server(request):
-    if os.environ.get("ANYQ_TEST_STORE") == "postgresql":
+    if databases.IS_SWITCHED:
         databases.for_every_server = request.getfixturevalue("postgresql")
 
 

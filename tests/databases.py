@@ -4,8 +4,11 @@ import os
 from urllib.parse import quote
 
 import psycopg
+import pytest
 
-for_every_server = None  # The bed.
+IS_SWITCHED = os.environ.get("ANYQ_TEST_STORE") == "postgresql"
+for_every_server = None  # The bed, then.
+sqlite_only = pytest.mark.skipif(IS_SWITCHED, reason="it is about a store in SQLite")
 
 
 def _url(bed, database):

@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from tests.databases import sqlite_only
 from tests.system.user import GATED, LOCAL
 from tests.testbed import wait_until
 
@@ -318,6 +319,7 @@ def test_init_and_check(make_user):
     assert [(pool["name"], pool["ok"]) for pool in anyq.json("check")["pools"]] == [("local", True)]
 
 
+@sqlite_only
 def test_the_server_in_the_foreground(anyq):
     with anyq.start("server", "start", "--foreground") as server:
         assert wait_until(lambda: anyq.json("server", "status", status=None)["pid"]) == server.pid

@@ -91,22 +91,22 @@ def test_no_task_is_lost_or_run_twice_when_the_server_dies_or_freezes_or_the_dat
         return job
 
     def under_load(fault, active, standby):
-        """Return the seconds until a command that was typed after the fault has had its job accepted."""
+        """Return the seconds from the fault until the server that is active afterwards began to serve."""
         wait_until(lambda: (found := status())["standbys"] == [standby] and found["host"] == active)
         done = len(ana.lines("ran"))
         # The last tasks wait, so that the fault cannot come after the job's end.
         job = submit(300, f"{NOTED}; while [ $ANYQ_TASK_ID -gt 290 -a ! -e go.$ANYQ_JOB_ID ]; do sleep 0.1; done")
         waiting = pair.command("wait", job)
         wait_until(lambda: len(ana.lines("ran")) > done + 60)
-        began_at = time.monotonic()
+        began_at = time.time()
         fault()
         ana.write(f"go.{job}", "")
         later = submit(5, NOTED)
-        took_s = time.monotonic() - began_at
+        took_s = time.time() - began_at
         output_of(waiting)
         output_of(pair.command("wait", later))
-        print(f"served after {took_s:.1f} s; all was done after {time.monotonic() - began_at:.1f} s")
-        return took_s
+        print(f"a new job was accepted after {took_s:.1f} s; all was done after {time.time() - began_at:.1f} s")
+        return status()["started_at"] - began_at
 
     def restart_database():
         for verb in ("stop", "start"):

@@ -7,6 +7,7 @@ import resource
 import psutil
 import pytest
 
+from tests.databases import sqlite_only
 from tests.system.user import GATED, LOCAL, batch_pool, is_alive, kill
 from tests.testbed import wait_until
 
@@ -118,6 +119,7 @@ def test_first_commands_at_once_start_one_server(anyq):
     assert anyq.log().count("serving") == 1
 
 
+@sqlite_only
 def test_a_failed_commit_refuses_the_job_and_loses_no_other(anyq):
     anyq.expects_errors = True
     job = anyq.sh(GATED)

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import databases
+from tests.databases import sqlite_only
 from tests.system.user import GATED, LOCAL, batch_pool, running
 from tests.testbed import wait_until
 
@@ -21,6 +23,8 @@ ONE_CORE = LOCAL.replace("cpus = 4", "cpus = 1")
 
 
 def epoch(anyq):
+    if anyq.store:
+        return databases.run(anyq.store, "SELECT epoch FROM server")[0][0]
     with contextlib.closing(sqlite3.connect(anyq.home / "state/anyq.db")) as store:
         return store.execute("SELECT epoch FROM server").fetchone()[0]
 
@@ -97,6 +101,7 @@ def test_a_task_that_runs_through_a_restore_is_taken_up(anyq):
 
 
 @pytest.mark.parametrize("loss", ["folder", "damage"])
+@sqlite_only
 def test_after_losing_the_store_no_number_comes_back(anyq, loss):
     anyq.finish(anyq.sh("true"))
     anyq("server", "backup", "b")
@@ -177,6 +182,7 @@ def fill(path):
             file.write(bytes(4096))
 
 
+@sqlite_only
 def test_a_full_disk_refuses_new_work_and_loses_none(anyq, small_disk):
     anyq.configure(ONE_CORE)
     first = anyq.sh(GATED)

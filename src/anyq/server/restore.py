@@ -64,9 +64,8 @@ def restore(paths: Paths, source: IO[bytes], last_job: int | None = None) -> Res
             with _alone(paths, url) as duty:
                 return _restore(paths, folder, made_at, last_job, duty)
         except AlreadyRunning:
-            raise AnyqError(
-                f"a server is running; stop it{' and any standby' * bool(url)} before you restore"
-            ) from None
+            also = ", and any standby first" * bool(url)
+            raise AnyqError(f"a server is running; stop it before you restore{also}") from None
         except DBAPIError as error:
             raise AnyqError(f"nothing was restored: {error.orig}") from error
 
