@@ -125,14 +125,19 @@ def cycle(laboratory):
     return figures | {"matches": text.count("Successfully matched with")}
 
 
+def _cpu_s(schedd):
+    """Of the schedd, and of the commands and its workers that have ended."""
+    return sum(schedd.cpu_times()[:4]) + sum(psutil.Process().cpu_times()[2:4])
+
+
 def separate_jobs(laboratory, rows):
     with idle_pool(laboratory) as bed:
         schedd = _daemon(bed, "schedd")
-        before = schedd.memory_info().rss
-        figures = {"submit, s": seconds(_submit, bed, rows)}
+        before, cpu_s = schedd.memory_info().rss, _cpu_s(schedd)
+        figures = {"submit, s": seconds(_submit, bed, rows), "submit, CPU s": _cpu_s(schedd) - cpu_s}
         figures["added memory, MiB"] = (schedd.memory_info().rss - before) / 2**20
-        start = time.perf_counter()
+        cpu_s, start = _cpu_s(schedd), time.perf_counter()
         listed = bed.run("condor_q", "-af:j", "Cmd", "JobStatus", "QDate").stdout
-        figures["list, s"] = time.perf_counter() - start
-        assert listed.count("\n") >= len(rows)
+        figures |= {"list, s": time.perf_counter() - start, "list, CPU s": _cpu_s(schedd) - cpu_s}
+        assert listed.count("\n") == len(rows)
         return figures

@@ -52,6 +52,10 @@ def _cpu_s(process):
     return sum(sum(each.cpu_times()[:2]) for each in (process, *process.children()))
 
 
+def _commands_cpu_s():
+    return sum(psutil.Process().cpu_times()[2:4])
+
+
 def _running(client):
     return client.call("GET", "/jobs", states=["running"], limit=8)["items"]
 
@@ -67,9 +71,10 @@ def queue(laboratory):
             figures["submit, s"] = time.perf_counter() - start
             figures["submit, the server's CPU s"] = _cpu_s(process) - cpu_s
             figures["added memory, MiB"] = (process.memory_info().rss - before) / 2**20
-            start = time.perf_counter()
+            cpu_s, start = _cpu_s(process) + _commands_cpu_s(), time.perf_counter()
             listed = anyq("jobs", "--all")
             figures["list, s"] = time.perf_counter() - start
+            figures["list, CPU s"] = _cpu_s(process) + _commands_cpu_s() - cpu_s
             assert listed.count("\n") == len(jobs) + 1
             for kind in (kinds := laboratory.job_kinds()):
                 client.submit(spec_of(kind, (laboratory.tasks - len(jobs)) // len(kinds), ["/bin/sleep", "1000"]))
