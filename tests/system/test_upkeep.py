@@ -57,6 +57,7 @@ def test_what_ran_since_the_backup_does_not_run_again_unasked(make_user, request
     anyq.finish(array, late := anyq.sh("true"))
     anyq("server", "stop")
     anyq("server", "start")
+    wait_until(lambda: not any(anyq.home.glob("state/agents/*/*/*/journals/[!.]*")))  # They would tell what has run.
     anyq("server", "stop")
     epoch_before = epoch(anyq)
 
