@@ -100,6 +100,7 @@ def test_a_hold_takes_no_node_that_is_being_emptied_for_a_job():
     site.submit((1, site.of("cy", time_s=5000)))
     site.exchange()
     assert site.could_start((3, site.of("ana", time_s=10)), hold_s=60) == [0]
+    assert site.could_start((2, site.of("ana", time_s=10))) == [2]
 
 
 @pytest.mark.parametrize("mishap", [None, "crash", "reconnection", "new policy"])

@@ -57,12 +57,12 @@ class Trial(ExitStack):
         if self.hold_s:
             over_at = self.now + self.hold_s + shape.demand.request.get("time_s", math.inf)
             rows = rows[np.minimum(state.nodes.closes_at, state.nodes.ends_at)[rows] >= over_at]
-        for pool, holding, room in found.places(job, shape, rows[found.view.on_agent[rows]]):
-            if not any(self._closed[row] for row, _ in holding):
-                yield pool, holding, room
-            else:  # The same place would come for ever, so it is ruled out and the search begins again.
-                yield from self._places(job, shape, pools)
-                return
+        places = found.places(job, shape, rows[found.view.on_agent[rows]])
+        while place := next(places, None):
+            if any(self._closed[row] for row, _ in place[1]):  # It would come for ever, so the search begins again.
+                places = found.places(job, shape, rows[(found.view.on_agent & ~self._closed)[rows]])
+            else:
+                yield place
         for pool in sorted((each for each in pools if each.terms.forwards), key=lambda each: each.prompt_wait_s):
             own = rows[found.view.pool_of[rows] == found.view.pools.index(pool)]
             yield from self._in_batch_pool(shape, pool, placement.best_first(state, shape, own, None))
