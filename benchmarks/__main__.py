@@ -23,6 +23,7 @@ from benchmarks import (
     simulation,
     slurm_commands,
     soaking,
+    stores,
 )
 from benchmarks.big_site import ADS
 from benchmarks.harness import TRACES
@@ -33,7 +34,7 @@ suites += [slurm_commands.slurm_commands, soaking.soak]
 if TRACES.is_dir():
     suites += [simulation.traces, simulation.simulate, draining.draining]
 if os.geteuid() == 0:  # The test bed needs root.
-    suites += [clusters.pilots, clusters.round_trip, clusters.staging, isolation.switching]
+    suites += [clusters.pilots, clusters.round_trip, clusters.staging, isolation.switching, stores.stores]
 if os.geteuid() == 0 and ADS.is_dir():
     suites += [laboratory.laboratory, laboratory.separate_jobs, laboratory.growth, relayed.relayed]
 SUITES = {suite.__name__: suite for suite in suites}
