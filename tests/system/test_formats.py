@@ -40,7 +40,8 @@ def test_each_format_runs_to_its_end_here_and_on_slurm(make_user, slurm):
     anyq.finish(*(job for jobs in ids.values() for job in jobs.values()))
     for pool, jobs in ids.items():
         expected = {
-            f"{jobs['dirac.jdl']}.1/std.out": "d", f"{jobs['dirac.jdl']}.0/result": "payload",
+            f"{jobs['dirac.jdl']}.1/std.out": "d",
+            f"{jobs['dirac.jdl']}.0/result": "payload",
             **{f"pbs.{n}": f"{anyq.env['HOME']} {n} 2 unset" for n in (1, 2)},
             "sge.3": "3 2 mine 2",
             "lsf.4": "4 mine 1 1",
