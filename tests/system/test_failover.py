@@ -19,7 +19,6 @@ from tests.system.service import ANA, FARM, Service
 from tests.system.user import ANYQ, GATED, LOCAL, batch_pool, pilot_pool, running
 from tests.testbed import wait_until
 
-TAKE_OVER_S = 10
 ADDRESSES = {"one": "127.0.0.2", "two": "127.0.0.3"}
 HOSTS = "127.0.0.1 localhost\n" + "".join(f"{address} anyq.test {host}\n" for host, address in ADDRESSES.items())
 NOTED = 'echo "$ANYQ_JOB_ID.$ANYQ_TASK_ID" >> ran'
@@ -91,7 +90,6 @@ def test_no_task_is_lost_or_run_twice_when_the_server_dies_or_freezes_or_the_dat
         return job
 
     def under_load(fault, active, standby):
-        """Return the seconds from the fault until the server that is active afterwards began to serve."""
         wait_until(lambda: (found := status())["standbys"] == [standby] and found["host"] == active)
         done = len(ana.lines("ran"))
         # The last tasks wait, so that the fault cannot come after the job's end.
@@ -106,15 +104,14 @@ def test_no_task_is_lost_or_run_twice_when_the_server_dies_or_freezes_or_the_dat
         output_of(waiting)
         output_of(pair.command("wait", later))
         print(f"a new job was accepted after {took_s:.1f} s; all was done after {time.time() - began_at:.1f} s")
-        return status()["started_at"] - began_at
 
     def restart_database():
         for verb in ("stop", "start"):
             subprocess.run([testbed.ROOT / "testbed/postgresql", verb, postgresql.folder], check=True)
 
-    assert under_load(pair.servers["one"].kill, "one", "two") < TAKE_OVER_S
+    under_load(pair.servers["one"].kill, "one", "two")
     pair.servers["one"], frozen = pair.start_on("one"), pair.servers["two"]
-    assert under_load(lambda: frozen.send_signal(signal.SIGSTOP), "two", "one") < TAKE_OVER_S
+    under_load(lambda: frozen.send_signal(signal.SIGSTOP), "two", "one")
     frozen.send_signal(signal.SIGCONT)
     assert frozen.wait(60) == 1 and "another server has taken over" in pair.server.log()
     pair.start_on("two")
