@@ -3,6 +3,7 @@
 import random
 import tempfile
 from collections import Counter, defaultdict
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,9 @@ HOUR, DAY = 3600, 86400
 GROUPS = [f"g{number}" for number in range(10)]
 RECLAIM_S = 900
 SIZES = (1, 2, 2, 4, 4, 8)  # Cores.
-MEAN_RUN_S = 8 * HOUR
 MEAN_GAP_S = 3 * DAY  # Between a group's bursts.
 DAYS, ALLOCATION = 14, 16
-LOADS = (0.6, 0.9, 1.2)
+LOADS = (1.2, 0.9, 0.6)
 
 
 def site(allocation, lends):
@@ -32,7 +32,7 @@ def site(allocation, lends):
     return text + "".join(f"[groups.{name}]\nallocation = {{ cpus = {allocation} }}\n{limit}" for name in GROUPS)
 
 
-def bursts(seed, days, allocation, load):
+def bursts(seed, days, allocation, load, mean_run_s=DAY):
     """Groups are unequally busy, and ask for all of a burst within two hours. In all it is `load` of the cloud."""
     chance, jobs = random.Random(seed), []
     moments = [(name, chance.uniform(0, days * DAY)) for name in GROUPS for _ in range(round(days * DAY / MEAN_GAP_S))]
@@ -41,7 +41,7 @@ def bursts(seed, days, allocation, load):
     for (name, at), weight in zip(moments, weights, strict=True):
         core_s = weight / sum(weights) * load * allocation * len(GROUPS) * days * DAY
         while core_s > 0:
-            cpus, run_s = chance.choice(SIZES), 600 + chance.expovariate(1 / MEAN_RUN_S)
+            cpus, run_s = chance.choice(SIZES), 600 + chance.expovariate(1 / mean_run_s)
             fields = {"cpus": cpus, "group": name, "user": name, "is_lease": True}
             jobs.append(PastJob(submitted_at=at + chance.uniform(0, 2 * HOUR), run_s=run_s, **fields))
             core_s -= cpus * run_s
@@ -117,14 +117,13 @@ def best_utilisation(work, cores, first_day, last_day):
 
 def lending(rounds):
     """ten groups' bursts of leases: utilisation after 3 days, the longest wait of an owner, the mean wait, and saves"""
-    for seed in range(rounds):
-        for load in LOADS:
-            work = bursts(seed, DAYS, ALLOCATION, load)
-            best = best_utilisation(work, ALLOCATION * len(GROUPS), 3, DAYS)
-            print(f"  {f'seed {seed}, demand {load:.0%}, at best':38}{best:8.1%}")
-            for name, lends in (("static quotas", False), ("lending", True)):
-                used, owner_s, mean_h, saves = Watched(ALLOCATION, lends, work).figures(3, DAYS).values()
-                label = f"seed {seed}, demand {load:.0%}, {name}"
-                print(f"  {label:38}{used:8.1%}{owner_s:8,.0f} s{mean_h:8.1f} h{saves:8,}", flush=True)
-        compare("utilisation with lending, at the highest demand", used, "0.95 at least")
+    # A simulation gives the same figures each time, so every round tries another demand, and then another seed.
+    for seed, load in islice(((seed, load) for seed in count() for load in LOADS), rounds):
+        work, label = bursts(seed, DAYS, ALLOCATION, load), f"seed {seed}, demand {load:.0%}"
+        print(f"  {label + ', at best':38}{best_utilisation(work, ALLOCATION * len(GROUPS), 3, DAYS):8.1%}")
+        for name, lends in (("static quotas", False), ("lending", True)):
+            used, owner_s, mean_h, saves = Watched(ALLOCATION, lends, work).figures(3, DAYS).values()
+            print(f"  {f'{label}, {name}':38}{used:8.1%}{owner_s:8,.0f} s{mean_h:8.1f} h{saves:8,}", flush=True)
+        if load > 1:
+            compare("utilisation with lending", used, "0.95 at least")
         compare("an owner's longest wait, against the reclaim time", owner_s / RECLAIM_S, "1 at most")

@@ -210,7 +210,7 @@ def test_a_notice_that_is_longer_than_a_guarantee_is_refused():
 
 
 def test_lending_fills_the_cloud_of_ten_groups_and_no_owner_waits_too_long():
-    work = lending.bursts(seed=0, days=4, allocation=8, load=1.2)
+    work = lending.bursts(seed=0, days=4, allocation=8, load=1.2, mean_run_s=8 * HOUR)
     lent = lending.Watched(8, True, work).figures(1.5, 4)
     assert lent["utilisation"] >= 0.95 and lent["saves"]
     assert 0 < lent["owner_wait_s"] <= lending.RECLAIM_S
