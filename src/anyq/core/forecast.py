@@ -9,7 +9,7 @@ from anyq.core.model import Attempt, Stop
 from anyq.core.state import Agent, History, Shape, State
 from anyq.nodes import Amounts
 
-LONG_RUN_S = 8 * 3600
+LONG_RUN_S = 2 * 3600
 MIN_TIME_SCALE = 1e-3
 KEPT_PER_RUN = 0.999
 
@@ -29,7 +29,7 @@ def learn(state: State, shape: Shape, run_s: float) -> None:
     total_s, squares = state.run_sums
     total_s, squares = state.run_sums = (KEPT_PER_RUN * total_s + run_s, KEPT_PER_RUN * squares + run_s * run_s)
     if total_s:  # Their ratio is the length of the task that a busy core is likely to be running.
-        state.time_scale = min(1, max(MIN_TIME_SCALE, squares / total_s / LONG_RUN_S))
+        state.time_scale = min(1, max(MIN_TIME_SCALE, (squares / total_s / LONG_RUN_S) ** 1.5))
     for history in shape.histories or histories(state, shape):
         history.runs.append(run_s)
         history.count += 1
