@@ -21,10 +21,10 @@ USER = "tbuser1"  # HTCondor lets no job belong to root.
 
 def wait_until(condition, timeout_s=90):
     """Return the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout_s
+    began_at = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout_s} s"
-        time.sleep(0.05)
+        assert (waited_s := time.monotonic() - began_at) < timeout_s, f"still false after {timeout_s} s"
+        time.sleep(min(0.5, 0.05 + waited_s / 8))  # Asking takes cores from what is awaited.
     return value
 
 

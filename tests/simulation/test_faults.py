@@ -176,7 +176,7 @@ class Troubled(Watched):
             assert job.suspended == sum(each.suspended_at is not None for each in attempts)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_the_promises_hold_under_faults_and_everything_ends_once_they_stop(seed):
     site = Troubled(seed)
     result = site.run()

@@ -37,6 +37,13 @@ from anyq.server.views import Views
 from anyq.server.web import AnyRequest, Reply, check_parameters, note, reply
 
 
+class _Application(Litestar):
+    @staticmethod
+    def _get_default_plugins(plugins: list[Any]) -> list[Any]:
+        """Ours need none, and they would import Pydantic at each start wherever it happens to be installed."""
+        return plugins
+
+
 def create(engine: Engine, site: Site) -> Any:
     desk, guard, audit = Desk(engine, site), Guard(site), AuditLog(engine.paths.audit)
     views, leases, residence = Views(engine, site, desk), Leases(desk), Residence(desk)
@@ -73,7 +80,7 @@ def create(engine: Engine, site: Site) -> Any:
         *site.signin.routes(),
         *upkeep.routes(engine, site),
     ]
-    app = Litestar(
+    app = _Application(
         [*handlers, *openapi.routes(handlers)],
         guards=[guard.check, check_parameters],
         exception_handlers={Exception: failure},

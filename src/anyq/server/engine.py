@@ -295,7 +295,7 @@ class Engine:
             self._shapes_allowed = 1000 + 2 * len(self.state.shapes)
 
     def _discard(self, error: Exception | None) -> None:
-        log.error("discarding what was not committed", exc_info=error)
+        log.error("discarding what was not committed", exc_info=None if isinstance(error, Deposed) else error)
         failed, self._committing = self._committing, []
         cause = getattr(error, "orig", None) or error or "an internal error"
         for future in failed:
