@@ -23,7 +23,8 @@ def wait_until(condition, timeout_s=90):
     """Return the first true value of `condition()`."""
     began_at = time.monotonic()
     while not (value := condition()):
-        assert (waited_s := time.monotonic() - began_at) < timeout_s, f"still false after {timeout_s} s"
+        waited_s = time.monotonic() - began_at
+        assert waited_s < timeout_s, f"still false after {timeout_s} s"
         time.sleep(min(0.5, 0.05 + waited_s / 8))  # Asking takes cores from what is awaited.
     return value
 
