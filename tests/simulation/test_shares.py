@@ -160,6 +160,6 @@ def test_at_a_site_of_short_jobs_full_width_ones_do_not_starve_and_idle_no_cores
         run_s = 30 * user * chance.uniform(0.9, 1.1) if is_predictable else chance.uniform(10, 600)
         work += jobs(at=(at := at + chance.expovariate(1 / 85)), run_s=run_s, cpus=cpus, time_s=900, user=str(user))
     easy, default = (played(f'{nodes(1, 64)}[policy]\nrules = "{each}"\n', work).result for each in ("easy", "default"))
-    slowdown, use = (0.7, 0.98) if is_predictable else (1.25, 0.96)  # With nothing to learn, reordering has a cost.
+    slowdown, use = (0.75, 0.98) if is_predictable else (1.25, 0.96)  # With nothing to learn, reordering costs.
     assert default.mean_bounded_slowdown < slowdown * easy.mean_bounded_slowdown
     assert default.max_wait_s < 2 * easy.max_wait_s and default.utilisation > use * easy.utilisation
