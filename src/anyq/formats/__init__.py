@@ -5,6 +5,8 @@ This runs in every `anyq submit`, so modules here import only what is cheap, and
 
 from __future__ import annotations
 
+import gc
+
 from anyq.errors import InputError
 from anyq.formats.command import plain_command, plain_file
 from anyq.formats.overrides import apply_overrides
@@ -42,7 +44,13 @@ def read_job(
     else:
         function = _READERS[found]
         reader = __import__(f"anyq.formats.{found}.reader", fromlist=[function])
-        job = getattr(reader, function)(path, text, args, submission)
+        collects = gc.isenabled()
+        gc.disable()  # A large job is millions of objects that all stay, and the collector would go over them often.
+        try:
+            job = getattr(reader, function)(path, text, args, submission)
+        finally:
+            if collects:
+                gc.enable()
     apply_overrides(job, submission)
     return job, submission.notes
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 
 from anyq import rescue
@@ -34,16 +33,6 @@ def read_dag(name: str, text: str, args: list[str], submission: Submission, resu
         raise InputError(f"{name}: a DAG file takes no arguments, and was given {shown(args[0])}")
     if "array" in submission.overrides:
         raise InputError(f"{name}: --array does not apply to a DAG")
-    collects = gc.isenabled()
-    gc.disable()  # A large DAG is millions of objects that all stay, and the collector would go over them often.
-    try:
-        return _read(name, text, submission, resumes)
-    finally:
-        if collects:
-            gc.enable()
-
-
-def _read(name: str, text: str, submission: Submission, resumes: bool) -> JobSpec:
     outline, path = Outline(submission), submission.absolute(name)
     outline.read(name, text)
     graph: Graph = {"nodes": [step.node for step in outline.steps], "edges": outline.edges}
