@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from importlib import import_module
 
 from anyq import __version__
 from anyq.errors import AnyqError
+from anyq.exiting import run_and_exit
 
 # Each module has `NAME(arguments) -> exit status` and `NAME_options(parser)`.
 COMMANDS = {
@@ -81,22 +81,11 @@ def _dispatch(words: list[str]) -> int:
     return int(getattr(module, name)(arguments))
 
 
+def _describe(error: AnyqError | OSError) -> tuple[str, int]:
+    if isinstance(error, AnyqError):
+        return f"anyq: {error}", error.exit_status
+    return f"anyq: {error.filename or 'error'}: {error.strerror}", 1
+
+
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if stream is not None:
-            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    try:
-        status = _dispatch(sys.argv[1:])
-        sys.stdout.flush()
-    except AnyqError as error:
-        print(f"anyq: {error}", file=sys.stderr)
-        status = error.exit_status
-    except KeyboardInterrupt:
-        status = 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        status = 141
-    except OSError as error:
-        print(f"anyq: {error.filename or 'error'}: {error.strerror}", file=sys.stderr)
-        status = 1
-    sys.exit(status)
+    run_and_exit(lambda: _dispatch(sys.argv[1:]), _describe)

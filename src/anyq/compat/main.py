@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from importlib import import_module
 
 from anyq.errors import AnyqError
+from anyq.exiting import run_and_exit
 
 # Each is a module in its system's package, with `main(words) -> exit status`.
 COMMANDS = {
@@ -24,21 +24,7 @@ class Verbatim(AnyqError):
 
 
 def main(system: str, name: str) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if stream is not None:
-            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    try:
-        status = import_module(f"anyq.compat.{system}.{name}").main(sys.argv[1:])
-        sys.stdout.flush()
-    except Verbatim as error:
-        print(error, file=sys.stderr)
-        status = error.exit_status
-    except KeyboardInterrupt:
-        status = 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        status = 141
-    except (AnyqError, OSError) as error:
-        print(f"{name}: error: {error}", file=sys.stderr)
-        status = 1
-    sys.exit(status)
+    def describe(error: AnyqError | OSError) -> tuple[str, int]:
+        return (str(error), error.exit_status) if isinstance(error, Verbatim) else (f"{name}: error: {error}", 1)
+
+    run_and_exit(lambda: import_module(f"anyq.compat.{system}.{name}").main(sys.argv[1:]), describe)
