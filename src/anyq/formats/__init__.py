@@ -14,11 +14,11 @@ from anyq.formats.submission import Submission
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping
 
     from anyq.spec import JobSpec, Overrides
 
-__all__ = ["command_job", "read_job"]
+__all__ = ["command_job", "read_job", "uncollected"]
 
 # The function in each format's module `reader`.
 _READERS = {
@@ -28,6 +28,17 @@ _READERS = {
     "jdl": "read_jdl",
     "jsdl": "read_jsdl",
 }
+
+
+def uncollected(read: Callable[..., JobSpec], *arguments: object) -> JobSpec:
+    """A large job is millions of objects that all stay, and the collector would go over them often."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return read(*arguments)
+    finally:
+        if collects:
+            gc.enable()
 
 
 def read_job(
@@ -44,13 +55,7 @@ def read_job(
     else:
         function = _READERS[found]
         reader = __import__(f"anyq.formats.{found}.reader", fromlist=[function])
-        collects = gc.isenabled()
-        gc.disable()  # A large job is millions of objects that all stay, and the collector would go over them often.
-        try:
-            job = getattr(reader, function)(path, text, args, submission)
-        finally:
-            if collects:
-                gc.enable()
+        job = uncollected(getattr(reader, function), path, text, args, submission)
     apply_overrides(job, submission)
     return job, submission.notes
 

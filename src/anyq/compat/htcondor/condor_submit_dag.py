@@ -8,6 +8,7 @@ from anyq import rescue
 from anyq.compat.htcondor.handing import report, submitted
 from anyq.compat.htcondor.words import Words
 from anyq.compat.main import Verbatim
+from anyq.formats import uncollected
 from anyq.formats.dagman.reader import read_dag
 
 TYPE_CHECKING = False
@@ -56,7 +57,7 @@ def main(arguments: list[str]) -> int:
         raise Verbatim("ERROR: Provided file path does not exist")
 
     def read(submission: Submission) -> JobSpec:
-        job = read_dag(name, submission.read(name), [], submission, resumes and not is_forced)
+        job = uncollected(read_dag, name, submission.read(name), [], submission, resumes and not is_forced)
         job["graph"]["log"] = submission.absolute(log)
         if most:
             job["throttle"] = most
