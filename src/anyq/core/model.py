@@ -19,6 +19,7 @@ Order = tuple[bool, int, int]
 
 CREW = "/pilots"  # After a batch pool's name, it names the pool of the agents in its pilots.
 QUOTA = "/quota"  # After a cloud's, that of the one node on which its VMs are tasks.
+PEER = "peer:"  # Before a peer's name: its jobs' organisation, and the group of those on the nodes leased to it.
 
 
 def digest_of(text: str) -> str:
@@ -70,6 +71,11 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def runs_as(self) -> str:
         return self.checker or self.owner
+
+    @property
+    def is_for_leased_nodes(self) -> bool:
+        """A peer has scheduled it, so no limit, route or guarantee of ours applies."""
+        return self.group.startswith(PEER)
 
     def text(self) -> str:
         return msgspec.json.encode(self, order="deterministic").decode()
@@ -318,6 +324,7 @@ class Ledger(Struct, omit_defaults=True):
     money: float = 0  # For VMs that have stopped, in the period of the budget that has...
     money_at: float = 0  # ...this moment.
     money_ever: float = 0
+    servers: list[str] = []  # Of a peer: it, and any through which its jobs go on. The last has their gates.
 
 
 class Drain(Struct, kw_only=True, omit_defaults=True):
