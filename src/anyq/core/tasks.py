@@ -217,6 +217,7 @@ def _grow(state: State, job: Job, attempt: Attempt) -> None:
     lacked = {Outcome.OUT_OF_MEMORY: ["memory_mib"], Outcome.TIMED_OUT: ["time_s", "cpu_time_s"]}
     if demand.growth and (names := request.keys() & lacked.get(attempt.outcome or Outcome.LOST, [])):
         request |= {name: min(MAX_AMOUNT, math.ceil(request[name] * demand.growth)) for name in names}
+        job.grown = job.grown or {}
         job.grown[attempt.position] = state.derived_shape(replace(demand, request=request)).key
 
 
@@ -232,6 +233,7 @@ def _after_mishap(job: Job, attempt: Attempt, retries: int) -> TaskState:
             job.note = f"a task was evicted ({attempt.detail}), and the job forbids reruns"
             return TaskState.HELD
     elif attempt.outcome is Outcome.LOST:
+        job.losses = job.losses or {}
         job.losses[position] = job.losses.get(position, 0) + 1
         if not job.rerunnable:
             job.note = f"a task was lost ({attempt.detail}), and the job forbids reruns"
@@ -240,6 +242,7 @@ def _after_mishap(job: Job, attempt: Attempt, retries: int) -> TaskState:
             job.note = f"a task was lost {job.losses.pop(position)} times (last: {attempt.detail})"
             return TaskState.HELD
     else:
+        job.failures = job.failures or {}
         job.failures[position] = job.failures.get(position, 0) + 1
         if job.failures[position] > retries:
             return TaskState.FAILED
