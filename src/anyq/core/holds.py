@@ -136,6 +136,13 @@ def berths_for(state: State, hold: Hold, shape: Shape) -> list[tuple[int, list[A
     return found
 
 
+def awaiting(state: State, job: Job, shape: Shape, now: float) -> set[str]:
+    """The pools in which the job's hold has room that a task could take at once."""
+    hold = next((each for each in state.counters.holds if each.id == job.redeems and now < each.expires_at), None)
+    berths = [(hold.berths[number], agents) for number, agents in berths_for(state, hold, shape)] if hold else []
+    return {berth.pool for berth, agents in berths if all(_is_ready(state, e, shape, berth, now) for e in agents)}
+
+
 def _redeem(state: State, hold: Hold, job: Job, shape: Shape, now: float) -> None:
     for number, agents in berths_for(state, hold, shape) if tasks.startable(job, shape, 1) else ():
         berth = hold.berths[number]

@@ -6,6 +6,7 @@ import time
 import numpy as np
 
 from anyq.core import budget, control, fit, forecast, forwarding, health, outlook, pilots, placement, ranges
+from anyq.core.holds import awaiting
 from anyq.core.model import CREW, Attempt, Job, Outcome, Stop, public_name
 from anyq.core.openings import Openings
 from anyq.core.state import Pool, Shape, State
@@ -91,7 +92,7 @@ def _after_maintenance_s(state: State, shape: Shape, pool: Pool) -> float | None
 
 def start_in_s(state: State, job: Job, shape: Shape, pool: Pool) -> float | None:
     """None when there is nothing to judge by."""
-    if _pilot_has_room(state, shape, pool):
+    if _pilot_has_room(state, shape, pool) or pool.name in awaiting(state, job, shape, time.time()):
         return 0
     if pool.has_flavours or standing.restraint(state, shape, pool):
         return None
@@ -113,6 +114,8 @@ def start_in_s(state: State, job: Job, shape: Shape, pool: Pool) -> float | None
 
 def delay(state: State, job: Job, shape: Shape, pool: Pool) -> str:
     """What stands between the shape and a pool that fits it."""
+    if pool.name in awaiting(state, job, shape, time.time()):
+        return f"hold {job.redeems} has room for it"
     if _pilot_has_room(state, shape, pool):
         return f"a {'VM' if pool.has_flavours else 'pilot'} has room now"
     if restraint := standing.restraint(state, shape, pool):

@@ -24,6 +24,7 @@ from anyq.units import show_seconds
 MAX_SHAPES = 200
 MAX_WIDE_TASKS = 200
 MAX_PIECES = 20_000  # A piece is one node, for the tasks of one job.
+_INSTEAD = "; `anyq lease create` keeps others"
 
 
 class Wish(Struct):
@@ -158,7 +159,7 @@ def _reason(state: State, wish: Wish, shape: Shape, hold_s: float | None) -> str
         if not fitting:
             reason = misfits.misfit(state, shape, pool, wish.clauses.get(shape, [])) or "it has only just changed"
         elif hold_s and not can_hold(pool):
-            reason = "anyq does not control its nodes, so it cannot hold them"
+            reason = "only the nodes of local and agents pools can be held" + _INSTEAD * (not pool.terms.is_peer)
         elif (reason := explain.delay(state, wish.job, shape, pool)) == "it has room now":
             reason = _withheld(pool, hold_s)
         reasons.setdefault(reason, []).append(pool.name)

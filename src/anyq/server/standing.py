@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from anyq.core import fit, forecast, openings, outlook, preemption, reservations
+from anyq.core import fit, forecast, holds, openings, outlook, preemption, reservations
 from anyq.core.accounts import MEMORY, RESOURCES, Account, Claim
 from anyq.core.model import Job, Stop, host_name
 from anyq.core.state import Pool, Purpose, Shape, State
@@ -132,7 +132,9 @@ def rivals(state: State, job: Job, shape: Shape) -> list[tuple[Job, Shape]]:
 def lines(state: State, job: Job, shape: Shape) -> list[str]:
     books, now, found = state.books, time.time(), []
     payer = books.payer(shape.demand)
-    if books.groups and shape.demand.owner != CHECKER:
+    if holds.awaiting(state, job, shape, now):
+        return [f"It starts in the room of hold {job.redeems}, ahead of the queue."]
+    if books.groups and shape.demand.owner != CHECKER and not shape.demand.is_for_leased_nodes:
         found.append(_share(state, payer.group, shape))
     if job.nice:
         found.append("It is nice, so it starts only where no other job is waiting.")

@@ -15,7 +15,7 @@ from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name, pu
 from anyq.core.state import Shape
 from anyq.errors import AnyqError, NotFoundError
 from anyq.pools.adapter import PoolUnreachable
-from anyq.server import census, dag_views, explain, misfits, rights, standing
+from anyq.server import census, dag_views, explain, misfits, redeeming, rights, standing
 from anyq.server import job_answers as answers
 from anyq.server.courier import Courier
 from anyq.server.desk import Desk
@@ -126,7 +126,9 @@ class Views:
             id=counters.job + 1, serial=counters.serial, name=spec["name"], parts=shaped.parts, submitted_at=time.time()
         )
         job.priority, job.nice, job.owner = spec.get("priority", 0), shaped.is_nice, person.user
-        job.throttle = spec.get("throttle")
+        job.throttle, job.redeems = spec.get("throttle"), spec.get("redeems")
+        if job.redeems is not None:
+            redeeming.check(self.engine, job.redeems, shaped)
         pools = await self._pool_prospects(job, first, spec["name"], job.size)
         return {
             **understanding(job, Cookbook(job, spec, self.engine.logs_of(job)), None, first.demand),
