@@ -44,6 +44,12 @@ def _drained(state: State, pool: Pool) -> list[str]:
     return [host_name(name) for name in pool.rows_by_name if health.key_of(pool.name, name) in state.closed]
 
 
+def _leased(state: State, pool: Pool) -> str:
+    loans = [each for each in state.counters.loans if each.pool == pool.name]
+    peers = dict.fromkeys(each.peer for each in loans)
+    return "; ".join(f"leased to {peer}: {listed([e.node for e in loans if e.peer == peer])}" for peer in peers)
+
+
 def _giving_way(state: State, pool: Pool) -> str:
     nodes = [state.nodes[row] for row in state.nodes.busy_hosts]
     names = [host_name(node.name) for node in nodes if node.pool == pool.name]
@@ -142,4 +148,5 @@ def _condition(state: State, pool: Pool, door_problem: str | None) -> Json:
     hosts = "; ".join(f"{host}: {reason}" for host, reason in explain.quarantined(state, pool).items())
     drained = listed(_drained(state, pool))
     reason = shut or trouble or hosts or (drained and f"drained: {drained}") or _giving_way(state, pool)
+    reason = "; ".join(filter(None, (reason, _leased(state, pool))))
     return {"state": "paused" if is_paused else "up", "reason": reason or None}
