@@ -55,7 +55,7 @@ def test_many_rows_are_in_the_same_order_as_few_and_full_ones_are_passed_over():
     ordered = placement.best_first(state, shape, rows, None)
     assert ordered.tolist() == sorted(rows.tolist(), key=lambda row: (-rank[row], -site_rank[row], free[row]))
     free[ordered[5:600]] = 0
-    assert list(table.while_free(ordered, 8)) == [row for row in ordered.tolist() if free[row] >= 8]
+    assert list(table.while_free(ordered, {"cpus": 8})) == [row for row in ordered.tolist() if free[row] >= 8]
 
 
 def test_agents_that_share_a_template_keep_their_own_ads():

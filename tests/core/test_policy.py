@@ -1,6 +1,6 @@
 import collections
 
-from anyq.core import forwarding, schedule, tasks
+from anyq.core import forwarding, passes, tasks
 from anyq.core.model import Outcome
 from tests.core.world import World, node_class
 
@@ -123,8 +123,8 @@ def test_a_pass_does_not_walk_the_line_once_nothing_is_left(monkeypatch):
     world = World([node_class("a", cpus=2)])
     world.submit(*((1, world.shape(memory_mib=n)) for n in range(1, 500)))
     world.exchange()
-    turns, real = [], schedule._Pass._serve
-    monkeypatch.setattr(schedule._Pass, "_serve", lambda *arguments: turns.append(1) or real(*arguments))
+    turns, real = [], passes.Pass._serve
+    monkeypatch.setattr(passes.Pass, "_serve", lambda *arguments: turns.append(1) or real(*arguments))
     world.finish_all()
     world.exchange()
     assert world.jobs[1].running == 2 and len(turns) < 10

@@ -61,17 +61,26 @@ def library_rank(mine, target):
     return float(value) if isinstance(value, int | float) and not isinstance(value, classad2.Value) else 0.0
 
 
+def ask(matcher, question):
+    answer = matcher.match(question)
+    matcher.sent |= {each.number: each.values for each in (answer.rank, answer.node_rank) if each and each.values}
+    return answer
+
+
 def agree(matcher, job, nodes):
-    answer, job_ad = matcher.match(Match(job, explain=True)), library_ad(job)
+    answer, job_ad = ask(matcher, Match(job, explain=True)), library_ad(job)
     ours = np.frombuffer(answer.matches, np.bool_).tolist()
     node_ads = [library_ad(node) for node in nodes]
     assert ours == [job_ad.symmetricMatch(node) is True for node in node_ads], job
-    assert matcher.match(Match(job)).matches == answer.matches, job
+    assert ask(matcher, Match(job)).matches == answer.matches, job
     ruled_out = np.any(
         [np.zeros(len(nodes))] + [np.frombuffer(each.fails, np.bool_) for each in answer.clauses], axis=0
     )
     assert (~ruled_out).tolist() == ours
-    ranks = [np.frombuffer(each or bytes(8 * len(nodes))) for each in (answer.rank, answer.node_rank)]
+    ranks = [
+        np.frombuffer(matcher.sent[each.number]) if each else [0] * len(nodes)
+        for each in (answer.rank, answer.node_rank)
+    ]
     for row in np.flatnonzero(ours):
         assert (ranks[0][row], ranks[1][row]) == (
             library_rank(job_ad, node_ads[row]),
@@ -82,7 +91,10 @@ def agree(matcher, job, nodes):
 
 def matcher_for(template, differences):
     matcher = Evaluator()
-    matcher.nodes.update(len(differences), [], [NodeGroup(template, dict(enumerate(differences)))])
+    matcher.sent = {}
+    matcher.nodes.update(
+        len(differences), [], [NodeGroup(template, list(range(len(differences))), own=dict(enumerate(differences)))]
+    )
     return matcher
 
 
@@ -96,7 +108,7 @@ def test_generated_ads(seed):
         for variant in (job, job | {"Memory": "64"}, job | {"Memory": "1"}):
             matches += agree(matcher, variant, nodes)
         nodes[turn % 25] = ad(chance)
-        matcher.nodes.update(25, [turn % 25], [NodeGroup({}, {turn % 25: nodes[turn % 25]})])
+        matcher.nodes.update(25, [turn % 25], [NodeGroup(nodes[turn % 25], [turn % 25])])
     assert 50 < matches < 2500
 
 

@@ -32,5 +32,6 @@ drains        nodes that a person has ordered empty
 prospects     what nodes will have free
 trial         where tasks that are not submitted would start
 holds         room that is kept for those
-schedule      the pass that gives waiting tasks to capacity
+passes        give waiting tasks to capacity
+schedule      runs those, and all else that is due
 """

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from anyq.core.model import Demand
+from anyq.core.model import PEER, Demand
 from anyq.core.terms import GroupTerms, SiteTerms, Standing
 from anyq.nodes import Amounts
 
@@ -24,13 +24,6 @@ def load_of(needs: Iterable[Amounts], tasks: int = 1) -> Load:
     return (cpus, memory_mib, gpus, tasks)
 
 
-def _add(amounts: list[int], load: Load, times: int) -> None:
-    amounts[CPUS] += load[CPUS] * times
-    amounts[MEMORY] += load[MEMORY] * times
-    amounts[GPUS] += load[GPUS] * times
-    amounts[TASKS] += load[TASKS] * times
-
-
 class Account:
     """Of a group, a user in a group, a user as a whole, a queue or a route. Its lists follow RESOURCES."""
 
@@ -46,6 +39,7 @@ class Account:
         self.claimed = [0, 0, 0, 0]  # With what is about to start, and without what is being evicted.
         self.held = [0, 0, 0, 0]
         self.counted = [0, 0, 0, 0]  # Against limits: all that is claimed, held or suspended.
+        self.churn = 0  # How many claims have come or gone.
         self.idle = 0  # Of a route: its jobs that are pending in batch pools.
         self.mean = [0.0, 0.0, 0.0]  # Of `held`, decaying...
         self.at = 0.0  # ...up to this time.
@@ -71,8 +65,11 @@ class Account:
 
     def entitled(self, load: Load) -> int:
         """How many more of `load` its allocation covers. GPUs are in nobody's allocation unless it names them."""
-        counts = [(amount - self.claimed[each]) // load[each] for each, amount in self.bounds.items() if load[each]]
-        return max(0, min(counts)) if counts and (not load[GPUS] or GPUS in self.allocation) else 0
+        fewest = PLENTY
+        for each, amount in self.bounds.items():
+            if load[each] and (count := (amount - self.claimed[each]) // load[each]) < fewest:
+                fewest = count
+        return fewest if 0 < fewest < PLENTY and (not load[GPUS] or GPUS in self.allocation) else 0
 
     def is_borrowing(self, load: Load, less: Load = (0, 0, 0, 0)) -> bool:
         """Whether a task of this load is above the allocation, with `less` given back already."""
@@ -200,7 +197,7 @@ class Books:
         leaf = self.leaves.get(group) or self.leaves.setdefault(group, Account("group", group, GroupTerms(), self.root))
         if leaf.parent is self.root:
             leaf.owed = leaf.owed or {horizon_s: [0, 0, 0] for horizon_s in self.horizons}
-        person = self.terms.user(user)
+        person = Standing() if group.startswith(PEER) else self.terms.user(user)
         member = self.members.setdefault((group, user), Account("member", user, person, leaf))
         limited = [("user", user, person), ("queue", queue or "", self.terms.queues.get(queue or "", Standing()))]
         meters = [self.meters.setdefault(each[:2], Account(*each)) for each in limited if each[2].limits]
@@ -211,6 +208,8 @@ class Books:
     def return_s(self, demand: Demand, may_be_evicted: bool) -> float:
         """How soon capacity that is lent to this work can be had back."""
         preemption, limit_s = self.terms.preemption, demand.request.get("time_s", math.inf)
+        if demand.is_for_leased_nodes:  # They are not in `capacity`.
+            return 0
         if demand.flavour and not demand.is_pilot:
             return round(preemption.min_run_s + self.terms.leases.return_s, 3) if demand.preemptible else math.inf
         if may_be_evicted and (demand.preemptible or "allocation" in preemption.grounds):
@@ -219,7 +218,8 @@ class Books:
 
     def memory_return_s(self, demand: Demand) -> float:
         """At the least. A task that is suspended keeps its memory."""
-        return demand.request.get("time_s", math.inf) if self.terms.preemption.suspends and not demand.flavour else 0
+        may_keep = self.terms.preemption.suspends and not demand.flavour and not demand.is_for_leased_nodes
+        return demand.request.get("time_s", math.inf) if may_keep else 0
 
     def set(self, claim: Claim, claimed: int, held: int, now: float, suspended: int = 0) -> None:
         counted, load = max(claimed, held) + suspended, claim.load
@@ -240,11 +240,16 @@ class Books:
         for account in payer.allocated if more_claimed < 0 else ():
             if not account.entitled(load):
                 account.full_at = now
+        cpus, memory_mib, gpus, tasks = load
         for account in payer.accounts:
             if now > account.at:
                 account.age(now, half_life_s)
-            _add(account.claimed, load, more_claimed)
-            _add(account.held, load, more_held)
+            account.churn += abs(more_claimed)
+            for amounts, times in ((account.claimed, more_claimed), (account.held, more_held)):
+                amounts[0] += cpus * times
+                amounts[1] += memory_mib * times
+                amounts[2] += gpus * times
+                amounts[3] += tasks * times
         if self.horizons:
             self._owe_for(claim, more_claimed)
 

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from anyq.nodes import Ad, Amounts, NodeClass
+from anyq.nodes import Amounts, NodeClass
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.int64]
@@ -14,7 +14,7 @@ Scores = NDArray[np.float64]
 
 UNSTATED = 2**60  # The disk of a node whose pool does not say.
 EVERY_ROW = -1
-LOOK_AHEAD = 512
+LOOK_AHEAD = 1024
 
 
 def bits_of(mask: Mask) -> int:
@@ -44,7 +44,9 @@ class NodeTable:
         self.ends_at: Scores = np.zeros(0)
         self.last_gamble_at: Scores = np.zeros(0)  # Until then it takes tasks of unknown length.
         self.cpus_charged = 0  # Only its changes mean anything.
-        self.amended: dict[int, Ad] = {}  # Attributes that have changed in place, and that the matcher has yet to hear.
+        self.releases = 0  # Likewise: how often anything has been given back.
+        self.amended: dict[str, dict[int, str]] = {}  # By attribute and row: what the matcher has yet to hear.
+        self.amendment = 0  # Counts the lots of those. They outdate verdicts, and nothing else.
         self.version = 0
         self.changed_in: Numbers = np.zeros(0, np.int64)  # The version in which each row got its present node.
         self._vacant: list[int] = []
@@ -78,7 +80,8 @@ class NodeTable:
         self.nodes[row] = None
         self.up[row] = False
         self.busy_hosts.pop(row, None)
-        self.amended.pop(row, None)
+        for texts in self.amended.values():
+            texts.pop(row, None)
         for resource in self.total:
             self.total[resource][row] = self.free[resource][row] = 0
         self.version += 1
@@ -112,26 +115,32 @@ class NodeTable:
                 fits &= self.free[resource][rows] >= amount
         return rows if fits.all() else rows[fits]
 
-    def while_free(self, rows: Numbers, cpus: int) -> Iterator[int]:
-        """Each of the rows that has so many cores free when its turn comes."""
-        free, place = self.free["cpus"], 0
-        while place < len(rows):
-            if free.item(row := rows.item(place)) >= cpus:
+    def while_free(self, rows: Numbers, need: Amounts) -> Iterator[int]:
+        """Each of the rows that has room when its turn comes."""
+        columns = [(self.free[resource], amount) for resource, amount in need.items()] if len(rows) else []
+        place, stop = 0, len(rows)
+        while place < stop:
+            row = rows.item(place)
+            for free, amount in columns:
+                if free.item(row) < amount:
+                    fits = free[rows[place : place + LOOK_AHEAD]] >= amount
+                    place += int(fits.argmax()) or len(fits)
+                    break
+            else:
                 yield row
                 place += 1
-            else:
-                fits = free[rows[place : place + LOOK_AHEAD]] >= cpus
-                place += int(fits.argmax()) or len(fits)
 
     def charge(self, rows: Iterable[int], need: Amounts, times: int) -> None:
         """Take `need` from each row `times` times; a negative number gives it back."""
+        free = self.free
         for row in rows:
             self.cpus_charged += need.get("cpus", 0) * times
             if times < 0:
                 self.stirred |= 1 << row
+                self.releases += 1
             for resource, amount in need.items():
-                if resource in self.free:
-                    self.free[resource][row] -= amount * times
+                if (column := free.get(resource)) is not None:
+                    column[row] = column.item(row) - amount * times
 
     def fitted(self, mask: Mask, version: int) -> Mask:
         """A verdict that was reached at `version`, for the rows as they are now."""

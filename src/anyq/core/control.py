@@ -101,6 +101,7 @@ def requeue(state: State, job: Job, span: Span, now: float) -> int:
     running = [each for each in _attempts_in(state, job, span) if each.started_at is not None]
     attempts = [each for each in running if each.stop is not Stop.CANCEL or each.id in job.requeued]
     for attempt in attempts:
+        job.requeued = job.requeued or set()
         job.requeued.add(attempt.id)
         _stop(state, attempt, Stop.CANCEL)
     if attempts:

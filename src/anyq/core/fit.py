@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from anyq import images
+from anyq.core import loans
 from anyq.core.accounts import RESOURCES, load_of
 from anyq.core.capacity import UNSTATED, Mask, Node, Numbers, bits_of
 from anyq.core.model import Demand, PoolTerms
@@ -183,6 +184,8 @@ def overview(state: State) -> Overview:
             view.on_agent[pool.rows], view.pool_of[pool.rows] = not (pool.terms.forwards or pool.has_flavours), number
             is_kept[pool.rows] = pool.keeps_guarantees
             is_machine[[rows[0] for rows in pool.rows_by_name.values()]] = not (pool.is_crew or pool.has_flavours)
+        view.loans = loans.by_row(state)
+        is_kept[list(view.loans)] = False
         kinds = [family.largest for pool in view.pools for family in pool.families]
         view.time_limits = sorted({kind.max_time_s or 0 for kind in kinds})
         columns = [table.total.get(name, np.zeros(len(table), np.int64)) for name in RESOURCES[:3]]

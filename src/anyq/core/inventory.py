@@ -89,15 +89,31 @@ def _remove_rows(table: NodeTable, rows: Numbers) -> None:
 
 
 def matched(state: State, shape: Shape, verdict: Verdict) -> None:
-    shape.verdict = verdict
+    old, shape.verdict = shape.verdict, verdict
     state.has_node_ranks |= verdict.node_rank is not None
     state.rematch_at = min(state.rematch_at, verdict.expires_at or math.inf)
-    fit.reconsider(state, shape)
+    if verdict.amendment != state.nodes.amendment:
+        state.rematch_at = 0
+    if old is None or not _say_the_same(old, verdict):
+        fit.reconsider(state, shape)
+
+
+def _say_the_same(old: Verdict, new: Verdict) -> bool:
+    """Most changes to attributes move no verdict. Ranks are read afresh by each pass."""
+    is_alike = (old.table, old.version, old.order, old.refusals) == (new.table, new.version, new.order, new.refusals)
+    return is_alike and old.amendment != new.amendment and np.array_equal(old.matches, new.matches)
+
+
+def amended(state: State) -> None:
+    """Put the changed attributes in force."""
+    state.nodes.amendment += 1
+    state.rematch_at = 0
 
 
 def unmatchable(state: State, shape: Shape, reason: str, now: float) -> None:
     """Its expressions cannot be evaluated, so its jobs need a person."""
-    matched(state, shape, Verdict(table=state.nodes, version=state.nodes.version, matches=np.zeros(0, np.bool_)))
+    table, nowhere = state.nodes, np.zeros(0, np.bool_)
+    matched(state, shape, Verdict(table=table, version=table.version, amendment=table.amendment, matches=nowhere))
     tasks.hold_shape(state, shape, list(shape.ready), reason, now)
 
 
@@ -108,11 +124,18 @@ def is_current(state: State, shape: Shape, now: float) -> bool:
     return verdict.expires_at is None or now < verdict.expires_at
 
 
+def is_fresh(state: State, shape: Shape, now: float) -> bool:
+    """Current, and by the nodes' latest attributes too."""
+    return (
+        shape.verdict is not None and shape.verdict.amendment == state.nodes.amendment and is_current(state, shape, now)
+    )
+
+
 def unmatched(state: State, now: float) -> list[Shape]:
     """The shapes with tasks to place or move whose verdict is missing or out of date."""
     pending = {key: state.shapes[key] for pool in state.pools.values() for key in pool.pending}
     shapes = (state.waiting | pending).values()
-    found = [shape for shape in shapes if not is_current(state, shape, now)]
+    found = [shape for shape in shapes if not is_fresh(state, shape, now)]
     expiries = (shape.verdict.expires_at or math.inf for shape in shapes if shape.verdict)
     state.matched_version, state.rematch_at = state.nodes.version, 0 if found else min(expiries, default=math.inf)
     return found

@@ -6,36 +6,39 @@ jobs the one of highest priority that is due first.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
-from typing import NamedTuple
+from itertools import chain
 
 import numpy as np
 
 from anyq.core import fit, forecast, inventory, tasks
 from anyq.core.accounts import PLENTY, TASKS, Account
 from anyq.core.model import Job
-from anyq.core.state import Arena, Line, Shape, State, Turn
+from anyq.core.state import Arena, Line, Peers, Shape, State, Turn, UserKey
 
 # These are for a site of long tasks, and shrink with `State.time_scale`.
 SHARE_WORTH_S = 12 * 3600  # Having had all of a group's usage delays a user's jobs by this much.
 EXCESS_WORTH_S = 2 * 86400  # And likewise holding that much more than the other waiting users, with a backlog.
 HOGS_SHARE = 0.5
 TURNS_PER_LINE = 4
+# Among so many lines, a group's standing is worked out again only when it may have moved by a noticeable part.
+MANY_LINES, NOTICEABLE_CHURN, NOTICEABLE_HALF_LIVES = 100, 0.01, 1e-4
 
-UserKey = tuple[bool, int, float, float, float, int]
 GroupKey = tuple[bool, int, list[float], UserKey]
 
 
-def admit(state: State, now: float) -> None:
-    """Give every shape that has arrived, or whose rows have changed, its place."""
+def admit(state: State, now: float) -> Iterator[None]:
+    """Give every shape that has arrived, or whose rows have changed, its place. One at a time."""
     if state.arenas_version != state.nodes.version:
         state.arenas, state.arenas_version = [], state.nodes.version
         for shape in state.waiting.values():
             shape.arena = shape.turn = None
         state.arrivals = dict(state.waiting)
-    arrivals, state.arrivals = state.arrivals, {}
-    for shape in arrivals.values():
+    for key in list(state.arrivals):
+        yield
+        shape = state.arrivals.pop(key)
         if shape.refused:
             inventory.forget_refusals(state, shape, now - inventory.REFUSAL_LASTS_S)
         reach, job = fit.reach(state, shape), tasks.first_in_line(state, shape)
@@ -120,13 +123,6 @@ def _relearn(state: State, line: Line) -> None:
     heapify(line.turns)
 
 
-class Peers(NamedTuple):
-    """The users of one group who wait in one arena."""
-
-    usage: float  # The group's.
-    mean_appetite: float
-
-
 def _appetite(state: State, member: Account, usage: float) -> float:
     """High for a user who holds much and has used much, and 0 for one who has one task at most."""
     if member.claimed[TASKS] < 2:
@@ -137,9 +133,10 @@ def _appetite(state: State, member: Account, usage: float) -> float:
 def _peers(state: State, lines: list[Line], now: float) -> Peers | None:
     if len(lines) < 2 or not state.books.terms.rules.keeps_shares:
         return None
-    usage = state.books.usage(lines[0].payer.group, now) + 1e-9
+    books, group = state.books, lines[0].payer.group
     members = [line.payer.member for line in lines if line.payer.member.claimed[TASKS] > 1]
-    return Peers(usage, sum([_appetite(state, each, state.books.usage(each, now)) for each in members]) / len(lines))
+    appetite = sum([_appetite(state, each, books.usage(each, now)) for each in members])
+    return Peers(books.usage(group, now) + 1e-9, appetite / len(lines), len(lines), now, group.churn)
 
 
 def user_key(state: State, line: Line, turn: Turn, peers: Peers | None, now: float) -> UserKey:
@@ -171,14 +168,31 @@ def round_of(state: State, job: Job, shape: Shape) -> int:
     return next((n for n, each in enumerate(allocated) if each.entitled(shape.load)), rounds(state)[-1])
 
 
+class Places:
+    """They sort as the turns would go if nothing started. Of one user's jobs, the turn itself says which is first."""
+
+    def __init__(self, state: State, now: float) -> None:
+        self.state, self.now = state, now
+        self._lines: dict[tuple[Arena, ...], dict[Account, dict[Account, Line]]] = {}  # Then by group and member.
+        self._peers: dict[object, Peers | None] = {}
+
+    def of(self, job: Job, shape: Shape) -> tuple[int, GroupKey]:
+        state, now, payer = self.state, self.now, self.state.books.payer(shape.demand)
+        arenas = tuple(each for each in state.arenas if each.bits & shape.reach.bits)
+        if arenas not in self._lines:
+            groups = self._lines[arenas] = {}
+            for member, line in chain.from_iterable(arena.lines.items() for arena in arenas):
+                groups.setdefault(line.payer.group, {})[member] = line
+        known = self._lines[arenas].get(payer.group, {})
+        line = known.get(payer.member) or Line(payer, forecast.histories(state, shape)[-1])
+        if (among := (arenas, payer.group if payer.member in known else payer.member)) not in self._peers:
+            self._peers[among] = _peers(state, list((known | {payer.member: line}).values()), now)
+        key = user_key(state, line, turn_of(state, job, shape), self._peers[among], now)
+        return min(round_of(state, job, shape), rounds(state)[-1]), group_key(state, line, key, now)
+
+
 def place_of(state: State, job: Job, shape: Shape, now: float) -> tuple[int, GroupKey]:
-    """Sorts as the turns would go if nothing started. Of one user's jobs, the turn itself says which is first."""
-    payer, bits = state.books.payer(shape.demand), shape.reach.bits
-    known = {member: each for arena in state.arenas if arena.bits & bits for member, each in arena.lines.items()}
-    line = known.setdefault(payer.member, Line(payer, forecast.histories(state, shape)[-1]))
-    peers = _peers(state, [each for each in known.values() if each.payer.group is payer.group], now)
-    key = user_key(state, line, turn_of(state, job, shape), peers, now)
-    return min(round_of(state, job, shape), rounds(state)[-1]), group_key(state, line, key, now)
+    return Places(state, now).of(job, shape)
 
 
 class Turns:
@@ -192,12 +206,10 @@ class Turns:
         self._passed: set[Line] = set()  # Those whose first job got nothing.
         self._later: list[tuple[Line, Turn]] = []
         self._free_and_charged: int | None = None
+        self._first_helping_cpus = 0
 
-    def __iter__(self) -> Iterator[tuple[Job, Shape, int]]:
-        """Each with how many tasks it may start."""
-        for line in self.arena.lines.values():
-            if 8 * (line.history.count - line.learnt) > len(line.turns):
-                _relearn(self.state, line)
+    def __iter__(self) -> Iterator[tuple[Job, Shape, int] | None]:
+        """Each with how many tasks it may start. None is only a moment at which the pass may pause."""
         *entitled, _ = rounds(self.state)
         for number in entitled:
             yield from self._round(number)
@@ -224,8 +236,9 @@ class Turns:
         # On agents, all that is charged during these turns is charged to the arena's own rows.
         if self._free_and_charged is None or self.arena.batch_pools:
             self._free_and_charged = int(table.free["cpus"][self.arena.rows].sum()) + table.cpus_charged
-        free = self._free_and_charged - table.cpus_charged
-        return max(1, free // (contenders * TURNS_PER_LINE * shape.load[0]))
+        share_cpus = (self._free_and_charged - table.cpus_charged) // contenders
+        self._first_helping_cpus = max(self._first_helping_cpus, share_cpus // TURNS_PER_LINE)
+        return max(1, min(self._first_helping_cpus, share_cpus // 2) // shape.load[0])
 
     def _put_back(self, entries: list[tuple[Line, Turn]]) -> None:
         for line, turn in entries:
@@ -235,33 +248,54 @@ class Turns:
         entries.clear()
 
     def _contenders(self, number: int | None) -> list[list[Line]]:
-        groups: dict[Account, list[Line]] = {}
-        has_room: dict[Account, bool] = {}
-        for member, line in list(self.arena.lines.items()):
-            allocated = line.payer.allocated
-            if not line.turns:
-                del self.arena.lines[member]
-            elif number is None or number < len(allocated):
-                if (group := line.payer.group) not in has_room:
-                    has_room[group] = number is None or _has_room(allocated[number])
-                if has_room[group]:
-                    groups.setdefault(group, []).append(line)
-        return list(groups.values())
+        groups: defaultdict[Account, list[Line]] = defaultdict(list)
+        for line in list(self.arena.lines.values()):
+            if 8 * (line.history.count - line.learnt) > len(line.turns):
+                _relearn(self.state, line)
+            if line.turns:
+                groups[line.payer.group].append(line)
+            else:
+                del self.arena.lines[line.payer.member]
+        return [
+            lines
+            for lines in groups.values()
+            if number is None or any(map(_has_room, lines[0].payer.allocated[number : number + 1]))
+        ]
 
-    def _round(self, number: int | None) -> Iterator[tuple[Job, Shape, int]]:
+    def _users(self, lines: list[Line]) -> tuple[Peers | None, list[tuple[UserKey, int, Line]]]:
+        """One group's lines, as a heap."""
+        state, now, group = self.state, self.now, lines[0].payer.group
+        peers = self.arena.peers.get(group) if len(self.arena.lines) > MANY_LINES else None
+        if not (
+            peers is not None
+            and peers.lines == len(lines)
+            and abs(now - peers.at) <= NOTICEABLE_HALF_LIVES * state.books.terms.half_life_s
+            and group.churn - peers.churn <= NOTICEABLE_CHURN * group.claimed[TASKS]
+        ) and (peers := _peers(state, lines, now)):
+            self.arena.peers[group] = peers
+        users = []
+        for n, line in enumerate(lines):
+            keyed, turn, churn = line.keyed, line.turns[0], line.payer.member.churn
+            if keyed is None or keyed[0] is not turn or keyed[1] is not peers or keyed[2] != churn:
+                keyed = line.keyed = (turn, peers, churn, user_key(state, line, turn, peers, now))
+            users.append((keyed[3], n, line))
+        heapify(users)
+        return peers, users
+
+    def _round(self, number: int | None) -> Iterator[tuple[Job, Shape, int] | None]:
         state, now, groups = self.state, self.now, self._contenders(number)
         contenders = sum(map(len, groups))
         heap: list[tuple[GroupKey | tuple[()], int, Peers | None, list[tuple[UserKey, int, Line]]]] = []
         for index, lines in enumerate(groups):
-            peers = _peers(state, lines, now)
-            users = [(user_key(state, each, each.turns[0], peers, now), n, each) for n, each in enumerate(lines)]
-            heapify(users)
+            peers, users = self._users(lines)
             heap.append((group_key(state, users[0][2], users[0][0], now) if groups[1:] else (), index, peers, users))
+            yield None
         heapify(heap)
         while heap:
             known, index, peers, users = heappop(heap)
             # What has started since a key was made, in a related group, can only have made it worse.
-            if heap and (key := group_key(state, users[0][2], users[0][0], now)) > heap[0][0] and key != known:
+            is_related = heap and len(users[0][2].payer.path) > 1
+            if is_related and (key := group_key(state, users[0][2], users[0][0], now)) > heap[0][0] and key != known:
                 heappush(heap, (key, index, peers, users))
                 continue
             _, n, line = heappop(users)
@@ -273,9 +307,8 @@ class Turns:
                 if contenders > 1:
                     at_most = min(at_most, self._helping(job, shape, contenders))
                 self.wants_another = False
-                if at_most:
-                    self._line = line
-                    yield job, shape, at_most
+                self._line = line
+                yield (job, shape, at_most) if at_most else None
                 if not self.wants_another:
                     (self._aside if at_most else self._later).append((line, heappop(line.turns)))
                 turn = _head(state, line) if account is None or _has_room(account) else None

@@ -1,7 +1,7 @@
 """Where a task may start in this pass: there is room, and limits, guarantees, reservations and windows allow it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from anyq.core.capacity import Mask, Numbers, Scores
 from anyq.core.havens import Havens
 from anyq.core.model import CREW, QUOTA, Job
 from anyq.core.placement import Holding
-from anyq.core.state import Pool, Purpose, Shape, State
+from anyq.core.state import Pool, Purpose, Shape, State, Verdict
 
 Place = tuple[Pool, Holding, int]  # With how many tasks it has room for.
 
@@ -46,6 +46,8 @@ class Openings:
         self.favourite: Scores | None = None
         self.has_deferred = False
         self._delay_s: Scores | None = None
+        self._vacant: tuple[int, Numbers | None] = (-1, None)
+        self._orders: dict[object, tuple[Verdict | None, Numbers]] = {}  # The verdict keeps its ranks' ids taken.
         self._learn_favourites()
 
     def delay_s(self) -> Scores:
@@ -112,9 +114,29 @@ class Openings:
         needs = np.where(self.view.on_agent[rows], min(limit_s, guess_s), limit_s)
         return rows[table.closes_at[rows] >= self.now + needs]
 
+    def _few_vacant(self) -> Numbers | None:
+        """At a large site that is nearly full: the rows that may have a free core."""
+        table = self.table
+        if self._vacant[0] != table.releases:
+            rows = np.flatnonzero(table.free["cpus"] > 0) if len(table) > placement.MANY_ROWS else None
+            self._vacant = (table.releases, rows if rows is not None and 8 * len(rows) < len(table) else None)
+        return self._vacant[1]
+
+    def roomiest(self, mask: Mask) -> tuple[int, int]:
+        """The usable row that has most cores free, and how many. Of equals the last, since that is filled last."""
+        free = self.table.free["cpus"]
+        if (rows := self._few_vacant()) is None:
+            cores = (free * (mask & self.usable))[::-1]
+            return len(free) - 1 - (place := int(cores.argmax())), cores.item(place)
+        rows = rows[mask[rows] & self.usable[rows]][::-1]
+        return (row := rows.item(free[rows].argmax()), free.item(row)) if len(rows) else (0, 0)
+
     def open_rows(self, job: Job, shape: Shape) -> Numbers:
-        has_cores = self.table.free["cpus"] >= shape.least_need["cpus"]
-        rows = (has_cores & self.usable & fit.fitting(self.state, shape)).nonzero()[0]
+        free, cpus, mask = self.table.free["cpus"], shape.least_need["cpus"], fit.fitting(self.state, shape)
+        if (rows := self._few_vacant()) is None:
+            rows = ((free >= cpus) & self.usable & mask).nonzero()[0]
+        else:
+            rows = rows[(free[rows] >= cpus) & self.usable[rows] & mask[rows]]
         if len(rows):
             rows = self.permitted(job, shape, rows)
         if job.nice and self.contested and not self._yields(shape):
@@ -137,15 +159,27 @@ class Openings:
             return False
         return budget.allows(self.state, pool, shape) and self.allowance(shape, pool, shape.load) > 0
 
-    def places(self, job: Job, shape: Shape, rows: Numbers) -> Iterator[Place]:
-        """Each place with room, best first, for as long as it has any."""
+    def all_places(self, job: Job, shape: Shape) -> Iterator[Place]:
+        """Sorting thousands of empty nodes takes long, so shapes that fit and rank them alike share one order."""
+        reach, verdict = fit.reach(self.state, shape), shape.verdict
+        if len(self.table) <= placement.MANY_ROWS or self._few_vacant() is not None or not self._is_usual(job, shape):
+            return self.places(job, shape, self.open_rows(job, shape))
+        key = (reach, shape.need["cpus"], verdict and (id(verdict.rank), id(verdict.site_rank)))
+        if key not in self._orders:
+            self._orders[key] = (verdict, self._ordered(shape, self.open_rows(job, shape)))
+        return self._on_agents(job, shape, self.table.while_free(self._orders[key][1], shape.need))
+
+    def _is_usual(self, job: Job, shape: Shape) -> bool:
+        """Whether nothing but its reach, its ranks and free room decides where a task may start."""
+        state, terms = self.state, self.state.books.terms
+        if shape.may_span or shape.takes_all or shape.reach.batch_pools or state.clouds or job.nice:
+            return False
+        return terms.rules.backfills and not (self.has_deadlines or terms.restrains or state.has_node_ranks)
+
+    def _ordered(self, shape: Shape, rows: Numbers) -> Numbers:
         state, table = self.state, self.table
-        if len(rows) and not shape.may_span and shape.takes_all:
-            rows = rows[placement.room_in(state, shape, rows, shape.need) > 0]
-        elif len(rows) and not shape.may_span and len(shape.need) > 1:
-            rows = table.with_room(rows, shape.need)
         delay_s = self.delay_s() if shape.reach.batch_pools or state.clouds else None
-        ordered = rows = placement.best_first(state, shape, rows, delay_s)
+        ordered = placement.best_first(state, shape, rows, delay_s)
         if len(rows) > 1 and not (shape.verdict and shape.verdict.rank is not None):
             if self.havens:
                 ordered = np.array(self.havens.packed(shape, ordered.tolist()), np.int64)
@@ -153,15 +187,33 @@ class Openings:
                 is_unreserved = np.ones(len(table), np.bool_)
                 is_unreserved[np.fromiter(state.reserved, np.int64)] = False
                 ordered = ordered[is_unreserved[ordered].argsort(kind="stable")]
-        del rows  # A pass keeps one of these generators for each shape.
+        return ordered
+
+    def places(self, job: Job, shape: Shape, rows: Numbers) -> Iterator[Place]:
+        """Each place with room, best first, for as long as it has any."""
+        if len(rows) and not shape.may_span and shape.takes_all:
+            rows = rows[placement.room_in(self.state, shape, rows, shape.need) > 0]
+        elif len(rows) and not shape.may_span and len(shape.need) > 1:
+            rows = self.table.with_room(rows, shape.need)
+        ordered = self._ordered(shape, rows)
+        if shape.may_span or shape.reach.batch_pools:
+            return self._anywhere(job, shape, ordered)
+        return self._on_agents(job, shape, self.table.while_free(ordered, shape.need))
+
+    def _on_agents(self, job: Job, shape: Shape, rows: Iterable[int]) -> Iterator[Place]:
+        for row in rows:
+            node = self.table[row]
+            pool, need = self.state.pools[node.pool], shape.need_on(node.kind)
+            while room := self.room_on_agent(job, shape, pool, row, need):
+                yield pool, [(row, need)], room
+
+    def _anywhere(self, job: Job, shape: Shape, ordered: Numbers) -> Iterator[Place]:
+        state, table = self.state, self.table
         seen: set[tuple[str, float]] = set()
-        is_plain = not shape.may_span and not shape.reach.batch_pools
-        for row in table.while_free(ordered, shape.need["cpus"]) if is_plain else ordered.tolist():
+        for row in ordered.tolist():
             pool = state.pools[table[row].pool]
             if not pool.terms.forwards and not shape.may_span:
-                need = shape.need_on(table[row].kind)
-                while room := self.room_on_agent(job, shape, pool, row, need):
-                    yield pool, [(row, need)], room
+                yield from self._on_agents(job, shape, [row])
                 continue
             rank = float(placement.rank_of(shape, np.array([row]))[0]) * pool.terms.forwards
             if (pool.name, rank) not in seen and shape.key not in pool.stalled:
@@ -189,8 +241,13 @@ class Openings:
 
     def room_on_agent(self, job: Job, shape: Shape, pool: Pool, row: int, need: dict[str, int]) -> int:
         state, free = self.state, self.table.free
-        room: int = min([free[name].item(row) // amount for name, amount in need.items() if amount])
-        if room > 0 and state.books.terms.restrains:
+        room = PLENTY
+        for name, amount in need.items():
+            if amount and (times := free[name].item(row) // amount) < room:
+                if times <= 0:
+                    return 0
+                room = times
+        if state.books.terms.restrains:
             room = min(room, self.allowance(shape, pool, load_of([need], shape.load[TASKS]), row))
         if room > 0 and self.havens:
             room = min(room, self.havens.room(shape, row))

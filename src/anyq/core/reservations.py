@@ -46,6 +46,7 @@ def release(state: State, reservation: Reservation, now: float) -> None:
 def _weigh(state: State, reservation: Reservation, times: int) -> None:
     """What is being drained for somebody counts towards their share, or they would have every node drained."""
     for account in state.books.payer(reservation.shape.demand).accounts:
+        account.churn += 1
         account.reserved_cpus += times * sum(need["cpus"] for need in reservation.needs.values())
 
 

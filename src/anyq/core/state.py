@@ -4,6 +4,7 @@ import math
 from collections import Counter, deque
 from enum import Enum
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
@@ -20,6 +21,7 @@ from anyq.core.model import (
     Demand,
     Job,
     Ledger,
+    Loan,
     Order,
     PoolTerms,
     digest_of,
@@ -35,6 +37,7 @@ MAX_HISTORIES = 100_000
 
 # Nice, the site's order, priority, when it is due, the job, its task's position, and the shape with its key.
 Turn = tuple[bool, float, int, float, int, int, str, "Shape"]
+UserKey = tuple[bool, int, float, float, float, int]
 Used = dict[tuple[int, Payer, str, Load], list[float]]  # By hour and pool: seconds, and their moment in the hour.
 
 
@@ -44,6 +47,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     table: NodeTable
     version: int
     matches: Mask
+    amendment: int = 0
     rank: Scores | None = None  # The job's of the node.
     node_rank: Scores | None = None  # The node's of the job.
     site_rank: Scores | None = None
@@ -265,6 +269,16 @@ class Reservation:
         self.claim: Claim | None = None
 
 
+class Peers(NamedTuple):
+    """The users of one group who wait in one arena."""
+
+    usage: float  # The group's.
+    mean_appetite: float
+    lines: int
+    at: float
+    churn: int  # The group's, then.
+
+
 class Line:
     """The shapes with which one user, in one group, waits in an arena."""
 
@@ -272,6 +286,7 @@ class Line:
         self.payer, self.history, self.learnt = payer, history, history.count
         self.served_at = 0.0  # When the first in it last started a task.
         self.turns: list[Turn] = []  # A heap. An entry counts only if it is the shape's `turn`.
+        self.keyed: tuple[Turn, Peers | None, int, UserKey] | None = None  # Its latest key, after what that came from.
 
 
 class Arena:
@@ -283,6 +298,7 @@ class Arena:
         self.rows: Numbers = np.zeros(0, np.int64)
         self.batch_pools: list[Pool] = []
         self.lines: dict[Account, Line] = {}
+        self.peers: dict[Account, Peers] = {}  # By group.
         self.widths: Counter[int] = Counter()  # How many shapes need how many cores on one node.
         self.is_restless = False  # Something other than room on its rows may let a task start.
 
@@ -297,6 +313,7 @@ class Overview:
         self.pool_of: Numbers = np.zeros(0, np.int64)  # Each row's place in `pools`.
         self.has_deadlines = False
         self.time_limits: list[int] = []
+        self.loans: dict[int, Loan] = {}  # By row.
         self.reaches: dict[object, Reach] = {}
         self.standings: dict[int, tuple[Scores, Numbers]] = {}  # By the identity of ranks: they, and each row's place.
 
@@ -393,6 +410,7 @@ class State(Struct):
     clouds_at: float = 0  # When their VMs may next be reviewed.
     rematch_at: float = 0  # Until then, while the nodes are at `matched_version`, all their verdicts are good.
     matched_version: int = -1
+    noting_at: float = 0  # When the books may next hear who is waiting.
     has_node_ranks: bool = False
     nodes: NodeTable = field(default_factory=NodeTable)
     pools: dict[str, Pool] = {}

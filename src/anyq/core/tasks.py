@@ -11,7 +11,7 @@ from anyq.core import forecast, ranges, usage
 from anyq.core.accounts import IN_A_PILOT, Claim, Load
 from anyq.core.model import CREW, Attempt, End, Job, Outcome, Stop, TaskState
 from anyq.core.ranges import Ranges
-from anyq.core.state import Pool, Shape, State
+from anyq.core.state import Pool, Shape, State, Verdict
 from anyq.limits import MAX_AMOUNT
 from anyq.spec import Condition
 
@@ -75,9 +75,16 @@ def offer(state: State, job: Job) -> None:
         if shape.ready.get(job.id) != order and startable(job, shape, 1):
             shape.ready[job.id] = order
             heappush(shape.line, order)
+            if key not in state.waiting and shape.verdict and shape.verdict.amendment != state.nodes.amendment:
+                _doubt_verdict(state, shape, shape.verdict)
             state.waiting[key] = state.arrivals[key] = shape
             if not shape.verdict or shape.verdict.expires_at or shape.verdict.version != state.nodes.version:
                 state.rematch_at = 0
+
+
+def _doubt_verdict(state: State, shape: Shape, verdict: Verdict) -> None:
+    """Only waiting shapes follow the nodes' attributes, so this one's may be days old. It fits nowhere for now."""
+    shape.verdict, shape.reach_version = replace(verdict, version=-1), -1
 
 
 def first_in_line(state: State, shape: Shape) -> Job | None:

@@ -1,6 +1,7 @@
 """The standard attributes of job and node ads. docs/matching.md lists them."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
 
@@ -70,41 +71,50 @@ def class_ad(kind: NodeClass, pool: str, pool_kind: str, site: Ad, requirements:
 
 
 def likeness(kind: NodeClass, site: Ad) -> object:
-    """Classes of one pool for which this is equal have ads that differ only by `class_differences`."""
-    names = tuple(kind.ad)
-    shaping = [kind.ad[name] for name in _shaping_names(names, (*kind.capacity, *site))]
-    return (names, *shaping, *kind.capacity.items(), kind.queue, kind.max_time_s, len(kind.nodes))
+    """Classes of one pool for which this is equal have ads that differ only by what is `varying`."""
+    names, shaping = _shaping_names(tuple(kind.ad), (*kind.capacity, *site))
+    texts = [kind.ad[name] for name in shaping]
+    return (names, *texts, *kind.capacity.items(), kind.queue, kind.max_time_s, len(kind.nodes))
 
 
 @lru_cache(maxsize=1000)
-def _shaping_names(names: tuple[str, ...], overriding: tuple[str, ...]) -> list[str]:
-    """Those that `class_ad` does not simply pass on."""
+def _shaping_names(names: tuple[str, ...], overriding: tuple[str, ...]) -> tuple[str, list[str]]:
+    """All the names as one string, which is quick to compare, and those that `class_ad` does not simply pass on."""
     special = {"requirements", *chain(*_SOURCES.values()), *(name.lower() for name in overriding)}
     special |= {name.lower() for name, _ in _CAPACITY_NAMES.values()}
     spellings = Counter(name.lower() for name in names)
     special |= {name for name, count in spellings.items() if count > 1 or name.startswith("anyq")}
-    return [name for name in names if name.lower() in special]
+    return " ".join(names), [name for name in names if name.lower() in special]
 
 
-def class_differences(kind: NodeClass, like: NodeClass, site: Ad) -> Ad:
-    pairs = zip(kind.ad.items(), like.ad.values(), strict=True)
-    found = {name: text for (name, text), other in pairs if text != other}
-    return found if any(name.lower() == "anyqclass" for name in site) else found | {"AnyqClass": quote(kind.name)}
+def varying(kinds: list[NodeClass], site: Ad) -> dict[str, Sequence[str]]:
+    """Each class's text, for the attributes in which like classes differ."""
+    columns = zip(kinds[0].ad, zip(*[kind.ad.values() for kind in kinds], strict=True), strict=True)
+    found: dict[str, Sequence[str]] = {name: texts for name, texts in columns if texts.count(texts[0]) < len(texts)}
+    if len(kinds) > 1 and all(name.lower() != "anyqclass" for name in site):
+        found["AnyqClass"] = [quote(kind.name) for kind in kinds]
+    return found
 
 
-def node_differences(kind: NodeClass, name: str, site: Ad, requirements: str | None) -> Ad:
-    overridden, shared = {each.lower() for each in site}, _lowered(tuple(kind.ad))
-    names = {each: quote(host_name(name)) for each in ("Name", "Machine") if each.lower() not in shared}
+def node_names(kind: NodeClass, nodes: list[str], site: Ad) -> dict[str, Sequence[str]]:
+    """What nodes are called in their ads, where nothing else says."""
+    stated = {name.lower() for name in (*kind.ad, *site)}
+    unstated = [each for each in ("Name", "Machine") if each.lower() not in stated]
+    return dict.fromkeys(unstated, [quote(host_name(each)) for each in nodes] if unstated else [])
+
+
+def own_ad(kind: NodeClass, name: str, site: Ad, requirements: str | None) -> Ad:
+    overridden = {each.lower() for each in site}
     return {
         each: both(text, requirements) if each.lower() == "requirements" else text
-        for each, text in overlay(names, kind.nodes[name]).items()
+        for each, text in kind.nodes[name].items()
         if each.lower() not in overridden
     }
 
 
-@lru_cache(maxsize=1000)
-def _lowered(names: tuple[str, ...]) -> frozenset[str]:
-    return frozenset(name.lower() for name in names)
+def node_differences(kind: NodeClass, name: str, site: Ad, requirements: str | None) -> Ad:
+    called = {each: texts[0] for each, texts in node_names(kind, [name], site).items()}
+    return overlay(called, own_ad(kind, name, site, requirements))
 
 
 def node_ad(kind: NodeClass, name: str, pool: str, pool_kind: str, site: Ad, requirements: str | None) -> Ad:

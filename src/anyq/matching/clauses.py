@@ -25,6 +25,9 @@ _KEYWORDS = {"true", "false", "undefined", "error", "is", "isnt"}
 _COMPUTED_NAMES = {"eval", "unparse", "unresolved"}
 _VOLATILE = {"time", "currenttime", "random", "formattime", "abstime", "daytime", "timezoneoffset", "userhome"}
 
+# Most texts that differ between ads are, and read nothing.
+is_literal = re.compile(r'"[^"\\]*"|[0-9.]+|true|false').fullmatch
+
 
 class Reads(Struct, frozen=True):
     names: frozenset[str]  # In lower case. Too many does no harm, so every name in the text counts.

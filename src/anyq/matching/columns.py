@@ -1,24 +1,24 @@
 """Node ads by attribute: for each name, its distinct expressions and which of them every row has."""
 
-import re
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from anyq.matching.clauses import Reads, reads
+from anyq.matching.clauses import Reads, is_literal, reads
 from anyq.nodes import Ad
 
 Rows = NDArray[np.intp]
 
-_LITERAL = re.compile(r'"[^"\\]*"|[0-9.]+')  # Most texts that differ between nodes are, and read nothing.
-
 
 class NodeGroup(Struct):
-    """Rows that share a template, each with its differences from it."""
+    """Rows that share a template, but for the attributes that each has its own text for, and then its own ad."""
 
     template: Ad
-    rows: dict[int, Ad]
+    rows: list[int]
+    varying: dict[str, Sequence[str]] = {}  # In the order of `rows`.
+    own: dict[int, Ad] = {}
 
 
 class Column:
@@ -35,6 +35,10 @@ class Column:
             self._reads = None
         return self._code_of[text]
 
+    def set_each(self, rows: Rows, texts: Sequence[str]) -> None:
+        codes = {text: self.code(text) for text in dict.fromkeys(texts)}
+        self.codes[rows] = list(map(codes.__getitem__, texts))
+
     def forget_unused(self) -> None:
         used = np.union1d(self.codes, [0])
         self.texts = [self.texts[code] for code in used.tolist()]
@@ -46,7 +50,7 @@ class Column:
     def reads(self) -> Reads:
         """What any of its expressions may read."""
         if self._reads is None:
-            found = [reads(text) for text in self._code_of if not _LITERAL.fullmatch(text)]
+            found = [reads(text) for text in self._code_of if not is_literal(text)]
             names = frozenset[str]().union(*(each.names for each in found))
             self._reads = Reads(names, any(each.anything for each in found), any(each.volatile for each in found))
         return self._reads
@@ -71,20 +75,23 @@ class Columns:
         for column in self.by_name.values():
             column.codes[rows] = 0
         for group in groups:
-            rows = np.fromiter(group.rows, np.intp)
+            rows = np.array(group.rows, np.intp)
             self.present[rows] = True
             for name, text in group.template.items():
-                self._set(name, rows, text)
-            for row, differences in group.rows.items():
-                for name, text in differences.items():
-                    self._set(name, row, text)
+                column = self._column(name)
+                column.codes[rows] = column.code(text)
+            for name, texts in group.varying.items():
+                self._column(name).set_each(rows, texts)
+            for row, own in group.own.items():
+                for name, text in own.items():
+                    column = self._column(name)
+                    column.codes[row] = column.code(text)
         for column in self.by_name.values():
             if len(column.texts) > 2 * size + 100:
                 column.forget_unused()
 
-    def _set(self, name: str, rows: Rows | int, text: str) -> None:
-        column = self.by_name.get(name.lower()) or self.by_name.setdefault(name.lower(), Column(self.size))
-        column.codes[rows] = column.code(text)
+    def _column(self, name: str) -> Column:
+        return self.by_name.get(name.lower()) or self.by_name.setdefault(name.lower(), Column(self.size))
 
     def kinds(self, names: tuple[str, ...]) -> tuple[Rows, Rows]:
         """One row of each kind that these attributes tell apart, and every row's kind."""

@@ -11,14 +11,25 @@ from numpy.typing import NDArray
 
 from anyq.adtext import quote
 from anyq.limits import MAX_EXPRESSION_CHARS
-from anyq.matching.clauses import MAX_NESTING, SCOPES, attributes, is_one_expression, nesting, reads, split
+from anyq.matching.clauses import MAX_NESTING, SCOPES, attributes, is_literal, is_one_expression, nesting, reads, split
 from anyq.matching.columns import Column, Columns
-from anyq.matching.messages import Clause, Compare, Evaluate, Evaluated, Inspect, Inspected, Match, Matched, Value
+from anyq.matching.messages import (
+    Clause,
+    Compare,
+    Evaluate,
+    Evaluated,
+    Inspect,
+    Inspected,
+    Match,
+    Matched,
+    Ranks,
+    Value,
+)
 from anyq.nodes import Ad
 
 Mask = NDArray[np.bool_]
 Values = NDArray[np.float64]
-Asked = tuple[str, bool, tuple[str, ...], tuple[str, ...], tuple[str, ...]]
+Asked = tuple[str, bool, tuple[str, ...], tuple[str | None, ...], tuple[str, ...]]
 
 MAX_CACHED_VALUES = 500_000
 MAX_CACHED_ARRAY_BYTES = 256 * 2**20
@@ -124,9 +135,10 @@ class Evaluator:
         self._values: dict[object, dict[tuple[str | None, ...], float]] = {}
         self._cached = 0
         self._is_volatile = False
-        self._forget_nodes()
+        self._computed: set[str] = set()  # The attributes of the present job that may read others.
+        self.forget_nodes()
 
-    def _forget_nodes(self) -> None:
+    def forget_nodes(self) -> None:
         """All this holds only until the nodes change."""
         self._version = self.nodes.version
         self._closures: dict[str, Closure] = {}
@@ -134,15 +146,17 @@ class Evaluator:
         self._clauses: dict[bool, list[tuple[str, Mask]]] = {}
         self._passing: dict[object, Mask] = {}
         self._kind_values: dict[object, tuple[Values, Mask]] = {}  # By kind of node, and which are yet unknown.
+        self._readings: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}  # By text: all names, and the nodes'.
+        self._ranks_sent: dict[bytes, int] = {}
         self._array_bytes = 0
 
     def match(self, question: Match) -> Matched:
         job, explain = {name.lower(): text for name, text in question.job.items()}, question.explain
-        self._is_volatile = False
+        self._is_volatile, self._computed = False, {name for name, text in job.items() if not is_literal(text)}
         if self._cached > MAX_CACHED_VALUES:
             self._values, self._cached = {}, 0
         if self._version != self.nodes.version or self._array_bytes > MAX_CACHED_ARRAY_BYTES:
-            self._forget_nodes()
+            self.forget_nodes()
         everywhere = self.nodes.present
         scopes = [(text, True, everywhere) for text in split(job.get("requirements", "undefined"))]
         scopes += [(text, False, rows) for text, rows in self._node_clauses(explain)]
@@ -166,7 +180,7 @@ class Evaluator:
         self._is_volatile |= bool(question.order) and self._closure(question.order or "", job)[1]
         return Matched(matches.tobytes(), rank, node_rank, self._is_volatile, clauses, order, site_rank, drainable)
 
-    def _ranks(self, expressions: list[tuple[str, Mask]], of_job: bool, job: Ad, matches: Mask) -> bytes | None:
+    def _ranks(self, expressions: list[tuple[str, Mask]], of_job: bool, job: Ad, matches: Mask) -> Ranks | None:
         """None if every row that matches has 0."""
         ranks = None
         for text, rows in expressions:
@@ -175,7 +189,11 @@ class Evaluator:
                 ranks = values if len(expressions) == 1 else np.where(rows, values, 0 if ranks is None else ranks)
         if ranks is None or not (matches & (ranks != 0)).any():
             return None
-        return (ranks if np.isfinite(ranks).all() else np.nan_to_num(ranks)).tobytes()
+        content = (ranks if np.isfinite(ranks).all() else np.nan_to_num(ranks)).tobytes()
+        if (number := self._ranks_sent.get(content)) is not None:
+            return Ranks(number, None)
+        self._array_bytes += len(content)
+        return Ranks(self._ranks_sent.setdefault(content, len(self._ranks_sent)), content)
 
     def _node_expressions(self, name: str, default: str) -> list[tuple[str, Mask]]:
         if (name, default) not in self._variants:
@@ -237,11 +255,19 @@ class Evaluator:
 
     def _question(self, text: str, of_job: bool, job: Ad) -> tuple[Asked, bool]:
         """All that the expression's value on a node depends on, and whether it may change by itself."""
-        names, volatile = self._closure(text, job)
+        found = self._closure_in_nodes(text)
+        if found.anything or not found.names.isdisjoint(self._computed):
+            every, volatile = self._closure(text, job)
+            names, node_names = self._reading(every)
+        else:
+            volatile = found.volatile
+            names, node_names = self._readings.get(text) or self._readings.setdefault(text, self._reading(found.names))
         self._is_volatile |= volatile
-        job_names = tuple(sorted(names.intersection(job)))
-        node_names = tuple(sorted([name for name in names if name in self.nodes.by_name]))
-        return (text, of_job, job_names, tuple([job[name] for name in job_names]), node_names), volatile
+        return (text, of_job, names, tuple(map(job.get, names)), node_names), volatile
+
+    def _reading(self, names: frozenset[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        ordered = tuple(sorted(names))
+        return ordered, tuple([name for name in ordered if name in self.nodes.by_name])
 
     def _passes(self, text: str, of_job: bool, job: Ad, rows: Mask) -> Mask:
         """False on those of `rows` that the clause rules out. `rows` must last until the nodes change."""

@@ -6,13 +6,13 @@ import hashlib
 import os
 import signal
 import sys
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import msgpack
 
-from anyq.core.capacity import Node, NodeTable
+from anyq.core.capacity import Node, NodeTable, Scores
 from anyq.errors import InputError, UnavailableError
 from anyq.limits import MAX_EXPRESSION_CHARS
 from anyq.matching.clauses import MAX_NESTING
@@ -26,15 +26,28 @@ from anyq.matching.messages import (
     Match,
     Matched,
     Question,
+    Ranks,
     SetNodes,
     Value,
 )
 from anyq.nodes import Ad
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 MAX_REMEMBERED_BYTES = 16 * 2**20
 MAX_WELL_FORMED = 50_000
+NODES_AT_ONCE = 500
+
+_decode_matched = msgpack.Decoder(Matched).decode
+
+
+class Answer(NamedTuple):
+    matched: Matched
+    rank: Scores | None
+    node_rank: Scores | None
+    site_rank: Scores | None
+    version: int  # These two are the table's, as the helper had it.
+    amendment: int
 
 
 class ExpressionTooCostly(InputError):
@@ -48,7 +61,8 @@ class Matcher:
         self._lock = asyncio.Lock()
         self._helper: asyncio.subprocess.Process | None = None
         self._table: NodeTable | None = None
-        self._version = -1
+        self._known = (-1, -1)
+        self._ranks: dict[int, Scores] = {}
         self._evaluated: dict[bytes, list[Value]] = {}
         self._remembered_bytes = 0
         self._well_formed: set[bytes] = set()
@@ -59,9 +73,10 @@ class Matcher:
                 *(sys.executable, "-P", "-m", "anyq.matching.worker"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
+                limit=2**20,
                 env={**os.environ, "CONDOR_CONFIG": "ONLY_ENV", "OPENBLAS_NUM_THREADS": "1"},
             )
-            self._version = -1
+            self._known = (-1, -1)
         return self._helper
 
     async def close(self) -> int | None:
@@ -82,7 +97,7 @@ class Matcher:
         digests = {hashlib.blake2b(text.encode(), digest_size=16).digest() for text in ad.values()}
         if ad and not numbers and digests <= self._well_formed:
             return {}
-        answer, _ = await asyncio.shield(self._ask(None, Inspect(ad, numbers or []), Inspected))
+        answer = await self._ask_one(Inspect(ad, numbers or []), Inspected)
         for name, depth in answer.too_deep.items():
             raise InputError(f"{name} has brackets nested {depth:,} deep; the limit is {MAX_NESTING}")
         for name in answer.malformed:
@@ -100,7 +115,7 @@ class Matcher:
         key = hashlib.blake2b(msgpack.encode(question), digest_size=16).digest()
         if (values := self._evaluated.get(key)) is not None:
             return values
-        answer, _ = await asyncio.shield(self._ask(None, question, Evaluated))
+        answer = await self._ask_one(question, Evaluated)
         if self._remembered_bytes > MAX_REMEMBERED_BYTES:
             self._evaluated, self._remembered_bytes = {}, 0
         if not answer.is_volatile:
@@ -108,53 +123,81 @@ class Matcher:
             self._remembered_bytes += sum(200 + 2 * len(each.text) for each in answer.values)
         return answer.values
 
-    async def match(self, table: NodeTable, question: Match) -> tuple[Matched, int]:
-        """The answer, and the version of the table that it holds for."""
-        return await asyncio.shield(self._ask(table, question, Matched))
+    async def match(self, table: NodeTable, questions: list[Match]) -> list[Answer]:
+        """The answers to as many as could be evaluated, from the first on. If that is none, it raises."""
+        return await asyncio.shield(self._ask(table, questions, self._read_match))
+
+    def _read_match(self, body: bytes) -> Answer:
+        found = _decode_matched(body)
+        rank, node_rank, site_rank = map(self._scores, (found.rank, found.node_rank, found.site_rank))
+        return Answer(found, rank, node_rank, site_rank, *self._known)
+
+    def _scores(self, ranks: Ranks | None) -> Scores | None:
+        if ranks is not None and ranks.values is not None:
+            self._ranks[ranks.number] = np.frombuffer(ranks.values)
+        return None if ranks is None else self._ranks[ranks.number]
 
     async def compare(self, question: Compare) -> list[bool]:
-        return (await asyncio.shield(self._ask(None, question, list[bool])))[0]
+        return await self._ask_one(question, list[bool])
 
-    async def _ask(self, table: NodeTable | None, question: Question, kind: type[Answer]) -> tuple[Answer, int]:
+    async def _ask_one(self, question: Question, kind: type[Result]) -> Result:
+        return (await asyncio.shield(self._ask(None, [question], lambda body: msgpack.decode(body, type=kind))))[0]
+
+    async def _ask(
+        self, table: NodeTable | None, questions: Sequence[Question], read: Callable[[bytes], Result]
+    ) -> list[Result]:
         async with self._lock:
+            answers: list[Result] = []
             for _ in range(2):  # The helper may have been killed from outside, through no fault of this question.
                 asked = False
                 try:
                     await self.start()
-                    version = await self._send_nodes(table)
+                    await self._send_nodes(table)
                     asked = True
-                    if not (answer := await self._exchange(question)):
-                        break
-                    return msgpack.decode(answer, type=kind), version
+                    self._send(questions)
+                    while len(answers) < len(questions) and (body := await self._receive()):
+                        answers.append(read(body))
+                    if len(answers) < len(questions) - 1:  # It is at work on the rest.
+                        await self.close()
+                    break
                 except (asyncio.IncompleteReadError, ConnectionError, RuntimeError):
-                    if await self.close() == -signal.SIGPROF:
+                    if await self.close() == -signal.SIGPROF or answers:
                         break
             if not asked:
                 raise UnavailableError("the ClassAd helper does not start; the server's log has its error")
-            raise ExpressionTooCostly
+            if not answers:
+                raise ExpressionTooCostly
+            return answers
 
-    async def _send_nodes(self, table: NodeTable | None) -> int:
+    async def _send_nodes(self, table: NodeTable | None) -> None:
         if table is not None and table is not self._table:
             if self._table is not None:
                 await self.close()
                 await self.start()
             self._table = table
-        if self._table is None:
-            await self._exchange(SetNodes(0, [], []))
-        elif self._version != self._table.version:
-            table, known, self._version = self._table, self._version, self._table.version
-            version, rows = table.version, np.flatnonzero(table.changed_in > known).tolist()
-            nodes = [node for row in rows if (node := table.nodes[row])]
-            amended, table.amended = table.amended, {}
-            groups = self._group_nodes(nodes) + ([NodeGroup({}, amended)] if amended else [])
-            await self._exchange(SetNodes(len(table), rows, groups))
-            return version
-        return self._version
+        if (table := self._table) is None:
+            self._send([SetNodes(0, [], [])])
+            await self._receive()
+        elif self._known != (table.version, table.amendment):
+            known, size, self._known = self._known[0], len(table), (table.version, table.amendment)
+            rows = np.flatnonzero(table.changed_in > known).tolist()
+            nodes, amended, table.amended = [node for row in rows if (node := table.nodes[row])], table.amended, {}
+            changes = [NodeGroup({}, list(texts), {name: list(texts.values())}) for name, texts in amended.items()]
+            # In parts, so that requests are answered in between, and the helper works meanwhile.
+            self._send([SetNodes(size, rows, [])])
+            for first in (parts := range(0, len(nodes), NODES_AT_ONCE)):
+                self._send([SetNodes(size, [], self._group_nodes(nodes[first : first + NODES_AT_ONCE]))])
+                await asyncio.sleep(0)
+            self._send([SetNodes(size, [], changes)])
+            for _ in range(len(parts) + 2):
+                await self._receive()
 
-    async def _exchange(self, question: Question) -> bytes:
-        helper = self._helper
-        if helper is None or helper.stdin is None or helper.stdout is None:
+    def _send(self, questions: Sequence[Question]) -> None:
+        if self._helper is None or self._helper.stdin is None:
             raise ConnectionError
-        body = msgpack.encode(question)
-        helper.stdin.write(len(body).to_bytes(4) + body)
-        return await helper.stdout.readexactly(int.from_bytes(await helper.stdout.readexactly(4)))
+        self._helper.stdin.writelines([len(body).to_bytes(4) + body for body in map(msgpack.encode, questions)])
+
+    async def _receive(self) -> bytes:
+        if self._helper is None or (answers := self._helper.stdout) is None:
+            raise ConnectionError
+        return await answers.readexactly(int.from_bytes(await answers.readexactly(4)))

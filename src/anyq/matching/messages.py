@@ -57,14 +57,21 @@ class Clause(Struct):
     values: dict[str, list[str]]  # A few of the values that it found on those rows.
 
 
+class Ranks(Struct):
+    """Many jobs rank the nodes alike, so the values come only with the first use of a number, or when it is reused."""
+
+    number: int
+    values: bytes | None  # A double for each row.
+
+
 class Matched(Struct):
     matches: bytes  # A boolean for each row.
-    rank: bytes | None  # A double for each row, unless all are 0.
-    node_rank: bytes | None
+    rank: Ranks | None  # Unless all are 0.
+    node_rank: Ranks | None
     is_volatile: bool
     clauses: list[Clause]  # Those that rule a row out, if an explanation was asked for.
     order: float
-    site_rank: bytes | None
+    site_rank: Ranks | None
     drainable: bytes | None
 
 

@@ -41,6 +41,7 @@ def main() -> None:
             body = msgpack.encode(_answer(matcher, question))
         except evaluator.GIVING_UP:
             body = b""
+            matcher.forget_nodes()  # Or it might refer to ranks that were never sent.
         signal.setitimer(signal.ITIMER_PROF, 0)
         sink.write(len(body).to_bytes(4) + body)
         sink.flush()

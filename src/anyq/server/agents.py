@@ -107,8 +107,8 @@ class Agents:
         try:
             line = await asyncio.wait_for(reader.readuntil(), SILENCE_S if caller else None)
             async with self._admitting:  # Thousands call at once after a restart, and requests must get in between.
-                self.engine.courtesy.note_caller()
-                await asyncio.sleep(0)
+                await self.engine.passes.give_way()
+                await self.engine.passes.between()
                 hello = _decode_hello(line)
                 if writer.is_closing() or (caller and self._is_overtaken(caller, hello)):
                     return
@@ -120,9 +120,11 @@ class Agents:
             del line, hello
             while True:
                 update = _decode_update(await reader.readuntil())
+                connection.heard_at = time.monotonic()
+                if update.report and self.engine.passes.is_under_way:
+                    await self.engine.passes.between()
                 if self.connections.get(key) is not connection or key not in self.engine.state.agents:
                     break
-                connection.heard_at = time.monotonic()
                 if update.changed:
                     self.amendments.note(key, update.changed)
                 if update.sequence and (update.report or not connection.answer_at_once(update.sequence)):
@@ -151,11 +153,13 @@ class Agents:
     def _take(self, key: Key, connection: Connection, sequence: int, report: lanes.Report | None) -> None:
         if report and self.engine.is_shared and key[0].endswith(CREW):
             doubt.temper(report, self.engine.state.attempts, time.time())
-        with self.engine.changing() as state:
-            connection.sort_out(sequence, report or lanes.Report())
-            if report:
+        if report:
+            with self.engine.changing() as state:
+                connection.sort_out(sequence, report)
                 lanes.reported(state, key, report, time.time())
-        self._unconfirmed.add(key)
+        else:
+            connection.sort_out(sequence, lanes.Report())
+        self._confirm(key)
 
     def _lose(self, key: Key) -> None:
         del self.connections[key]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from anyq.agent.attributes import MAX_ATTRIBUTES, is_reserved
 from anyq.config import Config
+from anyq.core import inventory
 from anyq.nodes import Ad
 from anyq.server.engine import Engine
 
@@ -41,8 +42,8 @@ class Amendments:
                 for first in range(0, len(keys), NODES_PER_TURN):
                     self._amend(keys[first : first + NODES_PER_TURN])
                     await asyncio.sleep(0)
-                with self.engine.changing() as state:
-                    state.nodes.version += 1
+                inventory.amended(self.engine.state)
+                self.engine.wake()
         finally:
             self._is_due = False
 
@@ -58,4 +59,4 @@ class Amendments:
                 ad = agent.node.kind.ad
                 for name, text in changes.items():
                     if name in ad and not is_reserved(name) and name.lower() not in overridden[key[0]]:
-                        ad[name] = state.nodes.amended.setdefault(agent.node.row, {})[name] = text
+                        ad[name] = state.nodes.amended.setdefault(name, {})[agent.node.row] = text

@@ -66,9 +66,9 @@ class Publisher:
     def _group(self, state: State, pool: Pool, kinds: Classes, free: tuple[Numbers, Numbers]) -> answers.NodeGroup:
         table, first, rows = state.nodes, kinds[0][0], np.concatenate([rows for _, rows in kinds])
         config = self.site.config.pools[pool.name]
-        site_ad, varying = config.site_ad(), set[str]()
+        site_ad = config.site_ad()
+        varying = set(ads.varying([kind for kind, _ in kinds], site_ad))
         for kind, _ in kinds:
-            varying.update(ads.class_differences(kind, first, site_ad) if kind is not first else ())
             for name in kind.nodes if kind is first or any(kind.nodes.values()) else ():
                 varying.update(ads.node_differences(kind, name, site_ad, config.requirements))
         lowered, cpus = {name.lower() for name in varying}, table.total["cpus"][rows]

@@ -18,11 +18,15 @@ from anyq.pools.adapter import PoolUnreachable
 from anyq.server.channel import DepotError
 from anyq.server.courier import Courier
 from anyq.server.engine import Engine, log
+from anyq.server.recipes import Cookbook
 
 Result = TypeVar("Result")
 
 MAX_RECIPES = 2000  # That an agent is asked to remember.
 RETRY_S = 2.0
+
+# The standard encoder keeps bytes that are not UTF-8.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Connection:
@@ -79,10 +83,15 @@ class Connection:
             self.courier.place.close()
 
     def write(self, message: Json) -> None:
+        """Its `recipes` are the members of that object, as JSON already."""
         self._confirmed = max(self._confirmed, message.get("confirmed", 0))
         if not self.writer.is_closing():
             header = {"epoch": self.engine.store.epoch, "received": 0, "confirmed": 0}
-            self.writer.write(json.dumps(header | message, separators=(",", ":")).encode() + b"\n")
+            recipes = message.pop("recipes", None)
+            text = _encode(header | message)
+            self.writer.write(
+                (f'{{"recipes":{{{",".join(recipes)}}},{text[1:]}\n' if recipes else text + "\n").encode()
+            )
 
     def sort_out(self, sequence: int, report: lanes.Report | lanes.Holdings) -> None:
         """Hold back the ends of attempts that have files to bring home."""
@@ -106,8 +115,9 @@ class Connection:
             if len(self._recipes) > MAX_RECIPES:
                 self._recipes.clear()
                 message["forget"] = True
-            message |= {"recipes": {}, "assign": [], "open": orders.open}
-            message |= {"recall": orders.recall, "kill": orders.kill, "leave": orders.leave}
+            message["recipes"], message["assign"], message["open"] = [], [], orders.open
+            if orders.recall or orders.kill or orders.leave:
+                message |= {"recall": orders.recall, "kill": orders.kill, "leave": orders.leave}
             if orders.evict or orders.suspend or orders.resume:
                 message |= {"evict": orders.evict, "suspend": orders.suspend, "resume": orders.resume}
             if orders.signal:
@@ -134,17 +144,25 @@ class Connection:
         groups = []
         for (number, shape, nodes), attempts in groupby(assigned, attrgetter("job", "shape", "nodes")):
             book = self.engine.cookbook(self.engine.state.jobs[number])
-            for part, alike in groupby(attempts, lambda attempt, book=book: book.part_at(attempt.position)):  # type: ignore[misc]
+            for part, alike in book.by_part(attempts):
                 key, own = f"{number}.{book.revision}.{part}.{shape}{nodes or ''}", list(alike)
                 if key not in self._recipes:
                     self._recipes.add(key)
-                    message["recipes"][key] = self.engine.recipe_and_task(own[0])[0]
-                    if self.courier:
-                        self.courier.adapt(message["recipes"][key])
-                tasks = [book.task(part, each.position, each.id) for each in own]
+                    message["recipes"].append(self._recipe(key, book, own[0]))
+                tasks = book.tasks(part, own)
                 message["assign"].append((shape, key, tasks))
                 groups.append((tasks, own))
         return groups
+
+    def _recipe(self, key: str, book: Cookbook, attempt: Attempt) -> str:
+        purpose = (key, self.engine.state.pools[attempt.pool].terms)
+        if self.courier is None and book.last_recipe[0] == purpose:
+            return book.last_recipe[1]
+        recipe = self.engine.recipe_and_task(attempt)[0]
+        if self.courier:
+            self.courier.adapt(recipe)
+        book.last_recipe = (None if self.courier else purpose, f"{_encode(key)}:{_encode(recipe)}")
+        return book.last_recipe[1]
 
     async def _send_with_files(self, courier: Courier) -> None:
         """Orders keep their order, so each waits until the inputs of those before it are there."""

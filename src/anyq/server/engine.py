@@ -19,13 +19,14 @@ from anyq.paths import Paths
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server import unix_accounts, wallet
 from anyq.server.chronicle import Chronicle
-from anyq.server.courtesy import Courtesy
+from anyq.server.passes import Passes
 from anyq.server.recipes import Cookbook
 from anyq.spec import JobSpec
 from anyq.store.batch import Batch
 from anyq.store.database import Deposed, JobGone, Store
 
 TICK_S = 0.5
+COMMITTED_AT_ONCE = 2000  # Attempts, in the middle of a pass.
 RUNS_RECALLED = 5000
 MAX_COOKBOOKS = 2000
 PAUSE_AFTER_FAILURE_S = 1.0
@@ -60,13 +61,13 @@ class Engine:
         self._watchers: dict[int, dict[asyncio.Future[None], bool]] = {}
         self._cookbooks: dict[int, Cookbook] = {}
         self._writer = ThreadPoolExecutor(1, "commit")
-        self.courtesy = Courtesy()
-        self._postponed: asyncio.TimerHandle | None = None
+        self.passes = Passes()
         self._shapes_allowed = 1000
         self._last_commit = Outbox()
         self._chores: set[asyncio.Task[object]] = set()
 
     def wake(self) -> None:
+        self.passes.is_due = True
         self._awake.set()
 
     async def durable(self) -> None:
@@ -180,6 +181,7 @@ class Engine:
 
     def load(self) -> None:
         """Start from what the store has, forgetting all that it does not."""
+        self.passes.abandon()
         self.state, self.batch, self.keys, self._cookbooks = State(counters=self.store.counters()), Batch(), {}, {}
         self._last_commit = Outbox()
         jobs, attempts = self.store.unfinished_jobs(), self.store.open_attempts()
@@ -206,9 +208,14 @@ class Engine:
         self.state.nodes.stirred = EVERY_ROW
         self.wake()
 
-    @contextlib.contextmanager
-    def changing(self) -> Iterator[State]:
+    def changing(self) -> contextlib.AbstractContextManager[State]:
         """For calls into the core. One that fails halfway must not be committed."""
+        self.passes.abandon()
+        return self.adding()
+
+    @contextlib.contextmanager
+    def adding(self) -> Iterator[State]:
+        """The same for submitting a job, which a pass that is under way can bear."""
         try:
             yield self.state
         except Exception as error:
@@ -224,8 +231,10 @@ class Engine:
             self._awake.clear()
             if tick:
                 tick.cancel()
-            waiting, self._committing = self._committing, []
+            waiting: list[asyncio.Future[None]] = []
             try:
+                await self._pass_until_worth_a_commit()
+                waiting, self._committing = self._committing, []
                 await self._cycle(must_fence=bool(waiting) and self.store.backend.is_remote)
             except Exception as error:
                 if isinstance(error, Deposed):
@@ -239,29 +248,28 @@ class Engine:
             else:
                 for future in waiting:
                     _resolve(future)
+                if self.passes.is_due or self.passes.is_busy:
+                    self._awake.set()
                 await asyncio.sleep(0)  # They are answered before the next pass.
 
-    def _pass(self, state: State) -> None:
-        if self._postponed:
-            self._postponed.cancel()
-        if (delay_s := self.courtesy.delay_s(state)) is not None:
-            self._postponed = asyncio.get_running_loop().call_later(delay_s + 0.001, self.wake)
-            return
-        first_attempt, most = state.counters.attempt, self.courtesy.most_assigned(state)
-        with self.courtesy.passing():
-            schedule.run(state, time.time(), most)
-        if state.counters.attempt - first_attempt >= most:
-            self.wake()
+    async def _pass_until_worth_a_commit(self) -> None:
+        while True:
+            self.passes.advance(self.state)
+            if not self.passes.is_busy or self._has_enough_to_commit():
+                return
+            await self.passes.give_way()
+
+    def _has_enough_to_commit(self) -> bool:
+        return bool(self._committing) or len(self.state.outbox.attempts) >= COMMITTED_AT_ONCE
 
     async def _cycle(self, must_fence: bool) -> None:
         state = self.state
-        self._pass(state)
         outbox, batch, self.batch = state.take_outbox(), self.batch, Batch()
         batch.add_outbox(outbox, state.counters)
         batch.letters = self.chronicle.letters(state, outbox, time.time())
         actions = [outlet.prepare(outbox) for outlet in self.outlets]
         if batch or must_fence:
-            await asyncio.get_running_loop().run_in_executor(self._writer, self._commit, batch)
+            await self._committed(batch)
         elif not self.is_owner():
             raise Deposed
         if self.state is not state:  # It was loaded while this commit was under way, and may lack it.
@@ -279,6 +287,17 @@ class Engine:
                     _resolve(future)
         self._tidy()
 
+    async def _committed(self, batch: Batch) -> None:
+        """A long pass goes on meanwhile."""
+        commit = asyncio.get_running_loop().run_in_executor(self._writer, self._commit, batch)
+        try:
+            while self.passes.is_under_way and not commit.done() and not self._has_enough_to_commit():
+                await self.passes.give_way()
+                if self.passes.is_under_way and not commit.done():
+                    self.passes.advance(self.state)
+        finally:
+            await commit
+
     def _commit(self, batch: Batch) -> None:
         if not self.is_owner():
             raise Deposed
@@ -290,7 +309,7 @@ class Engine:
             for number in list(self._cookbooks)[: len(self._cookbooks) - MAX_COOKBOOKS // 2]:
                 if number not in unsaved:
                     del self._cookbooks[number]
-        if len(self.state.shapes) > self._shapes_allowed:
+        if len(self.state.shapes) > self._shapes_allowed and not self.passes.is_under_way:
             self.state.forget_unused_shapes()
             self._shapes_allowed = 1000 + 2 * len(self.state.shapes)
 

@@ -37,7 +37,7 @@ class Guard:
 
     async def check(self, connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
         scope, (address, uid) = connection.scope, connection.scope["client"] or ("", -1)
-        self.site.engine.courtesy.note_caller()
+        self.site.engine.passes.note_request()
         if not (is_public := handler.opt.get("is_public")) and _is_from_another_site(connection.headers):
             raise ForbiddenError("another site's page may not call this server")
         if not self.site.engine.is_shared:

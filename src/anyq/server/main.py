@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 from functools import partial
 
 import uvloop
@@ -108,6 +109,7 @@ async def _serve(engine: Engine, owner: Ownership | Duty) -> None:
         loop.add_signal_handler(signal.SIGHUP, lambda: engine.in_background(_reload(site)))
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, engine.stopping.set)
+        sys.setswitchinterval(0.0005)  # Or a busy thread would keep the loop waiting for 5 ms after each system call.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
         log.info(

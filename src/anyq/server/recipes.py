@@ -4,7 +4,8 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from copy import deepcopy
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
+from typing import Any
 
 from anyq.agent.imitations import FIRST_ALIAS as FIRST_ALIAS
 from anyq.agent.recipe import Json, Task
@@ -40,6 +41,7 @@ class Cookbook:
         self.id, self.serial, self.revision, self.size = job.id, job.serial, job.revision, job.size
         self.is_array = "indices" in spec or job.size > 1
         self.logs, self.flow = logs, job.flow
+        self.last_recipe: tuple[object, str] = (None, "")  # What it was for, and its JSON. Many agents get the same.
 
     @cached_property
     def _runs(self) -> list[range]:
@@ -99,6 +101,11 @@ class Cookbook:
     def part_at(self, position: int) -> int:
         return bisect_right(self._part_starts, position) - 1
 
+    def by_part(self, attempts: Iterable[Attempt]) -> Iterable[tuple[int, Iterable[Attempt]]]:
+        if len(self.spec["parts"]) == 1:
+            return [(0, attempts)]
+        return groupby(attempts, lambda attempt: self.part_at(attempt.position))
+
     def task(self, part: int, position: int, attempt: int) -> Task:
         stated = self.spec["parts"][part]
         variant, step = divmod(position - self._part_starts[part], stated.get("repeat", 1))
@@ -108,6 +115,17 @@ class Cookbook:
             values |= {"dag": alias(self.serial), "alias": self.cluster_and_process(position)[0]}
             command = (command or {}) | node_fields.filled({**stated["command"], **(command or {})}, values)
         return Task(attempt, self.index_at(position), alias(self.serial + position), step, command)
+
+    def tasks(self, part: int, attempts: list[Attempt]) -> list[Any]:
+        """The same for many. Those of a plain array are tuples, which are far quicker to make."""
+        stated = self.spec["parts"][part]
+        if "variants" in stated or "graph" in self.spec or len(self._runs) > 1:
+            return [self.task(part, each.position, each.id) for each in attempts]
+        (indices,), serial, start, repeat = self._runs, self.serial, self._part_starts[part], stated.get("repeat", 1)
+        return [
+            (each.id, indices[each.position], alias(serial + each.position), (each.position - start) % repeat, None)
+            for each in attempts
+        ]
 
     def for_attempt(
         self, attempt: Attempt, forwarded_to: str | None, request: Request | None = None

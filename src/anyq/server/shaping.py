@@ -153,7 +153,7 @@ class Shaper:
             shape = self.engine.state.shapes.get(key) or Shape(key, demand)
         if shape.verdict is None and (demand.requirements or demand.rank or demand.attributes):
             await self.site.settled()  # Without a node to try it on, an expression that is too costly would get in.
-        if not inventory.is_current(self.engine.state, shape, time.time()):
+        if not inventory.is_fresh(self.engine.state, shape, time.time()):
             await self.site.assess(shape)
         return shape
 

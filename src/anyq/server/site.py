@@ -7,6 +7,8 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -47,7 +49,7 @@ from anyq.server.peers.driver import PeerDriver
 from anyq.server.signin.checks import SignIn
 
 SETTLE_S = 5.0
-MATCH_TOGETHER_S = 3.0
+MATCH_TOGETHER_S, MATCHED_AT_ONCE = 3.0, 20  # A submission may have to wait for so many.
 AGENT_RESTART_S = 1.0
 
 
@@ -230,17 +232,17 @@ class Site:
     async def assess(self, shape: Shape, explain: bool = False) -> list[Clause]:
         """Give the shape its verdict, and return the clauses that rule nodes out if asked to."""
         state = self.engine.state
-        verdict, clauses = await self._judged(state, shape, explain)
+        verdict, clauses = await self.assessor.verdict(state, shape, time.time(), explain)
+        verdict = await self._judged(state, shape, verdict)
         if state is not self.engine.state:
             return []
         self._give(shape, verdict)
         return clauses
 
-    async def _judged(self, state: State, shape: Shape, explain: bool = False) -> tuple[Verdict, list[Clause]]:
+    async def _judged(self, state: State, shape: Shape, verdict: Verdict) -> Verdict:
         """Of no use if the engine has another state by then."""
-        verdict, clauses = await self.assessor.verdict(state, shape, time.time(), explain)
         if state is not self.engine.state:
-            return verdict, clauses
+            return verdict
         is_local = not shape.demand.is_staged and not shape.demand.is_pilot
         if is_local and (refusals := self._keep_to_shared_folders(shape.demand, verdict.matches)):
             verdict = replace(verdict, refusals=refusals, expires_at=time.time() + VOLATILE_VERDICT_S)
@@ -248,7 +250,7 @@ class Site:
             verdict.refusals.update(self._keep_to_unshared_machines(verdict.matches))
         for judge in self.judges:
             verdict = await judge(shape, verdict)
-        return verdict, clauses
+        return verdict
 
     def _give(self, shape: Shape, verdict: Verdict) -> None:
         inventory.matched(self.engine.state, shape, verdict)
@@ -257,7 +259,7 @@ class Site:
                 self.native_script(shape, name, "job")
             except JobRefused as error:
                 verdict.refusals[name] = str(error)
-        fit.reconsider(self.engine.state, shape)
+                fit.reconsider(self.engine.state, shape)
 
     def _keep_to_shared_folders(self, demand: Demand, matches: Mask) -> dict[str, str]:
         """Rule out the nodes that are not seen to share the folder, and say which pools that leaves none."""
@@ -325,7 +327,7 @@ class Site:
     async def _keep_matched(self) -> None:
         await wait_for(self._matching_due, None)
         state = self.engine.state
-        shapes = deque(inventory.unmatched(state, time.time()))
+        shapes = deque(_owners_in_turn(inventory.unmatched(state, time.time())))
         while shapes and state is self.engine.state:
             await self._match_some(state, shapes)
         if self.engine.state.questions:
@@ -336,14 +338,16 @@ class Site:
         """Verdicts are given together, or whoever is matched first would take all of an empty site."""
         found, deadline = [], time.monotonic() + MATCH_TOGETHER_S
         while shapes and time.monotonic() < deadline and state is self.engine.state:
-            shape = shapes.popleft()
+            some = list(islice(shapes, MATCHED_AT_ONCE))
             try:
-                found.append((shape, (await self._judged(state, shape))[0]))
+                for verdict, _ in await self.assessor.verdicts(state, some, time.time()):
+                    found.append((shapes[0], await self._judged(state, shapes[0], verdict)))
+                    shapes.popleft()
             except ExpressionTooCostly as error:
                 with self.engine.changing() as present:
-                    inventory.unmatchable(present, shape, str(error), time.time())
+                    inventory.unmatchable(present, shapes.popleft(), str(error), time.time())
         for shape, verdict in found if state is self.engine.state else ():
-            if not inventory.is_current(state, shape, time.time()):
+            if not inventory.is_fresh(state, shape, time.time()):
                 self._give(shape, verdict)
         self.engine.wake()
 
@@ -416,3 +420,12 @@ class Site:
         if name not in self.drivers or (ssh := self.drivers[name].ssh) is None:
             raise InputError(f"there is no pool {name!r} that is reached by ssh")
         return {"host": self.host, "argv": ssh.login_command()}
+
+
+def _owners_in_turn(shapes: list[Shape]) -> list[Shape]:
+    """If there is no time to match all before a pass, everybody has something in it."""
+    by_owner: dict[str, list[Shape]] = {}
+    for shape in shapes:
+        by_owner.setdefault(shape.demand.owner, []).append(shape)
+    numbered = ((number, shape) for own in by_owner.values() for number, shape in enumerate(own))
+    return [shape for _, shape in sorted(numbered, key=itemgetter(0))]

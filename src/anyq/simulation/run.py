@@ -217,7 +217,10 @@ class Simulation:
         if state.questions:
             self._loop.run(self._assessor.rule(state))
             self.wake()
-        if state.counters.attempt - first_attempt >= schedule.MAX_ASSIGNED or state.counters.pilot > first_pilot:
+        if (
+            state.counters.attempt - first_attempt >= schedule.most_assigned(state)
+            or state.counters.pilot > first_pilot
+        ):
             self.wake()
 
     def commit(self, outbox: Outbox) -> Outbox:

@@ -1,0 +1,77 @@
+"""At a large site, a scheduling pass runs a slice at a time, and requests are answered in between.
+
+Submissions may land in the middle of one. Agents' reports wait for its end, and any other change abandons it.
+"""
+
+import asyncio
+import time
+from collections import deque
+
+from anyq.core import schedule
+from anyq.core.state import State
+
+LARGE = 500  # Nodes, or waiting shapes.
+SLICE_S = 0.002
+REST_S, RESTS_FOR_S = 0.002, 0.02  # After a request, since the threads that work for it need the interpreter too.
+LET_IN_AT_ONCE = 20
+MAX_ABANDONED = 5  # In a row. The next runs to its end, or the last in line might never have a turn.
+
+
+class Passes:
+    def __init__(self) -> None:
+        self.is_due = False
+        self._steps: schedule.Steps | None = None
+        self._began: tuple[int, int] = (0, 0)  # The nodes' version, and the last attempt.
+        self._abandoned = 0
+        self._requested_at = 0.0
+        self._held: deque[asyncio.Future[None]] = deque()
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._steps is not None
+
+    @property
+    def is_busy(self) -> bool:
+        """With a pass, or with those who have waited for one."""
+        return self._steps is not None or bool(self._held)
+
+    def note_request(self) -> None:
+        self._requested_at = time.monotonic()
+
+    async def give_way(self) -> None:
+        await asyncio.sleep(REST_S if time.monotonic() - self._requested_at < RESTS_FOR_S else 0)
+
+    async def between(self) -> None:
+        """Return when no pass is under way."""
+        while self._steps is not None:
+            self._held.append(future := asyncio.get_running_loop().create_future())
+            await future
+
+    def abandon(self) -> None:
+        """What it has decided stands."""
+        if (steps := self._steps) is not None:
+            self._steps, self.is_due = None, True
+            self._abandoned += 1
+            steps.close()
+
+    def advance(self, state: State) -> None:
+        """By one slice. Those who have waited for the last pass come before the next."""
+        if self._began[0] != state.nodes.version:
+            self.abandon()
+        if self._steps is None and self._held:
+            for _ in range(min(len(self._held), LET_IN_AT_ONCE)):
+                if not (future := self._held.popleft()).done():
+                    future.set_result(None)
+            return
+        if self._steps is None and not self.is_due:
+            return
+        if self._steps is None:
+            self._steps, self.is_due = schedule.steps(state, time.time()), False
+            self._began = (state.nodes.version, state.counters.attempt)
+        is_sliced = max(len(state.nodes), len(state.waiting)) > LARGE and self._abandoned < MAX_ABANDONED
+        deadline = time.perf_counter() + SLICE_S
+        for _ in self._steps:
+            if is_sliced and time.perf_counter() > deadline:
+                return
+        self._steps, self._abandoned = None, 0
+        self.is_due |= state.counters.attempt - self._began[1] >= schedule.most_assigned(state)
