@@ -8,6 +8,7 @@ from pathlib import Path
 import anyq
 from benchmarks import (
     clusters,
+    commands,
     dags,
     dispatch,
     draining,
@@ -33,6 +34,8 @@ suites += [functions.functions, dags.dag, readers.readers, listings.listings, pa
 suites += [slurm_commands.slurm_commands, soaking.soak]
 if TRACES.is_dir():
     suites += [simulation.traces, simulation.simulate, draining.draining]
+if ADS.is_dir():
+    suites += [commands.commands]
 if os.geteuid() == 0:  # The test bed needs root.
     suites += [clusters.pilots, clusters.round_trip, clusters.staging, isolation.switching, stores.stores]
 if os.geteuid() == 0 and ADS.is_dir():

@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import time
+from typing import NamedTuple
 
 from anyq.core.model import Attempt, Counters, Demand, Job, Outcome, TaskState
 from anyq.core.state import Outbox
@@ -15,32 +16,57 @@ TASKS = 1_000_000
 ROWS_PER_COMMIT = 50_000
 FAILING = 9973  # One task in so many has failed.
 NO_NODES = '[pools.lab]\nkind = "agents"\n'  # So that what waits goes on waiting.
+COMMAND = {"argv": ["echo", "{task}"], "cwd": "/", "stdout": "{logs}/{task}.out", "stderr": "{logs}/{task}.err"}
+
+
+class Lot(NamedTuple):
+    """Jobs that are alike. The first `ended` tasks of each have run, and the others wait."""
+
+    jobs: int
+    size: int
+    ended: int
+    demand: Demand
 
 
 def fill(jobs, have_ended, tasks=TASKS):
-    """The store of ANYQ_HOME, whose server must be stopped, gets `tasks` in jobs of equal size."""
-    size, owner, now = tasks // jobs, getpass.getuser(), time.time()
-    command = {"argv": ["echo", "{task}"], "cwd": "/", "stdout": "{logs}/{task}.out", "stderr": "{logs}/{task}.err"}
+    """The store gets `tasks` in jobs of equal size."""
+    fill_with([Lot(jobs, tasks // jobs, tasks // jobs * have_ended, Demand(owner=getpass.getuser()))])
+
+
+def fill_with(lots):
+    """The store of ANYQ_HOME, which must be empty, and whose server must be stopped."""
+    counters, batch, outbox, now = Counters(), Batch(), Outbox(), time.time()
     with contextlib.closing(Store(Paths().database)) as store:
-        batch, outbox = Batch(), Outbox()
-        shape = batch.add_blob(Demand(owner=owner).text())
-        for number in range(1, jobs + 1):
-            name, serial = f"sweep-{number}", (number - 1) * size
-            job = Job(id=number, name=name, serial=serial, parts=[(size, shape)], submitted_at=now - 99, owner=owner)
-            batch.add_spec(number, {"format": "command", "name": name, "parts": [{"count": size, "command": command}]})
-            outbox.jobs[number] = job
-            if have_ended:
-                job.started_at, job.ended_at = now - 60, now - 30
-                outbox.attempts |= {serial + each + 1: _ended(job, each) for each in range(size)}
-            else:
-                job.queued = {shape: [0, size]}
-            if len(outbox.attempts) + len(outbox.jobs) >= ROWS_PER_COMMIT or number == jobs:
-                batch.add_outbox(outbox, Counters(job=number, attempt=serial + size, serial=serial + size))
-                store.commit(batch)
-                batch, outbox = Batch(), Outbox()
+        for lot in lots:
+            shape = batch.add_blob(lot.demand.text())
+            spec = {"format": "command", "pools": lot.demand.pools, "parts": [{"count": lot.size, "command": COMMAND}]}
+            for _ in range(lot.jobs):
+                job = _job(lot, shape, counters, now)
+                batch.add_spec(job.id, spec | {"name": job.name})
+                outbox.attempts |= {job.serial + each + 1: _ended(job, each, now) for each in range(lot.ended)}
+                outbox.jobs[job.id] = job
+                if len(outbox.attempts) + len(outbox.jobs) >= ROWS_PER_COMMIT:
+                    batch.add_outbox(outbox, counters)
+                    store.commit(batch)
+                    batch, outbox = Batch(), Outbox()
+        batch.add_outbox(outbox, counters)
+        store.commit(batch)
 
 
-def _ended(job, position):
+def _job(lot, shape, counters, now):
+    counters.job += 1
+    name, parts = f"sweep-{counters.job}", [(lot.size, shape)]
+    job = Job(id=counters.job, name=name, serial=counters.serial, parts=parts, submitted_at=now - 99)
+    counters.serial = counters.attempt = job.serial + lot.size
+    job.owner, job.group, job.started_at = lot.demand.owner, lot.demand.group, now - 60 if lot.ended else None
+    if lot.ended < lot.size:
+        job.queued = {shape: [lot.ended, lot.size]}
+    else:
+        job.ended_at = now - 30
+    return job
+
+
+def _ended(job, position, now):
     number = job.serial + position + 1
     has_failed = number % FAILING == 0
     job.failed += has_failed
@@ -48,7 +74,7 @@ def _ended(job, position):
     return Attempt(
         *(number, job.id, position, job.parts[0][1], "lab", f"node{number % 100}", job.started_at),
         started_at=job.started_at,
-        ended_at=job.ended_at,
+        ended_at=now - 30,
         outcome=Outcome.EXITED,
         exit_code=int(has_failed),
         result=TaskState.FAILED if has_failed else TaskState.DONE,

@@ -80,7 +80,7 @@ def test_only_old_finished_jobs_that_nothing_needs_go(store):
     assert [store.job(number) for number in (1, 2, 3, 4)] == [None, parent, recent, waiting]
     assert (store.leases(), store.job_with_key("k1"), store.attempts_of(1, (0, 9), None)) == ([lease], None, [])
     assert (store.demand(recent.parts[0][1]).owner, store.spec(3)["environment"]) == ("shared", {"A": "3" * 1000})
-    assert (store.unused_blobs(), store.job_with_serial(10**4), store.job_with_serial(2 * 10**4)) == ([], None, 2)
+    assert (store.unused_blobs(), store.job_with_serial(10**4), store.job_with_serial(2 * 10**4).id) == ([], None, 2)
     with pytest.raises(JobGone):
         store.spec(1)
 

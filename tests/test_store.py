@@ -70,6 +70,7 @@ def test_odd_values_fail_no_commit_and_no_search(place):
     names = ["a\0b", "a\\u0000b", "100%s", "Ž_"]
     for number, name in enumerate(names, 1):
         job = replace(JOB, id=number, name=name, group="atlas.higgs", ended_at=float(number))
+        job.queued, job.done = {}, job.size
         batch = batch_of(job, Attempt(number, number, 0, "s", "p", None, 2, exit_code=2**40, detail="\0"))
         batch.add_spec(number, {"key": f"{number}{key}"})
         store.commit(batch)

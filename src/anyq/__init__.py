@@ -37,6 +37,7 @@ __all__ = [
     "plan",
     "plan_file",
     "submit",
+    "submit_each",
     "submit_file",
     "wait",
 ]
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
     from anyq.errors import AnyqError, ForbiddenError, InputError, NotFoundError, SignInError, UnavailableError
     from anyq.executor.calls import BrokenExecutorError, RemoteError, RemoteTraceback, WorkerLostError
     from anyq.executor.front import Executor
-    from anyq.sdk.handles import Job, JobFailedError, jobs, plan, plan_file, submit, submit_file, wait
+    from anyq.sdk.handles import Job, JobFailedError, jobs, plan, plan_file, submit, submit_each, submit_file, wait
     from anyq.sdk.keywords import Options
     from anyq.sdk.lending import Lease, lease, leases
     from anyq.sdk.records import Attempt, Event, Gap, JobEvent, LeaseStatus, Plan, Status, TaskEvent

@@ -15,7 +15,7 @@ def shell(monkeypatch):
         yield shell
 
 
-@pytest.mark.parametrize(("jobs", "size"), [(1, 4500), (210, 1)])
+@pytest.mark.parametrize(("jobs", "size"), [(1, 4500), (510, 1)])
 def test_sacct_lists_each_task_once(shell, jobs, size):
     fill(jobs, have_ended=True, tasks=jobs * size)
     every = [str(FIRST + each) for each in range(jobs * size)]
@@ -25,9 +25,9 @@ def test_sacct_lists_each_task_once(shell, jobs, size):
 
 
 def test_a_long_queue_is_listed_and_changed_in_parts(shell):
-    fill(210, have_ended=False, tasks=210)
+    fill(510, have_ended=False, tasks=510)
     cluster = shell("condor_submit -terse executable=/bin/true -queue 1200").stdout.partition(".")[0]
-    assert len(shell("squeue -h").stdout.splitlines()) == 211
+    assert len(shell("squeue -h").stdout.splitlines()) == 511
     assert "is empty" in shell("condor_rm -constraint ''", status=1).stderr
     shell("condor_hold -constraint 'ProcId > 0 && ProcId % 600 < 300'")
     assert shell("squeue -h -o '%K %r'").stdout.endswith("\n1-299,600-899 JobHeldUser\n")
@@ -35,7 +35,7 @@ def test_a_long_queue_is_listed_and_changed_in_parts(shell):
     assert len(shell("condor_q -af ProcId -limit 700").stdout.split()) == 700
     shell("condor_rm -held -all")
     table = shell(f"condor_q -constraint 'ClusterId == {cluster}'").stdout
-    assert f" 601   1200 {cluster}.0-1199\n" in table and "query: 601 jobs" in table and "users: 811 jobs" in table
-    assert "job 211, is queued" in shell(f"condor_q -better-analyze {cluster}").stdout
+    assert f" 601   1200 {cluster}.0-1199\n" in table and "query: 601 jobs" in table and "users: 1111 jobs" in table
+    assert "job 511, is queued" in shell(f"condor_q -better-analyze {cluster}").stdout
     shell("condor_rm -all")
     assert not shell("squeue -h").stdout

@@ -9,7 +9,7 @@ from anyq.formats import command_job
 
 client, spec = Client(), command_job(["unused"], {}, sys.argv[1], {"WORD": "kept"})[0] | {"key": "once"}
 commands = [["/bin/sh", "-c", f"echo $WORD {n} $ANYQ_JOB_ID > out{n}"] for n in range(3)]
-print(client.submit_each(spec, commands), client.submit_each(spec, commands))
+print(*(list(client.submit_each(spec, commands)[0][0]) for _ in range(2)))
 try:
     client.submit_each(spec | {"key": "bad"}, [["true"], ["a\\0b"]])
 except InputError as error:

@@ -154,8 +154,11 @@ def history_options(parser: ArgumentParser) -> None:
 
 def history(arguments: Namespace) -> int:
     client, page = Client(), {"tasks": [{"anyq_history": 1}], "next": 0}
+    since = int(arguments.since or 0)
     while True:
         sys.stdout.writelines(json.dumps(each) + "\n" for each in page["tasks"])  # type: ignore[attr-defined]
         if page["next"] is None:
             return 0
-        page = client.call("GET", "/history", after=page["next"], since=int(arguments.since or 0))
+        page = client.call("GET", "/history", after=page["next"], since=since)
+        if page["next"] is not None:
+            client.ask_ahead("GET", "/history", after=page["next"], since=since)

@@ -6,7 +6,7 @@ from functools import partial
 from anyq.cli import options, text
 from anyq.cli.submitting import say
 from anyq.client.api import FINAL_STATES, Client
-from anyq.errors import InputError, NotFoundError
+from anyq.errors import AnyqError, InputError
 from anyq.units import counted
 
 _DONE = {"cancel": "cancelled", "hold": "held", "release": "released", "retry": "queued again"}
@@ -21,22 +21,21 @@ def _options(parser: ArgumentParser, may_force: bool = False) -> None:
 
 
 def _act(verb: str, arguments: Namespace) -> int:
-    client, status, receipts = Client(), 0, []
-    for job, task in arguments.ids:
+    status, receipts = 0, []
+    answers = Client().act_on_each(verb, arguments.ids, getattr(arguments, "force", False))
+    for (job, task), receipt in zip(arguments.ids, answers, strict=True):
         name = f"{'job' if task is None else 'task'} {options.label(job, task)}"
-        try:
-            receipt = client.act(verb, job, task, getattr(arguments, "force", False))
-        except NotFoundError as error:
-            say(str(error))
-            status = 1
+        if isinstance(receipt, AnyqError):
+            say(str(receipt))
+            status = max(status, receipt.exit_status)
             continue
         receipts.append(receipt)
         if not receipt["tasks"]:
             say(f"{name} has nothing that is {_NOTHING[verb]}; job {job} is {receipt['state']}")
-            status |= verb == "retry" or (verb != "cancel" and receipt["state"] in FINAL_STATES)
+            status = max(status, int(verb == "retry" or (verb != "cancel" and receipt["state"] in FINAL_STATES)))
         elif verb == "retry" and receipt["state"] == "cancelled" and receipt["note"]:
             say(f"{name} is cancelled again: {receipt['note']}")
-            status = 1
+            status = max(status, 1)
         elif not arguments.json:
             running = (
                 f"; {receipt['running']:,} running will finish"

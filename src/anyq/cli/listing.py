@@ -1,6 +1,11 @@
 """`anyq jobs`, `show`, `why`, `pools` and `nodes`."""
 
+import gc
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Sequence
+from functools import cache
+from operator import itemgetter
+from typing import Any
 
 from anyq import hostlist
 from anyq.cli import options, text
@@ -13,6 +18,8 @@ SHOWN_FINISHED = 20
 SHOWN_JOBS = 1000
 SHOWN_ATTEMPTS = 20
 UNFINISHED_STATES = ("queued", "held", "running", "suspended")
+_SHOWN_ATTRIBUTES = ["Features", "GPUTypes"]
+_LINE = ("id", "name", "owner", "state", "tasks", "counts", "submitted_at", "started_at", "ended_at")  # As /job-lines.
 
 
 def jobs_options(parser: ArgumentParser) -> None:
@@ -24,39 +31,43 @@ def jobs_options(parser: ArgumentParser) -> None:
 
 
 def jobs(arguments: Namespace) -> int:
-    found, is_cut = _find_jobs(arguments)
+    gc.disable()  # It would go through a long listing again and again.
+    client, query = Client(), {"of_others": arguments.all_users, "search": arguments.search}
     if arguments.json:
-        text.print_json(found)
-        return 0
-    rows = [
-        (
-            job["id"],
-            *[job["owner"]] * arguments.all_users,
-            job["name"][:40],
-            job["state"],
-            text.tally(job["counts"]),
-            text.moment(job["submitted_at"]),
-            text.duration(job),
-        )
-        for job in found
-    ]
-    text.print_table(("ID", *["OWNER"] * arguments.all_users, "NAME", "STATE", "TASKS", "SUBMITTED", "TIME"), rows)
-    if is_cut:
-        say("--all lists older jobs too")
+        text.print_json(list(client.pages("/jobs", states=arguments.state, order="oldest", **query)))
+    elif arguments.all:
+        _print_jobs(client.pages("/job-lines", states=arguments.state, limit=None, **query), arguments.all_users)
+    else:
+        wanted = [(list(UNFINISHED_STATES), SHOWN_JOBS), (list(FINAL_STATES), SHOWN_FINISHED)]
+        if arguments.state or arguments.search:
+            wanted = [(arguments.state, SHOWN_JOBS)]
+        pages = [client.call("GET", "/jobs", states=states, limit=limit, **query) for states, limit in wanted]
+        by_id = {job["id"]: job | {"name": job["name"][:40]} for page in pages for job in page["items"]}
+        _print_jobs(map(itemgetter(*_LINE), by_id.values()), arguments.all_users)
+        if any(page["next"] for page in pages):
+            say("--all lists older jobs too")
     return 0
 
 
-def _find_jobs(arguments: Namespace) -> tuple[list[Json], bool]:
-    """Oldest first, and whether any were left out."""
-    client, query = Client(), {"of_others": arguments.all_users, "search": arguments.search}
-    if arguments.all or arguments.json:
-        return list(client.pages("/jobs", states=arguments.state, order="oldest", **query)), False
-    wanted = [(list(UNFINISHED_STATES), SHOWN_JOBS), (list(FINAL_STATES), SHOWN_FINISHED)]
-    if arguments.state or arguments.search:
-        wanted = [(arguments.state, SHOWN_JOBS)]
-    pages = [client.call("GET", "/jobs", states=states, limit=limit, **query) for states, limit in wanted]
-    by_id = {job["id"]: job for page in pages for job in page["items"]}
-    return [by_id[number] for number in sorted(by_id)], any(page["next"] for page in pages)
+def _print_jobs(lines: Iterable[Sequence[Any]], with_owners: bool) -> None:
+    """By columns, since a loop over 100,000 rows would take longer than all the rest."""
+    ordered = sorted(lines, key=itemgetter(0))
+    ids, names, owners, states, sizes, counts, submitted, started, ended = (
+        list(map(itemgetter(place), ordered)) for place in range(len(_LINE))
+    )
+    all_alike = cache(lambda state, size: text.tally({state: size}))
+    alike = map(all_alike, states, sizes)
+    text.print_columns(
+        {
+            "ID": map(str, ids),
+            **({"OWNER": owners} if with_owners else {}),
+            "NAME": names,
+            "STATE": states,
+            "TASKS": [text.tally(mixed) if mixed else plain for mixed, plain in zip(counts, alike, strict=True)],
+            "SUBMITTED": map(cache(text.moment), submitted),
+            "TIME": [text.duration(start, end) if start else "-" for start, end in zip(started, ended, strict=True)],
+        }
+    )
 
 
 def show_options(parser: ArgumentParser) -> None:
@@ -105,7 +116,10 @@ def show(arguments: Namespace) -> int:
 
 
 def _attempt_row(attempt: Json) -> list[object]:
-    cells = attempt | {"node": hostlist.compress(attempt["nodes"]) or None, "time": text.duration(attempt)}
+    cells = attempt | {
+        "node": hostlist.compress(attempt["nodes"]) or None,
+        "time": text.duration(attempt["started_at"], attempt["ended_at"]),
+    }
     cpu_s, peak_mib = attempt["cpu_s"], attempt["peak_memory_mib"]
     cells["cpu"] = None if cpu_s is None else f"{cpu_s:.2f}s" if cpu_s < 10 else show_seconds(cpu_s)
     cells["peak"] = None if peak_mib is None else show_mib(max(1, round(peak_mib)))
@@ -201,13 +215,14 @@ def nodes_options(parser: ArgumentParser) -> None:
 
 
 def nodes(arguments: Namespace) -> int:
-    found = [each for each in Client().call("GET", "/nodes") if arguments.pool in (None, each["pool"])]
+    attributes = None if arguments.json or arguments.long else _SHOWN_ATTRIBUTES
+    found = Client().call("GET", "/nodes", pool=arguments.pool, attributes=attributes)
     if arguments.json:
         text.print_json(found)
     elif arguments.long:
         for kind in found:
             ad = sorted(kind["attributes"].items(), key=lambda pair: pair[0].lower())
-            print(*(text.clean(f"{name} = {value}") for name, value in ad), "", sep="\n")
+            print("\n".join([*(text.clean(f"{name} = {value}") for name, value in ad), ""]))
     else:
         heads = ("POOL", "CLASS", "NODES", "UP", "CORES", "MEMORY", "GPUS", "MAX TIME", "FREE CORES", "ALSO")
         text.print_table(heads, [_node_row(kind) for kind in found])
@@ -217,7 +232,7 @@ def nodes(arguments: Namespace) -> int:
 def _node_row(kind: Json) -> list[object]:
     extras = [f"{name}={count}" for name, count in kind["resources"].items()]
     extras += [f"{name}: {','.join(kind[name])}" for name in ("quarantined", "drained") if kind[name]]
-    extras += [kind["attributes"].get(name, "").strip('"') for name in ("Features", "GPUTypes")]
+    extras += [kind["attributes"].get(name, "").strip('"') for name in _SHOWN_ATTRIBUTES]
     extras += [f"enforces {', '.join(kind['enforced'])}"] if kind["enforced"] else []
     extras += [f"busy: {kind['host_busy']}"] if kind["host_busy"] else []
     return [

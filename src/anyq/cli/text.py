@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 from anyq.units import counted, show_mib, show_seconds
@@ -18,13 +19,25 @@ def clean(value: object) -> str:
 
 
 def print_json(content: object) -> None:
-    print(json.dumps(content, indent=None if isinstance(content, list) and len(content) > 1000 else 2))
+    """What is long is not indented, which would take ten times as long."""
+    parts = content.values() if isinstance(content, dict) else [content]
+    print(json.dumps(content, indent=None if any(isinstance(each, list) and len(each) > 1000 for each in parts) else 2))
 
 
 def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    cells = [list(heads), *([clean(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+    print_columns(dict(zip(heads, zip(*rows, strict=True) if rows else [()] * len(heads), strict=True)))
+
+
+def print_columns(columns: dict[str, Iterable[object]]) -> None:
+    padded = [_padded(head, list(values)) for head, values in columns.items()]
+    print("\n".join(map(str.rstrip, map("  ".join, zip(*padded, strict=True)))))
+
+
+def _padded(head: str, values: list[Any]) -> Iterable[str]:
+    """A long column is mostly plain text, which is then not looked at cell by cell."""
+    is_plain = set(map(type, values)) == {str} and all(values) and "".join(values).isprintable()
+    cells = [head, *(values if is_plain else map(clean, values))]
+    return map(str.ljust, cells, repeat(max(map(len, cells))))
 
 
 def print_fields(fields: Json) -> None:
@@ -36,8 +49,8 @@ def moment(at: float | None) -> str | None:
     return None if at is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
-def duration(view: Json) -> str | None:
-    return view["started_at"] and show_seconds(max(0, (view["ended_at"] or time.time()) - view["started_at"]))
+def duration(started_at: float | None, ended_at: float | None) -> str | None:
+    return show_seconds(max(0, (ended_at or time.time()) - started_at)) if started_at else None
 
 
 def tally(counts: dict[str, int]) -> str:

@@ -74,6 +74,19 @@ def _quoted(text: str) -> str:
     return "".join(chr(byte) if byte in _PLAIN else f"%{byte:02X}" for byte in text.encode(errors="backslashreplace"))
 
 
+def _encoded(path: str, body: object, query: dict[str, object]) -> tuple[str, bytes]:
+    pairs = (
+        f"{name}={_quoted(str(each))}"
+        for name, value in query.items()
+        for each in (value if isinstance(value, list) else [value])
+        if each is not None
+    )
+    content = b"" if body is None else json.dumps(body).encode()
+    if len(content) > MAX_REQUEST_BYTES:
+        raise InputError(f"the job's description is larger than {MAX_REQUEST_BYTES // 2**20} MiB; split it")
+    return f"{path}?{'&'.join(pairs)}", content
+
+
 class Client:
     def __init__(self, may_start: bool = True) -> None:
         self.paths = Paths()
@@ -83,8 +96,10 @@ class Client:
         self.may_start = may_start
         self._connection: Connection | None = None
         self._was_connected = False
+        self._asked: tuple[str, str, bytes] | None = None  # Its answer has not been read.
 
     def close(self) -> None:
+        self._asked = None
         if self._connection is not None:
             self._connection.close()
             self._connection = None
@@ -124,26 +139,28 @@ class Client:
         return start_server(self.paths)
 
     def call(self, method: str, path: str, body: object = None, **query: object) -> Any:
-        pairs = (
-            f"{name}={_quoted(str(each))}"
-            for name, value in query.items()
-            for each in (value if isinstance(value, list) else [value])
-            if each is not None
-        )
-        content = b"" if body is None else json.dumps(body).encode()
-        if len(content) > MAX_REQUEST_BYTES:
-            raise InputError(f"the job's description is larger than {MAX_REQUEST_BYTES // 2**20} MiB; split it")
-        return self.request(method, f"{path}?{'&'.join(pairs)}", content)
+        return self.request(method, *_encoded(path, body, query))
 
-    def pages(self, path: str, **query: object) -> Iterator[Json]:
+    def ask_ahead(self, method: str, path: str, body: object = None, **query: object) -> None:
+        """The server works on it meanwhile. If our next `call` is not the same, the answer is dropped."""
+        if self._connection is not None and self._asked is None:
+            self._asked = (method, *_encoded(path, body, query))
+            try:
+                self._connection.ask(*self._asked, ANSWER_TIMEOUT_S, self._authorization())
+            except (OSError, AnyqError):  # The call will meet it again.
+                self.close()
+
+    def _authorization(self) -> str | None:
+        return self._named.authorization() if self._named else None
+
+    def pages(self, path: str, **query: object) -> Iterator[Any]:
         """The items of a listing, over all its pages."""
         query = {"limit": PAGE_SIZE, **query}
-        while True:
-            page = self.call("GET", path, **query)
-            yield from page["items"]
-            if page["next"] is None:
-                return
+        while (page := self.call("GET", path, **query))["next"] is not None:
             query["cursor"] = page["next"]
+            self.ask_ahead("GET", path, **query)
+            yield from page["items"]
+        yield from page["items"]
 
     def summaries(self, jobs: Iterable[int], **query: object) -> Iterator[Json]:
         """Of those jobs that exist, newest first, in one request for each page."""
@@ -169,12 +186,17 @@ class Client:
 
     def _exchange(self, method: str, target: str, content: bytes) -> tuple[int, dict[bytes, bytes], bytes]:
         """Try again if the server goes away, since every route is safe to repeat."""
+        if self._asked not in (None, (method, target, content)):
+            self.close()
         for _ in range(MAX_TRIES):
             if self._connection is None:
                 self._connection, self._was_connected = self._connect(), True
-            authorization = self._named.authorization() if self._named else None
+            is_asked, self._asked = self._asked is not None, None
+            authorization = None if is_asked else self._authorization()
             try:
-                answer = self._connection.request(method, target, content, ANSWER_TIMEOUT_S, authorization)
+                if not is_asked:
+                    self._connection.ask(method, target, content, ANSWER_TIMEOUT_S, authorization)
+                answer = self._connection.answer()
             except TimeoutError:
                 self.close()
                 raise UnavailableError(f"the server has not answered in {ANSWER_TIMEOUT_S} s") from None
@@ -198,15 +220,15 @@ class Client:
         receipt: Json = self.call("POST", "/jobs", {"key": os.urandom(12).hex(), **spec}, wait_s=wait_s)
         return receipt
 
-    def submit_each(self, spec: JobSpec, commands: list[list[str]]) -> list[int]:
-        """The ids of a separate job for each command, which is a list of templates as a spec's `argv` is."""
-        ids: list[int] = []
+    def submit_each(self, spec: JobSpec, commands: list[list[str]]) -> list[tuple[range, Json]]:
+        """A separate job for each command, which is as a spec's `argv`. For each request, its ids and its receipt."""
+        receipts = []
         for start in range(0, len(commands), MAX_JOBS_AT_ONCE):
             key = f"{spec['key']}/{start}" if "key" in spec else os.urandom(12).hex()
             some = commands[start : start + MAX_JOBS_AT_ONCE]
-            first = self.call("POST", "/job-batches", {"job": {**spec, "key": key}, "commands": some})["id"]
-            ids += range(first, first + len(some))
-        return ids
+            receipt = self.call("POST", "/job-batches", {"job": {**spec, "key": key}, "commands": some})
+            receipts.append((range(receipt["id"], receipt["id"] + len(some)), receipt))
+        return receipts
 
     def plan(self, spec: JobSpec) -> Json:
         plan: Json = self.call("POST", "/plans", spec)
@@ -219,6 +241,13 @@ class Client:
     def act(self, verb: str, job: int, task: int | None = None, force: bool = False) -> Json:
         receipt: Json = self.call("POST", f"/jobs/{job}/actions/{verb}", task=task, force=force)
         return receipt
+
+    def act_on_each(self, verb: str, targets: list[tuple[int, int | None]], force: bool) -> Iterator[Json | AnyqError]:
+        """For each job or task, its receipt or why it was refused."""
+        for start in range(0, len(targets), MAX_JOBS_AT_ONCE):
+            some = [{"job": job, "task": task} for job, task in targets[start : start + MAX_JOBS_AT_ONCE]]
+            for each in self.call("POST", "/job-actions", {"verb": verb, "targets": some, "force": force}):
+                yield each["receipt"] or _ERRORS.get(each["status"], AnyqError)(each["error"])
 
     def status(self, job: int, task: int | None = None, wait_s: float = 0, until_change: bool = False) -> Json:
         """With `wait_s`, the answer comes when the job ends or that time is up."""

@@ -35,10 +35,14 @@ def current_umask() -> int:
 
 
 def hand_in(client: Client, spec: JobSpec) -> dict[str, Any]:
+    send_credentials(client, spec)
+    return client.submit(spec)
+
+
+def send_credentials(client: Client, spec: JobSpec) -> None:
     for kind in dict.fromkeys(spec.get("credentials", ())):
         from anyq.client import carried
 
         say(*carried.send(client, kind))
         if kind == "token":  # It would hide the copy that is refreshed, and be stored with the job.
             spec.get("environment", {}).pop("BEARER_TOKEN", None)
-    return client.submit(spec)

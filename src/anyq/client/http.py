@@ -59,12 +59,18 @@ class Connection:
         self, method: str, target: str, body: bytes, timeout_s: float, authorization: str | None = None
     ) -> tuple[int, dict[bytes, bytes], bytes]:
         """The reply's status, its headers by their names in lower case, and its content."""
+        self.ask(method, target, body, timeout_s, authorization)
+        return self.answer()
+
+    def ask(self, method: str, target: str, body: bytes, timeout_s: float, authorization: str | None) -> None:
         self._line.timeout_s = timeout_s
         self._socket.settimeout(min(timeout_s, DOUBT_S))
         head = f"{method} {target} HTTP/1.1\r\nHost: {self._host}\r\n"
         head += f"Authorization: {authorization}\r\n" if authorization else ""
         head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
         self._line.send(head.encode() + body)
+
+    def answer(self) -> tuple[int, dict[bytes, bytes], bytes]:
         status, headers = self._replies.readline().split()[1:2], {}
         while (line := self._replies.readline()).strip():
             name, _, value = line.partition(b":")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from importlib import import_module
 
@@ -27,4 +28,5 @@ def main(system: str, name: str) -> None:
     def describe(error: AnyqError | OSError) -> tuple[str, int]:
         return (str(error), error.exit_status) if isinstance(error, Verbatim) else (f"{name}: error: {error}", 1)
 
+    gc.set_threshold(100_000)  # A long listing makes many objects, and no cycles.
     run_and_exit(lambda: import_module(f"anyq.compat.{system}.{name}").main(sys.argv[1:]), describe)

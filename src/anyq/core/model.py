@@ -2,8 +2,10 @@
 
 import hashlib
 from bisect import bisect_right
+from collections.abc import Sequence
 from enum import StrEnum
 from operator import itemgetter
+from typing import Any, NoReturn
 
 import msgspec
 from msgspec import Struct
@@ -103,6 +105,7 @@ class TaskState(StrEnum):
 
 
 FINAL_STATES = (TaskState.DONE, TaskState.FAILED, TaskState.CANCELLED)
+UNFINISHED_STATES = tuple(state for state in TaskState if state not in FINAL_STATES)
 
 
 class Fate(StrEnum):
@@ -131,6 +134,20 @@ class Pilot(Struct, kw_only=True, omit_defaults=True):
     vm: Vm | None = None  # In a cloud, where nothing is forwarded.
 
 
+class _NoDict(dict[int, Any]):
+    def __setitem__(self, key: int, value: Any) -> NoReturn:
+        raise TypeError("every job shares this one")
+
+
+class _NoSet(set[int]):
+    def add(self, element: int) -> NoReturn:
+        raise TypeError("every job shares this one")
+
+
+# Empty containers would be a third of a long queue's memory. A job gets one of its own before anything is put in.
+_NO_DICT, _NO_SET = _NoDict(), _NoSet()
+
+
 class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A task is a position from 0 up to `size`. It is in one of the range sets, in an attempt, done or failed."""
 
@@ -141,7 +158,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     submitted_at: float
     owner: str = ""
     group: str = ""
-    credentials: list[str] = []  # The kinds that it carries.
+    credentials: Sequence[str] = ()  # The kinds that it carries.
     started_at: float | None = None
     ended_at: float | None = None
     revision: int = 0
@@ -151,7 +168,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     retries: int = 0
     rerunnable: bool = True
     begin_at: float | None = None
-    after: list[tuple[int, Condition]] = []  # Those not yet met.
+    after: Sequence[tuple[int, Condition]] = ()  # Those not yet met.
     on_hold: bool = False
     held_by: str = ""  # An overseer, whose hold its owner cannot undo.
     pilot: Pilot | None = None
@@ -170,10 +187,10 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     displaced: int = 0  # Tasks that were preempted and have not started again.
     done: int = 0
     failed: int = 0
-    failures: dict[int, int] = {}  # By position, for tasks that will be tried again.
-    losses: dict[int, int] = {}
-    grown: dict[int, str] = {}  # Their shape, if it is no longer that of their part.
-    requeued: set[int] = set()  # Attempts that are being ended so that their tasks start afresh.
+    failures: dict[int, int] = _NO_DICT  # By position, for tasks that will be tried again.
+    losses: dict[int, int] = _NO_DICT
+    grown: dict[int, str] = _NO_DICT  # Their shape, if it is no longer that of their part.
+    requeued: set[int] = _NO_SET  # Attempts that are being ended so that their tasks start afresh.
 
     @property
     def size(self) -> int:
@@ -220,6 +237,12 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
         if self.flow and self.is_finished:
             others[TaskState.CANCELLED] += ranges.size(self.flow.blocked)
         return {TaskState.QUEUED: self.size - sum(others.values()), **others}
+
+    def tally(self) -> dict[TaskState, int]:
+        """The counts that are not 0."""
+        if not (self.running or self.done or self.failed or self.held or self.cancelled or self.flow):
+            return {TaskState.QUEUED: self.size}  # As most of a long queue.
+        return {state: count for state, count in self.counts().items() if count}
 
     @property
     def state(self) -> TaskState:

@@ -8,21 +8,24 @@ from anyq.core.model import Attempt, Job
 from anyq.core.state import Pool, Shape, State
 
 MAX_PLAYED = 2000  # Tasks ahead that are placed one by one. The rest count by their area.
-MAX_NODES = 1000  # That are looked at, for the others too.
+MAX_NODES, MAX_NODES_IF_WIDE = 200, 1000  # That are looked at, for the others too.
 
 
 def ahead(state: State, job: Job, shape: Shape, now: float) -> list[tuple[Job, Shape]]:
     """The jobs that want the same nodes and have their turns first, as shares stand now."""
     bits, member = fit.reach(state, shape).bits, state.books.payer(shape.demand).member
-    place, turn = lines.place_of(state, job, shape, now), lines.turn_of(state, job, shape)
+    places = lines.Places(state, now)
+    place, turn = places.of(job, shape), lines.turn_of(state, job, shape)
     found = []
     for other in [each for each in state.waiting.values() if fit.reach(state, each).bits & bits]:
-        is_ours = state.books.payer(other.demand).member is member
+        is_ours, placed = state.books.payer(other.demand).member is member, None
         for order in sorted(other.ready.values())[:MAX_PLAYED]:
             rival = state.jobs.get(order[-1])
             if rival is None or rival.id in (job.id, -abs(rival.id)) or not tasks.startable(rival, other, 1):
                 continue
-            their_turn, their_place = lines.turn_of(state, rival, other), lines.place_of(state, rival, other, now)
+            their_turn = lines.turn_of(state, rival, other)
+            if not is_ours or placed is None or placed.nice != rival.nice:  # Else all that counts of it is the same.
+                placed, their_place = rival, places.of(rival, other)
             if other is shape:
                 is_first = rival.order < job.order
             else:
@@ -41,7 +44,9 @@ def start_at(state: State, job: Job, shape: Shape, pool: Pool, now: float) -> fl
     """None if that hangs on a task of which nothing is known."""
     table = state.nodes
     rows = pool.rows[(fit.fitting(state, shape) & table.up & ~table.barred & ~table.leaving)[pool.rows]].tolist()
-    sample = sorted(rows, key=table.free["cpus"].item, reverse=True)[:MAX_NODES]
+    sample = sorted(rows, key=table.free["cpus"].item, reverse=True)[
+        : MAX_NODES_IF_WIDE if shape.may_span else MAX_NODES
+    ]
     ending = reservations.ending(state, job, shape, now, False)
 
     def known_ending(attempt: Attempt) -> float:

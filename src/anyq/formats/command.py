@@ -17,6 +17,15 @@ if TYPE_CHECKING:
     from anyq.spec import Command, JobSpec
 
 
+_SOFTWARE_COMMANDS = ("module", "conda", "mamba", "micromamba")
+
+
+def telling_words(argv: list[str]) -> list[str]:
+    """The first words of a command, on which all of its job but the arguments depends."""
+    is_looked_into = bool(argv) and (os.path.basename(argv[0]) in SHELLS or argv[0] in _SOFTWARE_COMMANDS)
+    return argv if is_looked_into else argv[:1]
+
+
 def plain_command(argv: list[str], submission: Submission) -> JobSpec:
     job = _job(os.path.basename(argv[0]) or argv[0], [literal(word) for word in argv], submission)
     if os.path.basename(argv[0]) in SHELLS:
@@ -28,7 +37,7 @@ def plain_command(argv: list[str], submission: Submission) -> JobSpec:
             _look_into(job, next((word for word in argv[1:] if not word.startswith("-")), ""), argv[0], submission)
     elif "/" in argv[0]:
         _look_into(job, argv[0], None, submission)
-    elif argv[0] in ("module", "conda", "mamba", "micromamba"):
+    elif argv[0] in _SOFTWARE_COMMANDS:
         add_software(job, "#!/bin/sh\n" + " ".join(argv[:2]), submission.cwd)
     return job
 

@@ -9,7 +9,7 @@ from typing import Literal, Unpack
 
 from anyq.agent.recipe import Json
 from anyq.client.api import FINAL_STATES, LONGEST_WAIT_S
-from anyq.client.handing import hand_in
+from anyq.client.handing import hand_in, send_credentials
 from anyq.client.output import Reader
 from anyq.errors import AnyqError, ForbiddenError, InputError
 from anyq.sdk import keywords
@@ -167,6 +167,19 @@ def _plan(spec: JobSpec, notes: list[str]) -> Plan:
 def submit(command: Iterable[Path], **options: Unpack[Options]) -> Job:
     """Submit a command, given as a list of words. No shell reads them."""
     return _submit(*keywords.command_spec(command, options))
+
+
+def submit_each(commands: Iterable[Iterable[Path]], **options: Unpack[Options]) -> list[Job]:
+    """Submit a separate job for each command, up to 1,000 in one request."""
+    submitted: list[Job] = []
+    with borrowed() as client:
+        for spec, notes, some in keywords.command_lots(commands, options):
+            send_credentials(client, spec)
+            _warn(notes)
+            for ids, receipt in client.submit_each(spec, some):
+                _warn(receipt["warnings"])
+                submitted += (Job(each, can_run=receipt["can_run"]) for each in ids)
+    return submitted
 
 
 def submit_file(path: Path, args: Iterable[Path] = (), **options: Unpack[Options]) -> Job:

@@ -8,12 +8,15 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn, SupportsInt, TypedDict
+from itertools import groupby
+from typing import Any, NamedTuple, NoReturn, SupportsInt, TypedDict
 
 from anyq.cli import options as command_line
 from anyq.client.handing import current_folder, current_umask
 from anyq.errors import InputError
 from anyq.formats import command_job, read_job
+from anyq.formats.command import telling_words
+from anyq.formats.templates import literal
 from anyq.spec import Credential, JobSpec, Overrides
 
 Path = str | os.PathLike[str]
@@ -21,6 +24,13 @@ Duration = str | float | timedelta  # A number is seconds.
 Size = str | int  # A number is MiB.
 Names = str | Sequence[str]
 Parent = SupportsInt | str  # A job, its id, or "ID:WHEN".
+Read = Callable[[Overrides, str, Mapping[str, str]], tuple[JobSpec, list[str]]]
+
+
+class Lot(NamedTuple):
+    spec: JobSpec
+    notes: list[str]
+    commands: list[list[str]]
 
 
 class Needs(TypedDict, total=False):
@@ -124,19 +134,24 @@ def overrides(options: Mapping[str, Any], kind: type = Options) -> Overrides:
     return command_line.overrides(_parser().parse_args(list(_words(options))))
 
 
-def _spec(
-    read: Callable[[Overrides, str, Mapping[str, str]], tuple[JobSpec, list[str]]], options: Options
-) -> tuple[JobSpec, list[str]]:
+def _reading(options: Options) -> Callable[[Read], tuple[JobSpec, list[str]]]:
+    """The options are read once, for any number of jobs."""
     cwd = os.path.abspath(options.get("cwd") or current_folder())
     if not os.path.isdir(cwd):
         raise InputError(f"cwd: there is no folder {cwd}")
-    environment = options.get("env")
-    spec, notes = read(overrides(options), cwd, dict(os.environ if environment is None else environment))
-    if "growth" in spec and not spec.get("retries"):
-        raise InputError("grow applies to retries; give retries too")
+    stated = options.get("env")
+    changes, environment = overrides(options), dict(os.environ if stated is None else stated)
     with _umask_lock:
-        spec["umask"] = current_umask()
-    return spec, notes
+        umask = current_umask()
+
+    def spec_from(read: Read) -> tuple[JobSpec, list[str]]:
+        spec, notes = read(changes, cwd, environment)
+        if "growth" in spec and not spec.get("retries"):
+            raise InputError("grow applies to retries; give retries too")
+        spec["umask"] = umask
+        return spec, notes
+
+    return spec_from
 
 
 def _argv(words: Iterable[Path]) -> list[str]:
@@ -147,8 +162,26 @@ def _argv(words: Iterable[Path]) -> list[str]:
 
 def command_spec(command: Iterable[Path], options: Options) -> tuple[JobSpec, list[str]]:
     """With notes for the user."""
-    return _spec(functools.partial(command_job, _argv(command)), options)
+    return _reading(options)(functools.partial(command_job, _argv(command)))
+
+
+def command_lots(commands: Iterable[Iterable[Path]], options: Options) -> list[Lot]:
+    """Commands in a row whose jobs differ only in their arguments make one lot."""
+    lots: list[Lot] = []
+    reading = _reading(options)
+    for _, alike in groupby(map(_argv, commands), telling_words):
+        argvs = list(alike)
+        spec, notes = reading(functools.partial(command_job, argvs[0]))
+        program = spec["parts"][0]["command"].pop("argv")[0]
+        if not lots or lots[-1].spec != spec:
+            lots.append(Lot(spec, notes, []))
+        lots[-1].commands.extend([program, *map(literal, argv[1:])] for argv in argvs)
+    for number, lot in enumerate(lots):
+        lot.spec["parts"][0]["command"]["argv"] = lot.commands[0]
+        if "key" in lot.spec:
+            lot.spec["key"] += f"/{number}"
+    return lots
 
 
 def file_spec(path: Path, args: Iterable[Path], options: Options) -> tuple[JobSpec, list[str]]:
-    return _spec(functools.partial(read_job, os.fsdecode(path), _argv(args)), options)
+    return _reading(options)(functools.partial(read_job, os.fsdecode(path), _argv(args)))

@@ -1,9 +1,9 @@
 """What `anyq shares`, `usage` and `history` show."""
 
 import asyncio
+import functools
 import time
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
 from typing import Literal
 
 from anyq.agent.recipe import Json
@@ -17,7 +17,9 @@ from anyq.matching.ads import CHECKER
 from anyq.policy import charging
 from anyq.server import standing
 from anyq.server.engine import Engine
+from anyq.server.slicing import lots_of, sliced
 from anyq.store.batch import Row, usage_rows
+from anyq.store.finding import JobFilter
 
 Column = Literal["group", "user", "pool", "day"]
 
@@ -26,16 +28,24 @@ HISTORY_SPAN = 100_000  # The most attempts that one page looks through.
 _COUNTED = (*RESOURCES, "direct_cpus", "vm_cpus", "recent_cpus", "waiting_tasks", "suspended_tasks")
 
 
-def queued_by_shape(jobs: Iterable[Job]) -> dict[str, int]:
-    edges = defaultdict[str, list[int]](list)
-    for job in jobs:
-        for key, queued in job.queued.items():
-            edges[key] += queued
-    return {key: ranges.size(each) for key, each in edges.items()}
+async def _queued_by_shape(state: State) -> tuple[Counter[str], list[Job]]:
+    """And the jobs that have suspended tasks."""
+    counts, dozing = Counter[str](), []
+    async for lot in lots_of(list(state.jobs.values())):
+        edges = defaultdict[str, list[int]](list)
+        for job in lot:
+            if job.id > 0 or (job.is_lease and not job.active):
+                for key, queued in job.queued.items():
+                    edges[key] += queued
+                if job.suspended:
+                    dozing.append(job)
+        counts.update({key: ranges.size(each) for key, each in edges.items()})
+    return counts, dozing
 
 
-def shares(state: State, config: Config, owner: str) -> list[Json]:
+async def shares(state: State, config: Config, owner: str) -> list[Json]:
     """Each group, followed by its users and then its subgroups; then limited users and queues, and routes."""
+    queued, dozing = await _queued_by_shape(state)
     books, now = state.books, time.time()
     fit.overview(state)
     waiting, suspended, direct = (defaultdict[Account, int](int) for _ in range(3))
@@ -43,12 +53,11 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
     limits |= {("queue", name): each.limits for name, each in config.queues.items()}
     people = {owner, *config.users, *(user for _, user in books.members)} - {"*", CHECKER}
     limits |= {("user", name): charging.user_limits(config, name) for name in people}
-    jobs = [each for each in state.jobs.values() if each.id > 0 or (each.is_lease and not each.active)]
-    for key, count in queued_by_shape(jobs).items():
+    for key in queued.keys() & state.shapes.keys():
         for account in books.payer(state.shapes[key].demand).accounts:
-            waiting[account] += count
-    for job in [each for each in jobs if each.suspended]:
-        for attempt in state.attempts_of[job.id].values():
+            waiting[account] += queued[key]
+    for job in dozing:
+        for attempt in state.attempts_of.get(job.id, {}).values():
             for account in books.payer(state.shapes[attempt.shape].demand).accounts:
                 suspended[account] += attempt.suspended_at is not None
     for pool in state.batch_pools:
@@ -86,12 +95,13 @@ def shares(state: State, config: Config, owner: str) -> list[Json]:
             "limit_time_s": (own := limits.get((kind, account.name))) and own.time and float(own.time),
         }
 
-    rows = []
-    for name in sorted({*books.groups, *(group for group, _ in books.members)}, key=lambda each: each.split(".")):
-        members = [each for (group, _), each in sorted(books.members.items()) if group == name and each.name != CHECKER]
+    rows, by_group = [], {name: list[Account]() for name in books.groups}
+    for (group, user), member in sorted(books.members.items()):
+        by_group.setdefault(group, []).extend([member] * (user != CHECKER))
+    for name in sorted(by_group, key=lambda each: each.split(".")):
         members = [
             each
-            for each in members
+            for each in by_group[name]
             if waiting[each] or suspended[each] or any(each.held) or books.usage(each, now) > 1e-9
         ]
         if name in books.groups or members:
@@ -113,11 +123,13 @@ async def _usage(engine: Engine, first_hour: int, stop_hour: int, by_hour: bool)
     await engine.durable()
     state, now = engine.state, time.time()
     live: Used = {key: list(entry) for key, entry in state.outbox.used.items()}
-    for attempt in [each for each in state.attempts.values() if each.started_at and not each.pool.endswith(CREW)]:
-        usage.record_attempt(state, live, attempt, now)
     for pool in state.pools.values():
         usage.record_direct(state, live, pool, now)
-    stored = engine.store.usage(first_hour, stop_hour, by_hour)
+    stored, running = engine.store.usage(first_hour, stop_hour, by_hour), list(state.attempts.values())
+    async for lot in lots_of(running, 200):  # One that ends meanwhile is not among what was stored.
+        for attempt in lot:
+            if attempt.started_at and not attempt.pool.endswith(CREW) and attempt.shape in state.shapes:
+                usage.record_attempt(state, live, attempt, now)
     return [*stored, *(row for row in usage_rows(live) if first_hour <= row[0] < stop_hour)]
 
 
@@ -141,27 +153,31 @@ async def history(engine: Engine, after: int, since: float) -> Json:
     """One page of the attempts that ran to their end, in the form that the simulator reads."""
     last = after + HISTORY_SPAN
     attempts = await asyncio.to_thread(engine.store.ended_attempts, after, since, HISTORY_PAGE, last)
-    jobs = {number: engine.job(number) for number in {each.job for each in attempts}}
-    demands = {key: engine.store.demand(key) for key in {each.shape for each in attempts}}
+    numbers = {each.job for each in attempts}
+    found = await asyncio.to_thread(engine.store.jobs, JobFilter(ids=numbers)) if numbers else []
+    jobs = {job.id: job for job in found}
+    demands = {key: engine.store.demand(key) async for key in sliced({each.shape for each in attempts})}
 
-    def record(attempt: Attempt) -> Json:
-        job, demand = jobs[attempt.job], demands[attempt.shape]
+    @functools.cache
+    def asked(key: str, priority: int, nice: bool, held_cpus: int) -> Json:
+        demand = demands[key]
         nodes = demand.request.get("nodes", 1)  # Each has an equal part, rounded up.
         cpus, memory_mib, gpus = (-(-amount // nodes) * nodes for amount in load_of([demand.total()])[:3])
-        cpus = max(cpus, load_of(attempt.holding().values())[0])
+        cpus = max(cpus, held_cpus)
         stated = {name: value for name, value in demand.request.items() if name in ("nodes", "whole_node", "time_s")}
         fields = {"cpus": cpus, "memory_mib": memory_mib, "gpus": gpus, "user": demand.owner, "group": demand.group}
-        fields |= {
-            "queue": demand.queue or "",
-            "priority": job.priority,
-            "nice": job.nice,
-            "preemptible": demand.preemptible,
-        }
+        fields |= {"queue": demand.queue or "", "priority": priority, "nice": nice, "preemptible": demand.preemptible}
         fields |= {"site": demand.pools[0] if len(demand.pools) == 1 else ""}
-        times = {"submitted_at": job.submitted_at, "run_s": max(1e-3, attempt.ran_s(0))}
-        return times | stated | {name: value for name, value in fields.items() if value}
+        return stated | {name: value for name, value in fields.items() if value}
 
-    tasks = [record(each) for each in attempts if demands[each.shape].owner != CHECKER]
+    def record(attempt: Attempt) -> Json:
+        job, held_cpus = jobs[attempt.job], load_of(attempt.holding().values())[0] if attempt.nodes else 0
+        times = {"submitted_at": job.submitted_at, "run_s": max(1e-3, attempt.ran_s(0))}
+        return times | asked(attempt.shape, job.priority, job.nice, held_cpus)
+
+    tasks = [
+        record(each) async for each in sliced(attempts) if each.job in jobs and demands[each.shape].owner != CHECKER
+    ]
     if len(attempts) == HISTORY_PAGE:
         return {"tasks": tasks, "next": attempts[-1].id}
     if last < engine.state.counters.attempt:

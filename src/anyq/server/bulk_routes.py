@@ -1,12 +1,18 @@
-"""The route by which many separate jobs are submitted at once."""
+"""The routes by which many separate jobs are submitted or changed at once."""
 
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
 from litestar import post
 from litestar.handlers import HTTPRouteHandler
+from msgspec import Meta, Struct
 
+from anyq.errors import AnyqError, UnavailableError
+from anyq.limits import MAX_JOBS_AT_ONCE
 from anyq.server import job_answers as answers
-from anyq.server.desk import Desk
+from anyq.server import rights
+from anyq.server.desk import Desk, Verb, turn_of
+from anyq.server.guard import require_scope
+from anyq.server.slicing import change_each
 from anyq.server.web import AnyRequest, Reply, body, note, reply
 from anyq.spec import JobSpec
 
@@ -18,6 +24,25 @@ class ManyJobs(TypedDict):
     commands: list[list[str]]
 
 
+class JobOrTask(Struct):
+    job: int
+    task: int | None = None
+
+
+class ManyActions(Struct):
+    verb: Verb
+    targets: Annotated[list[JobOrTask], Meta(max_length=MAX_JOBS_AT_ONCE)]
+    force: bool = False
+
+
+class ActedOrNot(TypedDict):
+    """Either `receipt` or `error` is null. `status` is the one that a request of its own would have got."""
+
+    status: int
+    receipt: answers.Acted | None
+    error: str | None
+
+
 def routes(desk: Desk) -> list[HTTPRouteHandler]:
     @post("/job-batches", opt={"scope": "create", "takes": ManyJobs, "gives": answers.Receipt})
     async def submit_jobs(request: AnyRequest) -> Reply:
@@ -27,4 +52,23 @@ def routes(desk: Desk) -> list[HTTPRouteHandler]:
         note(request, job=receipt["id"], jobs=len(many["commands"]))
         return reply(receipt)
 
-    return [submit_jobs]
+    @post("/job-actions", status_code=200, opt={"scope": None, "takes": ManyActions, "gives": list[ActedOrNot]})
+    async def act_on_jobs(request: AnyRequest) -> Reply:
+        """Cancel, hold, release or retry up to 1,000 jobs or tasks. The first needs `cancel`, the others `modify`."""
+        order, person = await body(request, ManyActions), request.user
+        require_scope(person, "cancel" if order.verb == "cancel" else "modify")
+        note(request, verb=order.verb, targets=[(each.job, each.task) for each in order.targets], force=order.force)
+
+        async def act(target: JobOrTask) -> dict[str, object]:
+            try:
+                rights.require(desk.site.config, person, desk.engine.job(target.job))
+                receipt = await desk.act(order.verb, target.job, target.task, order.force, person)
+            except UnavailableError:
+                raise
+            except AnyqError as error:
+                return {"status": error.http_status, "receipt": None, "error": str(error)}
+            return {"status": 200, "receipt": receipt, "error": None}
+
+        return reply(await change_each(act, order.targets, lambda each: turn_of(order.verb, each.job)))
+
+    return [submit_jobs, act_on_jobs]

@@ -2,9 +2,11 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from anyq.agent.recipe import Json
 from anyq.core import budget, health, pilots
+from anyq.core.accounts import RESOURCES
 from anyq.core.capacity import Numbers
 from anyq.core.model import CREW, QUOTA, host_name, public_name
 from anyq.core.state import Pool, State
@@ -18,8 +20,12 @@ _STANDARD = ("cpus", "memory_mib", "disk_mib", "gpus")
 
 
 def pools(state: State, door_problem: str | None) -> list[Json]:
-    users = (attempt for attempt in state.attempts.values() if attempt.job > 0)
-    tasks = Counter((public_name(attempt.pool), attempt.started_at is not None) for attempt in users)
+    tasks = Counter[tuple[str, bool]]()
+    users = [attempt for attempt in state.attempts.values() if attempt.job > 0]
+    for has_started in (True, False):
+        found = Counter([each.pool for each in users if (each.started_at is not None) is has_started])
+        for name, count in found.items():
+            tasks[public_name(name), has_started] += count
     return [
         {
             "name": pool.name,
@@ -41,7 +47,8 @@ def pools(state: State, door_problem: str | None) -> list[Json]:
 
 
 def _drained(state: State, pool: Pool) -> list[str]:
-    return [host_name(name) for name in pool.rows_by_name if health.key_of(pool.name, name) in state.closed]
+    names = pool.rows_by_name if state.closed else ()
+    return [host_name(name) for name in names if health.key_of(pool.name, name) in state.closed]
 
 
 def _leased(state: State, pool: Pool) -> str:
@@ -92,20 +99,27 @@ def _usage(state: State, pool: Pool) -> Json:
     }
 
 
-def nodes(state: State, site: Site) -> list[Json]:
-    return [
-        node_class(state, site, pool, kind, rows)
-        for pool in state.pools.values()
-        for kind, rows in zip(pool.classes, pool.class_rows, strict=True)
-    ]
+def nodes(state: State, site: Site, only_pool: str | None, attributes: list[str] | None) -> Iterator[Json]:
+    """The classes are those that there are now. The rest is looked up as each one's turn comes."""
+    pools = [pool for pool in state.pools.values() if only_pool in (None, pool.public_name)]
+    found = [(pool, list(pool.classes), list(pool.class_rows)) for pool in pools]
+    return (
+        node_class(state, site, pool, kind, rows, attributes)
+        for pool, kinds, their_rows in found
+        for kind, rows in zip(kinds, their_rows, strict=True)
+    )
 
 
-def node_class(state: State, site: Site, pool: Pool, kind: NodeClass, rows: Numbers) -> Json:
+def node_class(
+    state: State, site: Site, pool: Pool, kind: NodeClass, rows: Numbers, attributes: list[str] | None = None
+) -> Json:
+    table, ad = state.nodes, site.assessor.class_ad(pool.name, kind)
+    wanted = {each.lower() for each in attributes or ()}
     return {
         "pool": pool.public_name,
         "class": f"pilot on {host_name(kind.name)}" if pool.is_crew else "all VMs" if pool.is_quota else kind.name,
         "count": len(rows),
-        "up": int(((state.nodes.up | (pool.has_flavours and not pool.problem)) & ~state.nodes.barred)[rows].sum()),
+        "up": int(((table.up[rows] | (pool.has_flavours and not pool.problem)) & ~table.barred[rows]).sum()),
         "nodes": [host_name(name) for name in kind.nodes],
         "quarantined": [host_name(name) for name in kind.nodes if health.key_of(pool.name, name) in state.suspects],
         "drained": [host_name(name) for name in kind.nodes if health.key_of(pool.name, name) in state.closed],
@@ -115,18 +129,18 @@ def node_class(state: State, site: Site, pool: Pool, kind: NodeClass, rows: Numb
         "gpus": 0,
         **{name: amount for name, amount in kind.capacity.items() if name in _STANDARD},
         "resources": {name: amount for name, amount in kind.capacity.items() if name not in _STANDARD},
-        "free_cpus": _capacity(state, rows.tolist())["free_cpus"],
+        "free_cpus": _capacity(state, rows, ["cpus"])["free_cpus"],
         "max_time_s": kind.max_time_s,
         "enforced": [each for each in kind.ad.get(ENFORCED, "").strip('"').split(",") if each],
         "host_busy": next(filter(None, map(state.nodes.busy_hosts.get, rows.tolist())), None),
-        "attributes": site.assessor.class_ad(pool.name, kind),
+        "attributes": {name: text for name, text in ad.items() if name.lower() in wanted} if wanted else ad,
     }
 
 
-def _capacity(state: State, rows: list[int]) -> Json:
+def _capacity(state: State, rows: Numbers | list[int], resources: Iterable[str] = RESOURCES[:3]) -> Json:
     table, view = state.nodes, {}
-    is_open = (table.up & ~table.barred)[rows]
-    for resource in ("cpus", "memory_mib", "gpus"):
+    is_open = table.up[rows] & ~table.barred[rows]
+    for resource in resources:
         known = resource in table.total
         view[resource] = int(table.total[resource][rows].sum()) if known else 0
         view[f"free_{resource}"] = (

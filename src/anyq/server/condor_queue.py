@@ -4,6 +4,7 @@ import asyncio
 import os
 import shlex
 import time
+from collections.abc import Iterable
 from typing import Annotated, TypedDict
 
 import msgspec
@@ -22,11 +23,13 @@ from anyq.nodes import Ad
 from anyq.server import dag_views, rights
 from anyq.server.engine import Engine
 from anyq.server.paging import CursorInBody, place_of
-from anyq.server.recipes import alias
-from anyq.server.roster import unfinished
+from anyq.server.recipes import alias, serial_of
+from anyq.server.roster import bare_cookbook, overseen
 from anyq.server.signin.person import Person
 from anyq.server.site import Site
+from anyq.server.slicing import sliced
 from anyq.server.web import AnyRequest, Reply, body, reply
+from anyq.store.finding import JobFilter
 
 COUNTED_PER_PAGE, CLUSTERS_PER_PAGE, ADS_PER_PAGE = 3000, 200, 500
 _ALL: set[int | None] = {None}  # Of a cluster's processes.
@@ -42,6 +45,7 @@ class Selection(msgspec.Struct):
     constraint: Annotated[str, msgspec.Meta(max_length=MAX_EXPRESSION_CHARS)] = ""
     status: int | None = None
     with_ads: bool = False
+    with_counts: bool = True  # Without them, clusters that are named are found at once, and a page's counts are 0.
     cursor: CursorInBody = None
 
 
@@ -75,7 +79,7 @@ class _Standing:
     """A job's unfinished tasks as of one moment."""
 
     def __init__(self, engine: Engine, job: Job) -> None:
-        self.job, self.book = msgspec.structs.replace(job), engine.cookbook(job)
+        self.job, self.book = msgspec.structs.replace(job), bare_cookbook(engine, job)
         self.demands = {key: engine.shape(key).demand for key in job.shapes()}
         attempts = engine.state.attempts_of.get(job.id, {}).values()
         self.running = {each.position: msgspec.structs.replace(each) for each in attempts if each.started_at}
@@ -176,14 +180,26 @@ def _counts(sets: dict[TaskState, Ranges]) -> dict[TaskState, int]:
     return {state: ranges.size(each) for state, each in sets.items()}
 
 
-def _totals(jobs: list[Job]) -> dict[TaskState, int]:
-    totals = dict.fromkeys(_STATUS, 0)
-    for job in jobs:
-        for state, count in job.counts().items():
-            if state in totals:
-                totals[state] += count
-        totals[TaskState.QUEUED] -= ranges.size(job.flow.blocked) if job.flow else 0
-    return totals
+def _count(job: Job, *totals: dict[TaskState, int]) -> None:
+    counts = job.tally()
+    if job.flow:
+        counts[TaskState.QUEUED] = counts.get(TaskState.QUEUED, 0) - ranges.size(job.flow.blocked)
+    for state, count in counts.items():
+        for each in totals if state in _STATUS else ():
+            each[state] += count
+
+
+def _candidates(engine: Engine, wanted: JobFilter, clusters: Iterable[int] | None, first: int) -> list[int]:
+    """The ids of a page's jobs and of the next page's first, in order."""
+    if clusters is None:
+        return engine.store.job_ids(wanted, max(1, first), COUNTED_PER_PAGE + 1)
+    serials = (serial_of(each, engine.state.counters.serial) for each in clusters)
+    found = (engine.store.job_with_serial(each) for each in serials if each is not None)
+    return sorted({job.id for job in found if job and job.id >= first})
+
+
+def _may_have(job: Job, status: int | None) -> bool:
+    return not status or bool(job.flow) or any(_STATUS.get(each) == status for each in job.tally())
 
 
 def _selected(engine: Engine, job: Job, processes: set[int | None], status: int | None) -> _Standing:
@@ -200,24 +216,31 @@ async def queue(engine: Engine, site: Site, selection: Selection, person: Person
     named: dict[int, set[int | None]] = {}
     for cluster, process in selection.ids:
         named.setdefault(cluster, set()).add(process)
-    counted, standings, cursor = list[Job](), list[_Standing](), None
-    for job in unfinished(engine, config, person, first):
-        if len(counted) == COUNTED_PER_PAGE or len(standings) == CLUSTERS_PER_PAGE or not room:
-            cursor = str(job.id)
+    own, everybody = dict.fromkeys(_STATUS, 0), dict.fromkeys(_STATUS, 0)
+    are_few = 0 < len(named) <= CLUSTERS_PER_PAGE and not (selection.owners or selection.with_counts)
+    numbers = await asyncio.to_thread(_candidates, engine, overseen(config, person), named if are_few else None, first)
+    standings, cursor = list[_Standing](), None
+    async for place, number in sliced(enumerate(numbers)):
+        if place == COUNTED_PER_PAGE or len(standings) == CLUSTERS_PER_PAGE or not room:
+            cursor = str(number)
             break
+        job = engine.state.jobs.get(number)
+        if job is None or job.is_finished or (are_few and not rights.oversees(config, person, job)):
+            continue
         start = position if job.id == first else 0
-        counted += [] if start else [job]
+        if selection.with_counts and not start:
+            _count(job, everybody, *[own] * rights.owns(config, person, job))
         is_own = not (selection.ids or selection.owners) and (selection.of_all or rights.owns(config, person, job))
         processes = _ALL if is_own or job.owner in selection.owners else named.get(alias(job.serial))
-        if processes:
+        if processes and _may_have(job, selection.status):
             standings.append(standing := _selected(engine, job, processes, selection.status))
-            standing.keep([start, job.size] if start < job.size else [])
+            if start:
+                standing.keep([start, job.size] if start < job.size else [])
             if selection.with_ads or selection.constraint:
                 if (stop := standing.cut(room)) is not None:
                     cursor = f"{job.id}.{stop}"
                     break
                 room -= ranges.size(standing.chosen())
-    own, everybody = _totals([job for job in counted if rights.owns(config, person, job)]), _totals(counted)
     if selection.constraint:
         await _constrain(site, standings, selection.constraint)
     standings = [each for each in standings if any(each.sets.values())]

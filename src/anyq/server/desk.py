@@ -3,15 +3,17 @@
 import asyncio
 import os
 import time
+from contextlib import AbstractContextManager
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from anyq.agent.recipe import Json
 from anyq.core import control, fit, ranges
 from anyq.core.graph import Graph, Layout
 from anyq.core.model import Demand, Job
-from anyq.core.state import Shape
+from anyq.core.state import Shape, State
 from anyq.errors import AnyqError, ForbiddenError, InputError, NotFoundError
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
@@ -66,7 +68,7 @@ class Desk(Shaper):
         job, parents = self._drafted(spec, shaped, person)
         layout = Layout(spec["graph"], job.size) if "graph" in spec else None
         job.flow = layout.first_flow(job) if layout else None
-        with engine.changing() as state:
+        with self._entering(job) as state:
             self._admit(shaped)
             control.submit(state, job, parents, job.submitted_at, Graph(layout, job) if layout else None)
             engine.keep_spec(job, spec)
@@ -85,7 +87,7 @@ class Desk(Shaper):
             return await self._receipt(engine.job(earlier), False, list(engine.job(earlier).queued))
         first, parents = self._drafted(spec, shaped, person)
         jobs = [first, *(_twin(first) for _ in commands[1:])]
-        with engine.changing() as state:
+        with self._entering(first) as state:
             self._admit(shaped)
             for job in jobs:
                 control.submit(state, job, parents, job.submitted_at)
@@ -96,6 +98,10 @@ class Desk(Shaper):
                 engine.keep_spec(job, own)
         await engine.durable()
         return await self._receipt(first, True, list(shaped.shapes))
+
+    def _entering(self, job: Job) -> AbstractContextManager[State]:
+        """A pass that is under way can bear a new job, unless that redeems a hold."""
+        return self.engine.adding() if job.redeems is None else self.engine.changing()
 
     def _earlier(self, spec: JobSpec, person: Person) -> int | None:
         """The job that has the spec's key, which is put in the form that is stored."""
@@ -112,9 +118,10 @@ class Desk(Shaper):
         for parent in parents.values():
             rights.require(self.site.config, person, parent, only_owner=True)
         settings = {each: value for each, value in spec.items() if each in (*_SETTINGS, "begin_at", "has_log")}
-        job = Job(id=0, serial=0, name=name, parts=shaped.parts, submitted_at=time.time(), after=after, **settings)  # type: ignore[arg-type]
+        job = Job(id=0, serial=0, name=name, parts=shaped.parts, submitted_at=time.time(), **settings)  # type: ignore[arg-type]
         job.owner, job.group = shaped.first.demand.runs_as, shaped.first.demand.group
-        job.nice, job.credentials = shaped.is_nice, sorted(set(spec.get("credentials", ())))
+        job.nice, job.after = shaped.is_nice, tuple(after)
+        job.credentials = tuple(sorted(set(spec.get("credentials", ()))))
         self.keeper.require(job)
         job.on_hold = spec.get("hold", False)
         if job.redeems is not None:
@@ -143,7 +150,7 @@ class Desk(Shaper):
     def _job_number(self, number: int) -> int:
         """A script may pass on the imitated id that it was given."""
         if (serial := serial_of(number, self.engine.state.counters.serial)) is not None:
-            return self.engine.store.job_with_serial(serial) or 0
+            return job.id if (job := self.engine.store.job_with_serial(serial)) else 0
         try:
             return self.engine.job(number).id
         except NotFoundError as error:
@@ -215,6 +222,7 @@ class Desk(Shaper):
         """`by` is who asks, if that is not the job's owner."""
         engine = self.engine
         job, now = engine.job(number), time.time()
+        tasks = [0, job.size] if tasks is None else tasks
         spans = list(ranges.spans(tasks)) if isinstance(tasks, list) else [engine.cookbook(job).span_of(tasks)]
         if verb in ("release", "retry"):
             self.keeper.require(job)
@@ -284,12 +292,14 @@ class Desk(Shaper):
         return {"id": number, "running": job.running, **await self._prospects(job, list(shaped.shapes))}
 
 
+def turn_of(verb: str, job: int) -> int:
+    """Among many. The newest are stopped first, or they would take the others' room."""
+    return -job if verb in ("cancel", "hold") else job
+
+
 def _twin(job: Job) -> Job:
     """Of one that has not been submitted. What is only ever replaced, and not changed, they share."""
-    twin = Job(id=0, serial=0, name=job.name, parts=job.parts, submitted_at=job.submitted_at, after=list(job.after))
-    for name in (*_SETTINGS, "begin_at", "has_log", "owner", "group", "credentials", "on_hold"):
-        setattr(twin, name, getattr(job, name))
-    return twin
+    return replace(job, queued={}, held=[], cancelled=[])
 
 
 def _running(spec: JobSpec, argv: list[str]) -> JobSpec:

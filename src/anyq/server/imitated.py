@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from itertools import islice
 from typing import Annotated, Literal, TypedDict
 
 import msgspec
@@ -10,22 +9,22 @@ from litestar import get, post
 from litestar.handlers import HTTPRouteHandler
 
 from anyq.core import control, ranges
-from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name
+from anyq.core.model import Attempt, Job, TaskState, host_name
 from anyq.core.ranges import Ranges
 from anyq.errors import AnyqError, ForbiddenError, InputError
 from anyq.server import rights
-from anyq.server.desk import Desk
+from anyq.server.desk import Desk, turn_of
 from anyq.server.engine import Engine
 from anyq.server.guard import require_scope
 from anyq.server.paging import CursorInBody, place_of
 from anyq.server.recipes import serial_of
-from anyq.server.roster import JOBS_PER_PAGE, JobRecord, Roster, unfinished
+from anyq.server.roster import JOBS_PER_PAGE, JobRecord, Roster, overseen
 from anyq.server.signin.person import Person
 from anyq.server.site import Site
+from anyq.server.slicing import change_each
 from anyq.server.web import AnyRequest, Reply, body, note, reply
-from anyq.store.finding import JobFilter
 
-MAX_NAMED = 200_000
+MAX_NAMED, MAX_TARGETS = 200_000, 200
 
 Refusal = Literal["unknown", "finished", "pending", "done", "forwarded", "not rerunnable"]
 
@@ -40,9 +39,11 @@ class Target(msgspec.Struct):
 
 class Query(msgspec.Struct):
     # Absent: all the jobs that the caller oversees.
-    targets: Annotated[list[Target], msgspec.Meta(max_length=JOBS_PER_PAGE)] | None = None
+    targets: Annotated[list[Target], msgspec.Meta(max_length=MAX_TARGETS)] | None = None
     cursor: CursorInBody = None
     ended_since: Annotated[float, msgspec.Meta(ge=0, le=2**40)] | None = None  # Absent: no task that has ended.
+    with_paths: bool = True  # Without them it is quicker, and `cwd`, `streams` and `comment` say nothing.
+    only_started: bool = False  # Without `targets`: jobs that have no running or suspended task may be left out.
 
 
 class Order(msgspec.Struct):
@@ -85,7 +86,7 @@ class _Clerk:
 
         def place(number: int) -> tuple[int, int] | None:
             serial = serial_of(number, issued)
-            job = None if serial is None else store.job(store.job_with_serial(serial) or 0)
+            job = None if serial is None else store.job_with_serial(serial)
             return None if job is None or serial is None else (job.id, serial - job.serial)
 
         places = await asyncio.to_thread(lambda: {number: place(number) for number in {each.id for each in targets}})
@@ -105,8 +106,10 @@ class _Clerk:
         wanted: dict[int, tuple[Job, Ranges]] = {}
         known, (first, position) = 0, place_of(query.cursor)
         if query.targets is None:
-            jobs = [*islice(unfinished(engine, config, person, first), JOBS_PER_PAGE + 1)]
-            jobs += await self._ended(query.ended_since, person, first) if query.ended_since is not None else []
+            which = overseen(config, person, query.ended_since)
+            if query.only_started:
+                which = msgspec.structs.replace(which, states=(TaskState.RUNNING, TaskState.SUSPENDED))
+            jobs = await asyncio.to_thread(engine.store.jobs, which, first, limit=JOBS_PER_PAGE + 1)
             wanted = {job.id: (job, [0, job.size]) for job in jobs}
         for target, place in zip(query.targets or (), await self._find(query.targets or []), strict=True):
             if place and rights.oversees(config, person, job := engine.job(place[0])):
@@ -115,27 +118,21 @@ class _Clerk:
                     ranges.add(wanted.setdefault(job.id, (job, []))[1], *span)
         if first in wanted:
             ranges.remove(wanted[first][1], -1, position)
-        roster = Roster(engine, with_ended=query.ended_since is not None)
+        roster = Roster(engine, query.ended_since is not None, query.with_paths)
         records = await roster.of([each for number, each in sorted(wanted.items()) if number >= first and each[1]])
         return {"user": person.user, "known": known, "jobs": records, "next": roster.cursor}
 
-    async def _ended(self, since: float, person: Person, first: int) -> list[Job]:
-        sight = rights.sight(self.site.config, person, of_others=True)
-        wanted = JobFilter(states=FINAL_STATES, ended_since=since, reader=sight.user, reader_groups=sight.groups)
-        await self.engine.durable()  # A job that has just ended is in neither the state nor the store.
-        return await asyncio.to_thread(self.engine.store.jobs, wanted, first, limit=JOBS_PER_PAGE + 1)
-
     async def carry_out(self, order: Order, person: Person) -> list[Refusal | Literal["forbidden"] | None]:
-        """All at once, so that they share a commit."""
-        places = await self._find(order.targets)
+        named = list(zip(order.targets, await self._find(order.targets), strict=True))
 
-        async def attempt(target: Target, place: tuple[int, int] | None) -> Refusal | Literal["forbidden"] | None:
+        async def attempt(pair: tuple[Target, tuple[int, int] | None]) -> Refusal | Literal["forbidden"] | None:
+            target, place = pair
             try:
                 return await self._act(order, target, *place, person) if place else "unknown"
             except ForbiddenError:
                 return "forbidden"
 
-        return await asyncio.gather(*map(attempt, order.targets, places))
+        return await change_each(attempt, named, lambda pair: turn_of(order.verb, pair[1][0] if pair[1] else 0))
 
     async def _act(self, order: Order, target: Target, number: int, position: int, person: Person) -> Refusal | None:
         job = self.engine.job(number)

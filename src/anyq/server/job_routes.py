@@ -16,7 +16,7 @@ from anyq.server.paging import MAX_LIMIT, USUAL_LIMIT, Cursor, Limit, Page
 from anyq.server.views import Stream, Views
 from anyq.server.web import AnyRequest, Ids, OfOthers, Reply, Seconds, body, note, reply
 from anyq.spec import JobSpec, Overrides
-from anyq.store.finding import JobFilter
+from anyq.store.finding import JobFilter, Line
 
 Index = Annotated[int | None, QueryParameter(description="The index of one task, in place of the whole job.")]
 States = Annotated[list[TaskState] | None, QueryParameter(description="Only those in one of these states.")]
@@ -81,6 +81,19 @@ def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
             reader_groups=sight.groups,
         )
         return reply(await listings.jobs(wanted, order == "newest", limit, cursor))
+
+    @get("/job-lines", opt={"scope": "read", "gives": Page[Line]})
+    async def list_job_lines(
+        request: AnyRequest,
+        states: States = None,
+        search: Search = None,
+        of_others: OfOthers = False,
+        cursor: Cursor = None,
+    ) -> Reply:
+        """List jobs in brief, 10,000 to a page. The pages go from old to new, but within one no order is promised."""
+        sight = rights.sight(site.config, request.user, of_others)
+        wanted = JobFilter(states=states or (), search=search, reader=sight.user, reader_groups=sight.groups)
+        return Reply(await listings.lines(wanted, cursor), media_type="application/json")
 
     @get("/jobs/{job:int}", opt={"scope": "read", "gives": answers.Detail})
     async def show_job(
@@ -174,5 +187,6 @@ def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
 
     return [
         *(submit_job, check_pool, plan_job, edit_job, act_on_job),
-        *(list_jobs, show_job, list_tasks, list_attempts, job_status, explain_job, read_output, measure_output),
+        *(list_jobs, list_job_lines, list_tasks, list_attempts),
+        *(show_job, job_status, explain_job, read_output, measure_output),
     ]

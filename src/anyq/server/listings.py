@@ -6,6 +6,8 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
+import msgspec
+
 from anyq.core.model import Attempt, Job, TaskState
 from anyq.core.ranges import Ranges
 from anyq.server import job_answers as answers
@@ -14,6 +16,8 @@ from anyq.server.site import Site
 from anyq.server.summaries import attempt_view, summary, task_state
 from anyq.store.database import JobGone
 from anyq.store.finding import JobFilter
+
+LINES_PER_PAGE = 10_000
 
 
 class Listings:
@@ -25,7 +29,12 @@ class Listings:
     ) -> Page[answers.Summary]:
         first = None if cursor is None else place_of(cursor)[0]
         found = await asyncio.to_thread(self.engine.store.jobs, wanted, first, newest_first, limit + 1)
-        return page(found, limit, summary, lambda job: job.id)
+        return await page(found, limit, summary, lambda job: job.id)
+
+    async def lines(self, wanted: JobFilter, cursor: str | None) -> bytes:
+        """A `Page[Line]`, as JSON."""
+        lines, more = await asyncio.to_thread(self.engine.store.job_lines, wanted, place_of(cursor)[0], LINES_PER_PAGE)
+        return msgspec.json.encode({"items": msgspec.Raw(lines), "next": more and str(more)})
 
     async def attempts(
         self, number: int, index: int | None, result: TaskState | None, limit: int, cursor: str | None
@@ -36,7 +45,7 @@ class Listings:
         found = await asyncio.to_thread(
             self.engine.store.attempts_of, number, (position, stop), limit + 1, result, first
         )
-        return page(
+        return await page(
             found, limit, lambda each: attempt_view(self.site, book, each), lambda each: f"{each.position}.{each.id}"
         )
 
@@ -55,7 +64,7 @@ class Listings:
                 "attempt": attempt_view(self.site, book, attempt) if attempt else None,
             }
 
-        return page(positions, limit, view, lambda position: position)
+        return await page(positions, limit, view, lambda position: position)
 
     def _tasks(
         self, number: int, states: Collection[TaskState], first: int, count: int

@@ -10,11 +10,11 @@ from litestar import get
 from litestar.handlers import HTTPRouteHandler
 
 from anyq import __version__
-from anyq.core import ranges
-from anyq.core.model import Job, Outcome, TaskState, public_name
+from anyq.core.model import UNFINISHED_STATES, Job, Outcome, TaskState, public_name
 from anyq.core.state import Outbox
 from anyq.server import accounting, census
 from anyq.server.site import Site
+from anyq.server.slicing import lots_of
 from anyq.server.web import Reply
 
 MEDIA_TYPE = "text/plain; version=0.0.4"
@@ -76,22 +76,13 @@ class Tally:
         """What was counted stays committed."""
 
 
-def _unfinished_tasks(jobs: list[Job]) -> dict[tuple[str], int]:
-    """`Job.counts`, summed. Calling it for each of 100,000 jobs would hold the server up for too long."""
-    running, suspended, active, held, blocked = 0, 0, 0, 0, 0
-    for job in jobs:
-        if job.active:
-            running, suspended, active = running + job.running, suspended + job.suspended, active + job.active
-        if job.held:
-            held += ranges.size(job.held)
-        if job.flow and not job.is_finished:
-            blocked += ranges.size(job.flow.blocked)
-    return {
-        (TaskState.QUEUED,): sum(accounting.queued_by_shape(jobs).values()) + blocked + active - running,
-        (TaskState.HELD,): held,
-        (TaskState.RUNNING,): running - suspended,
-        (TaskState.SUSPENDED,): suspended,
-    }
+async def _unfinished_tasks(jobs: list[Job]) -> dict[tuple[str], int]:
+    counts = dict.fromkeys(TaskState, 0)
+    async for lot in lots_of(jobs):
+        for job in lot:
+            for state, count in job.tally().items() if job.id > 0 else ():
+                counts[state] += count
+    return {(state,): counts[state] for state in UNFINISHED_STATES}
 
 
 def _of_views(label: str, key: str, views: list[Any], table: dict[str, tuple[str, int, str]]) -> Iterator[Figure]:
@@ -100,15 +91,15 @@ def _of_views(label: str, key: str, views: list[Any], table: dict[str, tuple[str
         yield Figure(f"{label}_{name}", meaning, (label,), values)
 
 
-def _figures(site: Site, tally: Tally, jobs: Mapping[str, int]) -> list[Figure]:
+async def _figures(site: Site, tally: Tally, jobs: Mapping[str, int]) -> list[Figure]:
     state = site.engine.state
     pools = census.pools(state, site.door.problem)
-    groups = [each for each in accounting.shares(state, site.config, site.owner) if each["kind"] == "group"]
+    groups = [each for each in await accounting.shares(state, site.config, site.owner) if each["kind"] == "group"]
     ended = Counter[tuple[str, Outcome | None]]({(pool["name"], outcome): 0 for pool in pools for outcome in Outcome})
     for (pool, outcome), count in tally.ended.items():
         ended[public_name(pool), outcome] += count
     pilots = {(p["name"], each): p["pilots"][each] for p in pools if "pilots" in p for each in ("pending", "running")}
-    tasks = _unfinished_tasks([job for job in state.jobs.values() if job.id > 0])
+    tasks = await _unfinished_tasks(list(state.jobs.values()))
     is_up = {(pool["name"],): pool["state"] == "up" for pool in pools}
     return [
         Figure("build_info", "The server's version.", ("version",), {(__version__,): 1}),
@@ -158,6 +149,8 @@ def routes(site: Site) -> list[HTTPRouteHandler]:
     async def read_metrics() -> Reply:
         """Give figures in Prometheus's text format. No pool is asked for them."""
         jobs = await asyncio.to_thread(site.engine.store.job_counts)
-        return Reply(await asyncio.to_thread(_Exposition(_figures(site, tally, jobs)).text), media_type=MEDIA_TYPE)
+        return Reply(
+            await asyncio.to_thread(_Exposition(await _figures(site, tally, jobs)).text), media_type=MEDIA_TYPE
+        )
 
     return [read_metrics]

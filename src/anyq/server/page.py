@@ -63,7 +63,7 @@ def routes(engine: Engine, site: Site) -> list[HTTPRouteHandler]:
     @get("/page/groups", **_READ)
     async def groups(request: AnyRequest) -> Reply:
         refresh_soon()
-        shares = accounting.shares(engine.state, site.config, request.user.user)
+        shares = await accounting.shares(engine.state, site.config, request.user.user)
         return reply({"shares": shares, "shortfalls": guarantees.shortfalls(engine.state)})
 
     @get("/page/load", **_READ)

@@ -6,6 +6,8 @@ from typing import Annotated, Generic, TypedDict, TypeVar
 from litestar.params import QueryParameter
 from msgspec import Meta
 
+from anyq.server.slicing import sliced
+
 USUAL_LIMIT, MAX_LIMIT = 100, 1000
 
 Item = TypeVar("Item")
@@ -30,6 +32,9 @@ def place_of(cursor: str | None) -> tuple[int, int]:
     return int(first), int(second or 0)
 
 
-def page(rows: Sequence[Row], limit: int, view: Callable[[Row], Item], cursor: Callable[[Row], object]) -> Page[Item]:
+async def page(
+    rows: Sequence[Row], limit: int, view: Callable[[Row], Item], cursor: Callable[[Row], object]
+) -> Page[Item]:
     """`rows` has one more than `limit` if there is another page, which then begins with that row."""
-    return {"items": list(map(view, rows[:limit])), "next": str(cursor(rows[limit])) if len(rows) > limit else None}
+    items = [view(each) async for each in sliced(rows[:limit])]
+    return {"items": items, "next": str(cursor(rows[limit])) if len(rows) > limit else None}

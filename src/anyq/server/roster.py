@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Literal, NamedTuple, TypedDict
 
 from msgspec.structs import replace
@@ -12,18 +13,21 @@ from msgspec.structs import replace
 from anyq.agent import recipe as recipes
 from anyq.config import Config
 from anyq.core import fit, ranges
-from anyq.core.model import FINAL_STATES, Attempt, Demand, Job, TaskState, host_name, public_name
+from anyq.core.model import FINAL_STATES, UNFINISHED_STATES, Attempt, Demand, Job, TaskState, host_name, public_name
 from anyq.core.ranges import Ranges
 from anyq.server import rights
 from anyq.server.engine import Engine
 from anyq.server.recipes import Cookbook, alias
 from anyq.server.signin.person import Person
-from anyq.spec import Condition, Request
+from anyq.server.slicing import sliced
+from anyq.spec import Condition, JobSpec, Request
 from anyq.store.database import JobGone
+from anyq.store.finding import JobFilter
 
-JOBS_PER_PAGE = 100
+JOBS_PER_PAGE = 500
 ATTEMPTS_PER_PAGE = 2000
 ATTEMPTS_PER_QUERY = 10  # What a query costs, even if it finds none.
+_UNREAD: JobSpec = {"format": "command", "name": "", "parts": []}  # It will do for a job whose tasks count from 0.
 
 Wait = Literal["dependency", "begin", "throttle", "misfit", "room"]
 
@@ -99,19 +103,24 @@ class _Symbol(str):
         return "%" + width.lstrip("0") + self
 
 
-def unfinished(engine: Engine, config: Config, person: Person, first: int) -> Iterator[Job]:
-    """Those that the person oversees, from the id `first` on. Use it up before anything is awaited."""
-    live = engine.state.jobs
-    jobs = (live[number] for number in sorted(live) if number >= max(1, first))
-    return (job for job in jobs if not job.is_finished and rights.oversees(config, person, job))
+def bare_cookbook(engine: Engine, job: Job) -> Cookbook:
+    """Without the job's environment. It is not kept, since a long listing would push out those that are in use."""
+    return Cookbook(job, engine.store.spec(job.id, with_environment=False), engine.logs_of(job))
+
+
+def overseen(config: Config, person: Person, ended_since: float | None = None) -> JobFilter:
+    """Unfinished jobs, and those that have ended since then."""
+    sight, states = rights.sight(config, person, of_others=True), UNFINISHED_STATES if ended_since is None else ()
+    return JobFilter(states=states, ended_since=ended_since, reader=sight.user, reader_groups=sight.groups)
 
 
 class Roster:
     """Makes one page."""
 
-    def __init__(self, engine: Engine, with_ended: bool) -> None:
-        self._engine, self._with_ended = engine, with_ended
+    def __init__(self, engine: Engine, with_ended: bool, with_paths: bool) -> None:
+        self._engine, self._with_ended, self._with_paths = engine, with_ended, with_paths
         self._room = ATTEMPTS_PER_PAGE
+        self._misfits: dict[str, bool] = {}  # By shape.
         self.cursor: str | None = None  # Where the next page begins: a job's id, and a position in it.
         self._usual_partitions = {
             pool.name: next((kind.queue for kind in pool.classes if kind.queue and kind.is_default), pool.name)
@@ -121,7 +130,7 @@ class Roster:
     async def of(self, wanted: list[tuple[Job, Ranges]]) -> list[JobRecord]:
         """They are in the order of their ids, and there may be more than a page holds."""
         snapshots, room = list[_Snapshot](), ATTEMPTS_PER_PAGE
-        for listed, positions in wanted:
+        async for listed, positions in sliced(wanted):
             if len(snapshots) == JOBS_PER_PAGE or room <= 0:
                 self.cursor = str(listed.id)
                 break
@@ -136,10 +145,13 @@ class Roster:
 
     def _snapshot(self, job: Job, wanted: Ranges, room: int) -> _Snapshot:
         engine = self._engine
-        attempts = [*engine.state.attempts_of.get(job.id, {}).values()]
-        running = [each for each in attempts if each.started_at and ranges.contains(wanted, each.position)]
-        running.sort(key=lambda each: each.position)
-        assigned = ranges.of(each.position for each in attempts if each.started_at is None)
+        running, assigned = list[Attempt](), list[int]()
+        if job.active:
+            attempts = engine.state.attempts_of.get(job.id, {}).values()
+            running = [each for each in attempts if each.started_at and wanted[0] <= each.position < wanted[-1]]
+            running = [each for each in running if ranges.contains(wanted, each.position)] if wanted[2:] else running
+            running.sort(key=attrgetter("position"))
+            assigned = ranges.of([each.position for each in attempts if each.started_at is None])
         waiting = {
             TaskState.QUEUED: [assigned, *job.queued.values()],
             TaskState.HELD: [job.held],
@@ -152,7 +164,7 @@ class Roster:
             engine.shape(job.parts[0][1]).demand,
             self._waits_for(job),
             [(alias(engine.job(parent).serial), until) for parent, until in job.after if not job.is_finished],
-            {state: _within(ranges.union(each), wanted) for state, each in waiting.items()},
+            {state: _within(each, wanted) if any(each) else [] for state, each in waiting.items()},
             [replace(each) for each in running[:room]],
             wanted,
             running[room].position if len(running) > room else job.size,
@@ -165,16 +177,27 @@ class Roster:
             return "begin"
         if job.throttle is not None and job.running >= job.throttle:
             return "throttle"
-        shape = next(map(self._engine.shape, job.queued), None)
-        return "misfit" if shape and shape.verdict and not fit.fitting(self._engine.state, shape).any() else "room"
+        if (key := next(iter(job.queued), None)) is None:
+            return "room"
+        if key not in self._misfits:
+            shape = self._engine.shape(key)
+            self._misfits[key] = bool(shape.verdict) and not fit.fitting(self._engine.state, shape).any()
+        return "misfit" if self._misfits[key] else "room"
 
     def _records(self, snapshots: list[_Snapshot]) -> Iterator[JobRecord]:
+        plain = [each.job for each in snapshots if each.job.size == 1 and each.job.started_at and self._with_ended]
+        of_plain: dict[int, list[Attempt]] = {job.id: [] for job in plain}
+        for attempt in self._engine.store.attempts_of_each(list(of_plain)):
+            of_plain[attempt.job].append(attempt)
+        numbers = [each.job.id for each in snapshots]
+        to_read = set(numbers if self._with_paths else self._engine.store.jobs_with_indices(numbers))
         for snapshot in snapshots:
             job = snapshot.job
-            over, stop = self._stored(snapshot)
+            over, stop = (of_plain[job.id], snapshot.stop) if job.id in of_plain else self._stored(snapshot)
             with contextlib.suppress(JobGone):
                 if stop > snapshot.wanted[0] and (self._with_ended or not job.is_finished):
-                    yield self._record(_up_to(stop, snapshot), over)
+                    book = bare_cookbook(self._engine, job) if job.id in to_read else Cookbook(job, _UNREAD, "")
+                    yield self._record(snapshot if stop == job.size else _up_to(stop, snapshot), over, book)
             if stop < snapshot.wanted[-1]:
                 self.cursor = f"{job.id}.{stop}"
                 return
@@ -196,10 +219,12 @@ class Roster:
             self._room -= len(attempts) + ATTEMPTS_PER_QUERY
         return found, snapshot.stop
 
-    def _record(self, snapshot: _Snapshot, attempts: list[Attempt]) -> JobRecord:
+    def _record(self, snapshot: _Snapshot, attempts: list[Attempt], book: Cookbook) -> JobRecord:
         job, demand = snapshot.job, snapshot.demand
-        book = Cookbook(job, self._engine.store.spec(job.id), self._engine.logs_of(job))
-        started, (cwd, streams) = self._started(snapshot, attempts, book), _paths(book)
+        started, (cwd, streams) = (
+            self._started(snapshot, attempts, book),
+            _paths(book) if self._with_paths else ("", {}),
+        )
         waiting = [each for each in snapshot.waiting.items() if self._with_ended or each[0] not in FINAL_STATES]
         return {
             "id": job.id,
@@ -207,7 +232,7 @@ class Roster:
             "name": job.name,
             "owner": job.owner,
             "account": demand.account,
-            "comment": book.spec.get("comment"),
+            "comment": book.spec.get("comment") if self._with_paths else None,
             "partition": ",".join(demand.queues or demand.pools) or next(iter(self._usual_partitions.values()), ""),
             "is_array": book.is_array,
             "request": demand.request,
@@ -228,6 +253,8 @@ class Roster:
 
     def _started(self, snapshot: _Snapshot, attempts: list[Attempt], book: Cookbook) -> list[Started]:
         """Tasks that were cancelled while they ran are taken out of the snapshot's ranges."""
+        if not (attempts or snapshot.running):
+            return []
         job, waiting = snapshot.job, snapshot.waiting
         last = {each.position: each for each in attempts if each.result in FINAL_STATES}
         tries = Counter(each.position for each in attempts if each.result and each.result not in FINAL_STATES)
@@ -266,14 +293,18 @@ def _up_to(stop: int, snapshot: _Snapshot) -> _Snapshot:
     )
 
 
-def _within(positions: Ranges, wanted: Ranges) -> Ranges:
+def _within(sets: list[Ranges], wanted: Ranges) -> Ranges:
+    positions = only[0] if len(only := list(filter(None, sets))) == 1 else ranges.union(sets)
+    if len(wanted) == 2:
+        return ranges.within(positions, *wanted)
     return [edge for span in ranges.spans(wanted) for edge in ranges.within(positions, *span)]
 
 
 def _runs(book: Cookbook, positions: Ranges) -> list[tuple[int, int, int, int]]:
-    stated = book.spec.get("indices", [(0, book.size - 1, 1)])
+    if "indices" not in book.spec:
+        return [(low, high - 1, 1, alias(book.serial + low)) for low, high in ranges.spans(positions)]
     runs, start = [], 0
-    for first, last, step in stated:
+    for first, last, step in book.spec["indices"]:
         indices = range(first, last + 1, step)
         for low, high in ranges.spans(ranges.within(positions, start, start + len(indices))):
             runs.append((indices[low - start], indices[high - 1 - start], step, alias(book.serial + low)))

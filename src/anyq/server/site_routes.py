@@ -10,15 +10,16 @@ from litestar.params import FromPath, FromQuery, QueryParameter
 from anyq.core.model import Demand
 from anyq.errors import InputError
 from anyq.policy import guarantees
-from anyq.server import accounting, maintenance, wallet
+from anyq.server import accounting, census, maintenance, wallet
 from anyq.server import site_answers as answers
 from anyq.server.desk import Desk
 from anyq.server.residence import Residence
 from anyq.server.views import Views
-from anyq.server.web import AnyRequest, Reply, body, note, reply
+from anyq.server.web import AnyRequest, Reply, body, long_reply, note, reply
 from anyq.spec import Credential
 
 Moment = Annotated[float, QueryParameter(ge=0, le=2**40, description="Seconds since 1970.")]
+Attributes = Annotated[list[str] | None, QueryParameter(description="Only these of each ClassAd.")]
 
 
 class Move(msgspec.Struct):
@@ -40,15 +41,16 @@ def routes(desk: Desk, views: Views, residence: Residence) -> list[HTTPRouteHand
         return reply(await views.pools())
 
     @get("/nodes", opt={"scope": "read", "gives": list[answers.NodeClass]})
-    async def list_node_classes() -> Reply:
+    async def list_node_classes(pool: FromQuery[str | None] = None, attributes: Attributes = None) -> Reply:
         """List the classes of nodes that are alike."""
-        return reply(await views.nodes())
+        await site.refresh()
+        return await long_reply(census.nodes(engine.state, site, pool, attributes))
 
     @get("/shares", opt={"scope": "read", "gives": list[answers.Share]})
     async def list_shares(request: AnyRequest) -> Reply:
         """List what groups and users hold, against their allocations and limits."""
         await site.refresh()
-        return reply(accounting.shares(engine.state, site.config, request.user.user))
+        return await long_reply(await accounting.shares(engine.state, site.config, request.user.user))
 
     @get("/usage", opt={"scope": "read", "gives": list[answers.Use]})
     async def sum_usage(by: FromQuery[list[accounting.Column]], since: Moment = 0, until: Moment = 2**40) -> Reply:

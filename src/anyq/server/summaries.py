@@ -24,19 +24,13 @@ def summary(job: Job) -> answers.Summary:
         "group": job.group or None,
         "state": job.state,
         "tasks": job.size,
-        "counts": _counts(job),
+        "counts": job.tally(),
         "priority": job.priority,
         "note": job.note or None,
         "submitted_at": job.submitted_at,
         "started_at": job.started_at,
         "ended_at": job.ended_at,
     }
-
-
-def _counts(job: Job) -> dict[TaskState, int]:
-    if not (job.running or job.done or job.failed or job.held or job.cancelled or job.flow):  # As most of a long queue.
-        return {TaskState.QUEUED: job.size}
-    return {state: count for state, count in job.counts().items() if count}
 
 
 def request_view(request: Request) -> answers.Needs:

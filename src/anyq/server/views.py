@@ -108,7 +108,7 @@ class Views:
             "is_array": book.is_array,
             "logs": book.logs,
             "discards_output": discards_output(book.spec),
-            "credentials": job.credentials,
+            "credentials": list(job.credentials),
             "preemptible": demand.preemptible,
             "retries": job.retries,
             "after": [{"job": parent, "until": until} for parent, until in job.after],
@@ -217,10 +217,6 @@ class Views:
     async def pools(self) -> list[Json]:
         await self.site.refresh()
         return census.pools(self.engine.state, self.site.door.problem)
-
-    async def nodes(self) -> list[Json]:
-        await self.site.refresh()
-        return census.nodes(self.engine.state, self.site)
 
     async def output(self, number: int, index: int, attempt_id: int, stream: Stream, offset: int) -> bytes:
         """More of what a task has written, read as its owner; nothing if that cannot be had just now."""

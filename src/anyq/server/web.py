@@ -1,7 +1,7 @@
 """Requests and replies as JSON."""
 
 import asyncio
-import json
+from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -13,6 +13,8 @@ from litestar.params import QueryParameter
 from anyq.errors import InputError
 from anyq.server.paging import MAX_LIMIT
 from anyq.server.signin.person import Person
+from anyq.server.slicing import sliced
+from anyq.store import json_text
 
 BODY_S = 120
 DETAIL = "anyq.audit"  # In a request's scope: what its route or its failure adds to the audit log.
@@ -26,14 +28,19 @@ Ids = Annotated[list[int] | None, QueryParameter(max_items=MAX_LIMIT, descriptio
 
 
 def reply(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Reply:
-    """The standard library's JSON, here and in `body`, carries file names and variables that are not UTF-8."""
-    return Response(json.dumps(content).encode(), status_code=status, media_type="application/json", headers=headers)
+    return Response(json_text.encode(content), status_code=status, media_type="application/json", headers=headers)
+
+
+async def long_reply(items: Iterable[object]) -> Reply:
+    """A list, whose items are made and encoded in slices."""
+    pieces = [json_text.encode(each) async for each in sliced(items)]
+    return Response(b"[%b]" % b", ".join(pieces), media_type="application/json")
 
 
 async def body(request: AnyRequest, kind: type[Body]) -> Body:
     try:
         async with asyncio.timeout(BODY_S):
-            stated = json.loads(await request.body())
+            stated = json_text.decode(await request.body())
         _refuse_unknown_fields(stated, understood := msgspec.convert(stated, kind), "$")
         return understood
     except TimeoutError as error:

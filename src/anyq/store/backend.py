@@ -34,6 +34,9 @@ class Backend(Protocol):
     def insert(self, table: Table) -> Any:
         """A statement that has `on_conflict_do_update`."""
 
+    def execute_each(self, cursor: Any, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+        """As `cursor.executemany` does."""
+
     def begin_alone(self, connection: Connection) -> None:
         """Begin to write, once every earlier writer's transaction is over."""
 

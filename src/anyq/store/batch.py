@@ -1,18 +1,20 @@
 """The rows of one commit."""
 
-import json
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from anyq.core.model import Counters, digest_of
+from anyq.core.model import Attempt, Counters, digest_of
 from anyq.core.state import Outbox, Used
 from anyq.spec import JobSpec
-from anyq.store import finding
+from anyq.store import finding, json_text
 from anyq.store.pruning import Pruning
 
 Row = tuple[Any, ...]
+
+ASSIGNED_FIELDS = 7  # An attempt's first fields are all that it has until something happens to it.
+_UNTOUCHED = msgspec.structs.astuple(Attempt(0, 0, 0, "", "", None, 0))[ASSIGNED_FIELDS:]
 
 
 def usage_rows(used: Used) -> list[Row]:
@@ -30,6 +32,7 @@ class Batch(Struct):
     retried: list[Row] = []
     jobs: list[Row] = []
     attempts: list[Row] = []
+    assigned: list[Row] = []  # Attempts that have only their first fields. Binding the others would cost more.
     dropped: list[Row] = []
     usage: list[Row] = []
     letters: list[Row] = []  # Owner, job and body.
@@ -45,11 +48,11 @@ class Batch(Struct):
         return digest
 
     def add_spec(self, job: int, spec: JobSpec) -> None:
-        # The standard encoder keeps bytes that are not UTF-8, which names, scripts and variables may have.
         environment = spec.get("environment", {})
         if environment is not self.last_environment[0]:
-            self.last_environment = (environment, self.add_blob(json.dumps(environment)))
-        self.specs.append((job, spec.get("key"), self.last_environment[1], json.dumps({**spec, "environment": {}})))
+            self.last_environment = (environment, self.add_blob(json_text.encode(environment).decode()))
+        body = json_text.encode({**spec, "environment": {}}).decode()
+        self.specs.append((job, spec.get("key"), self.last_environment[1], body))
 
     def add_outbox(self, outbox: Outbox, counters: Counters) -> None:
         self.jobs = [
@@ -61,15 +64,21 @@ class Batch(Struct):
                 job.owner,
                 job.group,
                 finding.words_of(job),
+                finding.line_of(job),
             )
             for job in outbox.jobs.values()
         ]
-        self.attempts = list(map(msgspec.structs.astuple, outbox.attempts.values()))
+        self.attempts, self.assigned = [], []
+        for row in map(msgspec.structs.astuple, outbox.attempts.values()):
+            if row[ASSIGNED_FIELDS:] == _UNTOUCHED:
+                self.assigned.append(row[:ASSIGNED_FIELDS])
+            else:
+                self.attempts.append(row)
         self.dropped = [(number,) for number in outbox.dropped]
         self.blobs |= outbox.demands
         self.usage, self.has_counters = usage_rows(outbox.used), outbox.has_counters
         self.counters = msgspec.json.encode(counters).decode()
 
     def __bool__(self) -> bool:
-        rows = self.jobs or self.attempts or self.dropped or self.specs or self.blobs or self.usage
+        rows = self.jobs or self.attempts or self.assigned or self.dropped or self.specs or self.blobs or self.usage
         return bool(rows or self.letters or self.delivered or self.has_counters or self.pruning)

@@ -2,10 +2,10 @@
 
 import contextlib
 import itertools
-import json
 import secrets
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,12 +13,12 @@ from sqlalchemy import Connection, Executable, Table, bindparam, func, literal_c
 from sqlalchemy.sql.elements import ClauseElement
 
 from anyq.core import ranges
-from anyq.core.model import FINAL_STATES, Attempt, Counters, Demand, Job, Outcome, TaskState
+from anyq.core.model import UNFINISHED_STATES, Attempt, Counters, Demand, Job, Outcome, Stop, TaskState
 from anyq.errors import AnyqError, NotFoundError
 from anyq.spec import JobSpec
-from anyq.store import copying, duty, finding, pruning, sqlite
+from anyq.store import copying, duty, finding, json_text, pruning, sqlite
 from anyq.store.backend import DatabaseAway, Deposed, Session, backend_at
-from anyq.store.batch import Batch, Row
+from anyq.store.batch import ASSIGNED_FIELDS, Batch, Row
 from anyq.store.expressions import text_at
 from anyq.store.finding import JobFilter
 from anyq.store.pruning import IS_KEPT, MARKED
@@ -32,6 +32,10 @@ Result = TypeVar("Result")
 RETRIED = TaskState.QUEUED
 
 _decode_job = msgspec.json.Decoder(Job).decode
+_decode_jobs = msgspec.json.Decoder(list[Job]).decode
+_STOPS: dict[str | None, Stop] = {each.value: each for each in Stop}
+_OUTCOMES: dict[str | None, Outcome] = {each.value: each for each in Outcome}
+_STATES: dict[str | None, TaskState] = {each.value: each for each in TaskState}
 
 
 class JobGone(NotFoundError):
@@ -66,13 +70,17 @@ class Store:
                 attempts.update().values(result=bindparam("r")).where(attempts.c.id == bindparam("i"))
             ),
             "attempts": self._upsert(attempts, fixed=3),
+            "assigned": self._upsert(attempts, fixed=3, stated=ASSIGNED_FIELDS),
             "usage": self._upsert(usage, fixed=4, adds=True),
-            "delivered": self._sql(letters.delete().where(letters.c.id == bindparam("id"))),
+            "delivered": self._sql(letters.delete().where(letters.c.id.in_([bindparam("id")]))),
             "letters": self._sql(insert(letters).values(letter).inline()),
-            "dropped": self._sql(attempts.delete().where(attempts.c.id == bindparam("id"))),
+            "dropped": self._sql(attempts.delete().where(attempts.c.id.in_([bindparam("id")]))),
         }
         self._job = self._sql(select(jobs.c.record).where(jobs.c.id == bindparam("id"), IS_KEPT))
         self._job_with_key = self._sql(select(specs.c.job).where(specs.c.key == bindparam("key")))
+        last = select(func.max(jobs.c.serial)).where(jobs.c.serial <= bindparam("serial")).correlate(None)
+        self._job_with_serial = self._sql(select(jobs.c.record).where(jobs.c.serial == last.scalar_subquery(), IS_KEPT))
+        self._bare_spec = self._sql(select(specs.c.body).where(specs.c.job == bindparam("id")))
         joined = specs.join(blobs, specs.c.environment == blobs.c.digest)
         self._spec = self._sql(
             select(specs.c.body, blobs.c.body).select_from(joined).where(specs.c.job == bindparam("id"))
@@ -89,8 +97,9 @@ class Store:
     def _sql(self, statement: ClauseElement) -> str:
         return str(statement.compile(self._engine))
 
-    def _upsert(self, table: Table, fixed: int, adds: bool = False) -> str:
-        statement = self.backend.insert(table)
+    def _upsert(self, table: Table, fixed: int, adds: bool = False, stated: int | None = None) -> str:
+        """Rows have the first `stated` columns, and the others get their defaults."""
+        statement = self.backend.insert(table).values({each: bindparam(each.name) for each in list(table.c)[:stated]})
         changing: dict[str, Any] = {column.name: statement.excluded[column.name] for column in list(table.c)[fixed:]}
         if adds:
             changing = {name: table.c[name] + more for name, more in changing.items()}
@@ -134,7 +143,7 @@ class Store:
     def _write(self, cursor: Any, batch: Batch) -> None:
         for name, sql in self._writes.items():
             if rows := list(batch.blobs.items()) if name == "blobs" else getattr(batch, name):
-                cursor.executemany(sql, rows)
+                self.backend.execute_each(cursor, sql, rows)
         if (written := self._blobs_written) is not None:
             written.update(batch.blobs)
         for statement in batch.pruning.statements(written or ()) if batch.pruning else ():
@@ -221,15 +230,25 @@ class Store:
         self, wanted: JobFilter, first: int | None = None, newest_first: bool = False, limit: int | None = None
     ) -> list[Job]:
         """Users' jobs, from the id `first` on."""
-        return [_decode_job(row[0]) for row in self._rows(finding.job_records(wanted, first, newest_first, limit))]
+        records = self._rows(finding.joined("record", wanted, first, newest_first, limit))[0][0]
+        return sorted(_decode_jobs(f"[{records or ''}]"), key=attrgetter("id"), reverse=newest_first)
+
+    def job_ids(self, wanted: JobFilter, first: int, limit: int) -> list[int]:
+        ids = self._rows(finding.joined("id", wanted, first, False, limit))[0][0]
+        return sorted(msgspec.json.decode(f"[{ids or ''}]"))
+
+    def job_lines(self, wanted: JobFilter, first: int, limit: int) -> tuple[str, int | None]:
+        """A JSON array of `finding.Line`, and the id from which there may be more."""
+        lines, count, last = self._rows(finding.joined("line", wanted, first, False, limit))[0]
+        return f"[{lines or ''}]", last + 1 if count == limit else None
 
     def job_counts(self) -> dict[str, int]:
         """How many of users' jobs are in each state."""
         return dict(self._rows(finding.job_counts()))
 
     def unfinished_jobs(self) -> list[Job]:
-        states = [state for state in TaskState if state not in FINAL_STATES]
-        return [_decode_job(row[0]) for row in self._rows(select(jobs.c.record).where(jobs.c.state.in_(states)))]
+        query = select(jobs.c.record).where(jobs.c.state.in_(UNFINISHED_STATES))
+        return [_decode_job(row[0]) for row in self._rows(query)]
 
     def leases(self) -> list[Job]:
         is_lease = text_at(jobs.c.record, "$.pilot.origin").is_(None)
@@ -240,18 +259,21 @@ class Store:
         number: int | None = self._value(self._job_with_key, key)
         return number
 
-    def job_with_serial(self, serial: int) -> int | None:
-        query = select(jobs.c.record).where(jobs.c.serial <= serial).order_by(jobs.c.serial.desc()).limit(1)
-        found = (_decode_job(row[0]) for row in self._rows(query))
-        return next((job.id for job in found if job.id > 0 and serial < job.serial + job.size), None)
+    def job_with_serial(self, serial: int) -> Job | None:
+        job = _decode_job(record) if (record := self._value(self._job_with_serial, serial)) else None
+        return job if job and job.id > 0 and serial < job.serial + job.size else None
 
-    def spec(self, job: int) -> JobSpec:
-        if (row := self._first(self._spec, job)) is None:
+    def spec(self, job: int, with_environment: bool = True) -> JobSpec:
+        if (row := self._first(self._spec if with_environment else self._bare_spec, job)) is None:
             raise JobGone(job)
-        body, environment = row
-        spec: JobSpec = json.loads(body)
-        spec["environment"] = json.loads(environment)
+        spec: JobSpec = json_text.decode(row[0])
+        if with_environment:
+            spec["environment"] = json_text.decode(row[1])
         return spec
+
+    def jobs_with_indices(self, numbers: Collection[int]) -> list[int]:
+        """Those whose specs state indices, and perhaps some more."""
+        return [row[0] for row in self._rows(finding.jobs_with_indices(numbers))] if numbers else []
 
     def demand(self, digest: str) -> Demand:
         return msgspec.json.decode(self._rows(select(blobs.c.body).where(blobs.c.digest == digest))[0][0], type=Demand)
@@ -264,6 +286,11 @@ class Store:
         self, job: int, span: tuple[int, int], limit: int | None, result: str | None = None, first: int = 0
     ) -> list[Attempt]:
         return self._attempts(finding.attempt_rows(job, span, limit, result, first))
+
+    def attempts_of_each(self, numbers: Collection[int]) -> list[Attempt]:
+        """For jobs of one task, by age."""
+        found = self._attempts(select(attempts).where(attempts.c.job.in_(numbers))) if numbers else []
+        return sorted(found, key=attrgetter("id"))
 
     def positions(self, job: int, state: TaskState, first: int, limit: int) -> list[int]:
         return [row[0] for row in self._rows(finding.positions(job, state, first, limit))]
@@ -300,5 +327,8 @@ class Store:
         return [row.owner for row in self._rows(select(letters.c.owner).distinct().order_by(letters.c.owner))]
 
     def _attempts(self, query: Executable) -> list[Attempt]:
-        names = Attempt.__struct_fields__
-        return msgspec.convert([dict(zip(names, row, strict=True)) for row in self._rows(query)], list[Attempt])
+        found = list(itertools.starmap(Attempt, self._rows(query)))
+        for each in found:
+            each.stop, each.outcome = _STOPS.get(each.stop), _OUTCOMES.get(each.outcome)
+            each.result = _STATES.get(each.result)
+        return found

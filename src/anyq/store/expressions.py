@@ -32,6 +32,13 @@ class Position(_Spelled):
     sqlite, postgresql = "instr({0}, {1})", "strpos({0}, {1})"
 
 
+class Joined(_Spelled):
+    """The values of all rows, with commas between them, in no promised order."""
+
+    inherit_cache, type = True, Text()
+    sqlite, postgresql = "group_concat({0}, ',')", "string_agg({0}::text, ',')"
+
+
 class _TextAt(_Spelled):
     inherit_cache, type = True, Text()
     sqlite, postgresql = "json_extract({0}, {1})", f"({_FOUND} #>> '{{{{}}}}')"

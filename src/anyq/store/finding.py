@@ -3,15 +3,31 @@
 from collections.abc import Collection
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 from sqlalchemy import ColumnElement, Select, func, or_, select
 
-from anyq.core.model import Job, TaskState
-from anyq.store.expressions import Position, text_at
+from anyq.core.model import UNFINISHED_STATES, Job, TaskState
+from anyq.store.expressions import Joined, Position, text_at
 from anyq.store.pruning import ENDED_AT, IS_KEPT
-from anyq.store.schema import attempts, jobs
+from anyq.store.schema import attempts, jobs, specs
 
 MAX_ID_DIGITS = 18
+NAME_CHARS_IN_A_LINE = 40
+
+
+class Line(Struct, array_like=True, gc=False):
+    """A job in brief. Its name is cut to 40 characters, and `counts` is null if all its tasks are in its `state`."""
+
+    id: int
+    name: str
+    owner: str
+    state: TaskState
+    tasks: int
+    counts: dict[TaskState, int] | None
+    submitted_at: int
+    started_at: float | None
+    ended_at: float | None
 
 
 class JobFilter(Struct, frozen=True, kw_only=True):
@@ -23,7 +39,7 @@ class JobFilter(Struct, frozen=True, kw_only=True):
     search: str | None = None  # A part of its name, owner or group, in any letter case; or its id.
     owner: str | None = None
     group: str | None = None  # With its subgroups.
-    ended_since: float | None = None
+    ended_since: float | None = None  # Or it has not ended.
     reader: str | None = None  # It is this user's...
     reader_groups: Collection[str] = ()  # ...or in one of these groups.
 
@@ -32,12 +48,25 @@ def words_of(job: Job) -> str:
     return f"{job.name}\n{job.owner}\n{job.group}".casefold()
 
 
+def line_of(job: Job) -> str:
+    state, size, counts, name = job.state, job.size, job.tally(), job.name[:NAME_CHARS_IN_A_LINE]
+    mixed = None if counts.get(state) == size else counts
+    line = Line(job.id, name, job.owner, state, size, mixed, int(job.submitted_at), job.started_at, job.ended_at)
+    return msgspec.json.encode(line).decode()
+
+
 def _mentions(text: str) -> ColumnElement[bool]:
     return Position(jobs.c.words, text.casefold()) > 0
 
 
-def job_records(wanted: JobFilter, first: int | None, newest_first: bool, limit: int | None) -> Select[Any]:
-    query = select(jobs.c.record).where(jobs.c.state.in_(wanted.states) if wanted.states else IS_KEPT)
+def joined(column: str, wanted: JobFilter, first: int | None, newest_first: bool, limit: int | None) -> Select[Any]:
+    """One row: that column of the jobs, their number and the highest id. No Python runs for any one job."""
+    found = _jobs(wanted, first, newest_first).add_columns(jobs.c[column].label("value")).limit(limit).subquery()
+    return select(Joined(found.c.value), func.count(), func.max(found.c.id))
+
+
+def _jobs(wanted: JobFilter, first: int | None, newest_first: bool) -> Select[Any]:
+    query = select(jobs.c.id).where(jobs.c.state.in_(wanted.states) if wanted.states else IS_KEPT)
     if newest_first:
         query = query.where(jobs.c.id > 0, *([] if first is None else [jobs.c.id <= first]))
     else:
@@ -54,11 +83,15 @@ def job_records(wanted: JobFilter, first: int | None, newest_first: bool, limit:
     if wanted.group is not None:
         query = query.where(Position(jobs.c.group_name + ".", wanted.group + ".") == 1)
     if wanted.ended_since is not None:
-        query = query.where(wanted.ended_since <= ENDED_AT)
+        query = query.where(or_(jobs.c.state.in_(UNFINISHED_STATES), wanted.ended_since <= ENDED_AT))
     if wanted.reader is not None:
         overseen = [jobs.c.group_name.in_(wanted.reader_groups)] if wanted.reader_groups else []
         query = query.where(or_(jobs.c.owner == wanted.reader, *overseen))
-    return query.order_by(jobs.c.id.desc() if newest_first else jobs.c.id).limit(limit)
+    return query.order_by(jobs.c.id.desc() if newest_first else jobs.c.id)
+
+
+def jobs_with_indices(numbers: Collection[int]) -> Select[Any]:
+    return select(specs.c.job).where(specs.c.job.in_(numbers), Position(specs.c.body, '"indices"') > 0)
 
 
 def job_counts() -> Select[Any]:

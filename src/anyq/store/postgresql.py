@@ -70,6 +70,9 @@ class Postgresql:
     def insert(self, table: Table) -> Any:
         return insert(table)
 
+    def execute_each(self, cursor: Any, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+        cursor.executemany(sql, rows)
+
     def begin_alone(self, connection: Connection) -> None:
         """A server that froze in the middle of a commit would hold its locks for ever, so its session is ended."""
         connection.exec_driver_sql(_END_WRITERS)

@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text, text
 
-VERSION = "0006"
+VERSION = "0007"
 
 Id = BigInteger().with_variant(Integer, "sqlite")  # Only INTEGER makes a key SQLite's row id.
 metadata = MetaData()
@@ -30,6 +30,7 @@ jobs = Table(
     Column("owner", Text, nullable=False, server_default=""),
     Column("group_name", Text, nullable=False, server_default=""),
     Column("words", Text, nullable=False, server_default=""),  # What a search looks at.
+    Column("line", Text, nullable=False, server_default=""),  # finding.Line
     Index("jobs_by_owner", "owner", "id"),
     Index("jobs_by_state", "state", "id"),
     Index("jobs_by_serial", "serial"),

@@ -1,16 +1,29 @@
 """The store as a file."""
 
+import functools
 import os
+import re
+import sqlite3
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 from urllib.parse import quote
 
 from sqlalchemy import URL, Connection, NullPool, Table, create_engine, event
 from sqlalchemy.dialects.sqlite import insert
 
+from anyq.core.model import Outcome, Stop, TaskState
+
 # One process has the file to itself, and keeps the log's index in its own memory, since NFS cannot share a mapping.
 _OPENING = {"uri": "true", "vfs": "unix-excl", "check_same_thread": "false"}
 _PAGE_PRAGMAS = ("page_count", "freelist_count", "page_size")
+_ONE_ROW = re.compile(r"(?<=VALUES )\([?, ]+\)|(?<= IN \()\?(?=\)$)")
+_ROWS_AT_ONCE = (256, 64, 16, 4, 1)  # Few sizes, so that their statements stay prepared.
+
+# Without an adapter, sqlite3 searches for one each time that it binds such a value, which is five times as slow.
+sqlite3.register_adapter(type(None), lambda _: None)
+for _kind in (Outcome, Stop, TaskState):
+    sqlite3.register_adapter(_kind, str)
 
 
 class Sqlite:
@@ -25,6 +38,17 @@ class Sqlite:
     def insert(self, table: Table) -> Any:
         return insert(table)
 
+    def execute_each(self, cursor: Any, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+        """Many rows to a statement. Each statement lets go of the GIL, and must then wait for a busy event loop."""
+        if not _ONE_ROW.search(sql):
+            cursor.executemany(sql, rows)
+            return
+        start, room = 0, cursor.connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // len(rows[0])
+        while left := len(rows) - start:
+            count = next(each for each in _ROWS_AT_ONCE if each <= min(left, room))
+            cursor.execute(_for_rows(sql, count), list(chain.from_iterable(rows[start : start + count])))
+            start += count
+
     def begin_alone(self, connection: Connection) -> None:
         connection.exec_driver_sql(self.begin_writing)
 
@@ -37,6 +61,11 @@ class Sqlite:
 
     def fill(self, connection: Connection, table: Table, rows: Iterable[Sequence[Any]]) -> None:
         connection.connection.cursor().executemany(str(table.insert().compile(self.engine)), rows)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _for_rows(sql: str, count: int) -> str:
+    return _ONE_ROW.sub(lambda found: ", ".join([found[0]] * count), sql)
 
 
 def uri(path: str) -> str:

@@ -55,7 +55,7 @@ class Action:
         return int(not all(outcomes))
 
     def _carry_out(self, client: Client, selection: Json, which: str) -> bool:
-        found = Queue(client, selection | {"status": self._status}).clusters
+        found = Queue(client, selection | {"status": self._status, "with_counts": False}).clusters
         if forbidden := self._order(client, found):
             print(f"\nPermission denied to {self._their_verb} jobs in cluster {forbidden[0]}", file=sys.stderr)
             return False
@@ -81,7 +81,7 @@ class Action:
         return refused
 
     def _obstacle(self, client: Client, selection: Json) -> str:
-        found = Queue(client, selection).clusters if self._status else []
+        found = Queue(client, selection | {"with_counts": False}).clusters if self._status else []
         if not found:
             return "not found"
         if self._verb != "hold":

@@ -85,7 +85,8 @@ class _Wishes:
 def main(words: list[str]) -> int:
     wishes = _Wishes(words)
     client, has_ads = Client(), wishes.view not in ("batch", "totals", "analyze")
-    queue = Queue(client, wishes.selection | {"with_ads": has_ads}, wishes.limit)
+    has_totals = wishes.view in ("batch", "nobatch", "totals")
+    queue = Queue(client, wishes.selection | {"with_ads": has_ads, "with_counts": has_totals}, wishes.limit)
     ads = queue.ads
     if wishes.view == "analyze":
         for cluster in queue.clusters[: wishes.limit]:

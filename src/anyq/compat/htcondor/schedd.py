@@ -28,11 +28,15 @@ class Queue:
             self.user: str = page["user"]
             self.own_counts.update(page["own_counts"])
             self.all_counts.update(page["all_counts"])
+            if page["next"] and most_ads is None:
+                client.ask_ahead("POST", "/imitated/clusters", query | {"cursor": page["next"]})
             for cluster in page["clusters"]:
                 self._add(cluster)
             if most_ads is not None and len(self.ads) >= most_ads:
                 del self.ads[most_ads:]
                 query["with_ads"] = False
+                if not query["with_counts"]:
+                    return
             if len(self.ads) > MAX_ADS:
                 raise InputError(f"that is more than {MAX_ADS:,} jobs to list one by one; name a cluster, or a state")
             if page["next"] is None:

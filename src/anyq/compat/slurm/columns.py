@@ -65,16 +65,12 @@ class Table:
                 rows.sort(key=keys.get(letter) or self._fields[self._by_letter[letter]][2], reverse=sign == "-")  # type: ignore[arg-type]
 
     def print(self, rows: Sequence[Any], with_heading: bool) -> None:
-        fields = [self._fields[column.field] for column in self.columns]
-        lines = [[str(value(row)) for _, _, value in fields] for row in rows]
-        headings = [heading for _, heading, _ in fields]
-        widths = [
-            max([_LEAST_FITTED, *(len(line[n]) for line in lines)]) if column.width == _FITTED else column.width
-            for n, column in enumerate(self.columns)
-        ]
-        for line in [headings] * with_heading + lines:
-            cells = (
-                (f"{text:{'>' if column.is_right else '<'}{width}.{width}}" if width else text) + column.suffix
-                for text, column, width in zip(line, self.columns, widths, strict=True)
-            )
-            print(self._prefix + "".join(cells))
+        pattern, columns = self._prefix, []
+        for column in self.columns:
+            _, heading, value = self._fields[column.field]
+            texts = list(map(str, map(value, rows)))
+            width = max([_LEAST_FITTED, *map(len, texts)]) if column.width == _FITTED else column.width
+            pattern += f"%{'' if column.is_right else '-'}{width}.{width}s" if width else "%s"
+            pattern += column.suffix.replace("%", "%%")
+            columns.append([heading] * with_heading + texts)
+        print("".join([pattern % line + "\n" for line in zip(*columns, strict=True)]), end="")

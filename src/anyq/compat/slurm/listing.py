@@ -15,14 +15,15 @@ if TYPE_CHECKING:
 
     Json = dict[str, Any]
 
-_TARGETS_PER_REQUEST = 100
+_TARGETS_PER_REQUEST = 200
 
 
 class Listing:
     """It can be gone through once. Without `targets` it has all jobs; without `ended_since`, no task that has ended."""
 
-    def __init__(self, client: Client, targets: list[Any], ended_since: float | None = None) -> None:
-        self._client, self._since, named = client, ended_since, _by_id(targets)
+    def __init__(self, client: Client, targets: list[Any], ended_since: float | None = None, **options: Any) -> None:
+        """The `options` are more fields of the query."""
+        self._client, self._options, named = client, {"ended_since": ended_since, **options}, _by_id(targets)
         self._batches = [named[n : n + _TARGETS_PER_REQUEST] for n in range(0, len(named), _TARGETS_PER_REQUEST)]
         self._first = self._page(self._batches[0] if named else None)
         self.user: str = self._first["user"]
@@ -32,7 +33,8 @@ class Listing:
         for _, pieces in groupby(self._jobs(), lambda job: job["id"]):
             waiting: dict[str, list[list[int]]] = {}
             for job in pieces:
-                yield from (Record(job, task, [range(task["index"], task["index"] + 1)]) for task in job["started"])
+                for task in job["started"]:
+                    yield Record(job, task, [range(task["index"], task["index"] + 1)])
                 for each in job["waiting"]:
                     _extend(waiting.setdefault(each["state"], []), each["runs"])
             for state, runs in waiting.items():
@@ -40,8 +42,11 @@ class Listing:
                 yield Record(job, task, [range(first, last + 1, step) for first, last, step, _ in runs])
 
     def _page(self, targets: list[Json] | None, cursor: str | None = None) -> Any:
-        query = {"targets": targets, "ended_since": self._since, "cursor": cursor}
-        return self._client.call("POST", "/imitated/jobs", query)
+        query = {"targets": targets, "cursor": cursor, **self._options}
+        page = self._client.call("POST", "/imitated/jobs", query)
+        if page["next"]:
+            self._client.ask_ahead("POST", "/imitated/jobs", query | {"cursor": page["next"]})
+        return page
 
     def _jobs(self) -> Iterator[Json]:
         for place, targets in enumerate(self._batches or [None]):

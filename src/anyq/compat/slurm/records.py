@@ -7,7 +7,7 @@ from anyq.hostlist import compress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterable, Iterator
     from typing import Any
 
     Json = dict[str, Any]
@@ -151,14 +151,22 @@ class Record:
             return 65534, 65534, "nobody"
 
 
-def matches(record: Record, **wanted: list[str]) -> bool:
+_FACTS: dict[str, Callable[[Record], list[str]]] = {
+    "users": lambda r: [r.user],
+    "names": lambda r: [r.name],
+    "states": lambda r: [r.state],
+    "accounts": lambda r: [r.job["account"]],
+    "partitions": lambda r: r.partition.split(","),
+    "nodes": lambda r: r.nodes,
+}
+
+
+def matching(records: Iterable[Record], **wanted: list[str]) -> Iterable[Record]:
     """An empty list asks for nothing."""
-    facts = {
-        "users": [record.user],
-        "names": [record.name],
-        "states": [record.state],
-        "accounts": [record.job["account"]],
-        "partitions": record.partition.split(","),
-        "nodes": record.nodes,
-    }
-    return all(not choices or any(fact in choices for fact in facts[name]) for name, choices in wanted.items())
+    for name, choices in wanted.items():
+        records = _having(records, _FACTS[name], set(choices)) if choices else records
+    return records
+
+
+def _having(records: Iterable[Record], facts: Callable[[Record], list[str]], choices: set[str]) -> Iterable[Record]:
+    return (each for each in records if not choices.isdisjoint(facts(each)))

@@ -13,7 +13,7 @@ from anyq.compat.main import Verbatim
 from anyq.compat.slurm import invocation, notation, sacct_fields
 from anyq.compat.slurm.invocation import listed
 from anyq.compat.slurm.listing import Listing
-from anyq.compat.slurm.records import Record, matches, state_named
+from anyq.compat.slurm.records import Record, matching, state_named
 from anyq.compat.slurm.sacct_fields import FIELDS
 from anyq.errors import InputError
 from anyq.formats.slurm.values import moment
@@ -78,7 +78,7 @@ def _is_eligible(record: Record) -> bool:
     return record.state != "PENDING" or record.reason() in ("Resources", "PartitionConfig", "JobArrayTaskLimit")
 
 
-def _chosen(given: list[tuple[str, str]]) -> Iterator[Record]:
+def _chosen(given: list[tuple[str, str]], with_paths: bool) -> Iterator[Record]:
     options, ids, names = dict(given), listed(given, "jobs"), listed(given, "state")
     invocation.check_clusters(options, ids)
     targets = [invocation.target(text.removesuffix(".batch")) for text in ids]
@@ -91,7 +91,7 @@ def _chosen(given: list[tuple[str, str]]) -> Iterator[Record]:
     if unknown := [name for name, user in users.items() if not user]:
         raise InputError(f"Invalid user id: {unknown[0]}")
     start, end = _window(options, time.time())
-    listing = Listing(Client(), targets, max(0, start))
+    listing = Listing(Client(), targets, max(0, start), with_paths=with_paths)
     wanted = {
         "users": list(users.values()) or [listing.user] * (not ids and "allusers" not in options and os.getuid() > 0),
         "names": options["name"].split(",") if "name" in options else [],
@@ -100,10 +100,8 @@ def _chosen(given: list[tuple[str, str]]) -> Iterator[Record]:
     }
     return (
         each
-        for each in listing
-        if matches(each, **wanted)
-        and (ids or _is_eligible(each))
-        and any(_was_in(each, state, start, end) for state in states or [None])
+        for each in matching(listing, **wanted)
+        if (ids or _is_eligible(each)) and any(_was_in(each, state, start, end) for state in states or [None])
     )
 
 
@@ -121,10 +119,11 @@ def main(words: list[str]) -> int:
     usual = _BRIEF if "brief" in options else os.environ.get("SACCT_FORMAT") or _USUAL
     columns = _columns(listed(given, "format", "fields") or usual.split(","))
     only_steps = {text.removesuffix(".batch") for text in listed(given, "jobs") if text.endswith(".batch")}
+    values = [[sacct_fields.reader(name, is_step, unit) for name, _ in columns] for is_step in (False, True)]
     lines = (
-        [sacct_fields.value(name, record, is_step, unit) for name, _ in columns]
-        for record in _chosen(given)
-        for is_step in [False] * (record.id() not in only_steps)
+        [str(value(record)) for value in values[is_step]]
+        for record in _chosen(given, with_paths=any(name in ("Comment", "WorkDir") for name, _ in columns))
+        for is_step in [False] * (not only_steps or record.id() not in only_steps)
         + [True] * bool(record.started_at and "allocations" not in options)
     )
     headings = [] if "noheader" in options else [[name for name, _ in columns]]
@@ -148,9 +147,10 @@ def _print_aligned(
         if name.startswith("JobID") and not width:  # Imitated ids are long, and one that is cut short is useless.
             widths[n] = min([widths[n], *(-len(line[n]) for line in lines if "[" not in line[n] or len(line[n]) < 40)])
     headings = [[name[: abs(width)] for name, width in zip(line, widths, strict=True)] for line in headings]
-    for line in headings + [["-" * abs(width) for width in widths]] * len(headings) + lines:
-        cells = [
-            (text if len(text) <= abs(width) else text[: abs(width) - 1] + "+").ljust(-width).rjust(width)
-            for text, width in zip(line, widths, strict=True)
-        ]
-        print(*cells, "")
+    lines = headings + [["-" * abs(width) for width in widths]] * len(headings) + lines
+    fitted = [
+        [text if len(text) <= most else text[: most - 1] + "+" for text in texts]
+        for most, texts in zip(map(abs, widths), zip(*lines, strict=True), strict=True)
+    ]
+    pattern = "".join(f"%{width}s " for width in widths) + "\n"
+    print("".join([pattern % line for line in zip(*fitted, strict=True)]), end="")

@@ -84,9 +84,11 @@ _OF_A_STEP: dict[str, Callable[[Record], object]] = {
 }
 
 
-def value(field: str, record: Record, is_step: bool, unit: str) -> str:
+def reader(field: str, is_step: bool, unit: str) -> Callable[[Record], object]:
     if field == "ReqMem" and not is_step:
-        return notation.size(record.request.get("memory_mib", 0), unit)
-    if field == "MaxRSS" and is_step and (peak := record.task["peak_memory_mib"]):
-        return notation.size(round(peak * 1024) / 1024, unit or "K")
-    return str(((is_step and _OF_A_STEP.get(field)) or FIELDS[field][1])(record))
+        return lambda r: notation.size(r.request.get("memory_mib", 0), unit)
+    if field == "MaxRSS" and is_step:
+        return lambda r: (
+            notation.size(round(mib * 1024) / 1024, unit or "K") if (mib := r.task["peak_memory_mib"]) else ""
+        )
+    return (is_step and _OF_A_STEP.get(field)) or FIELDS[field][1]

@@ -10,7 +10,7 @@ from anyq.compat.main import Verbatim
 from anyq.compat.slurm import invocation
 from anyq.compat.slurm.invocation import listed
 from anyq.compat.slurm.listing import Listing
-from anyq.compat.slurm.records import UNFINISHED, matches, state_named
+from anyq.compat.slurm.records import UNFINISHED, matching, state_named
 from anyq.errors import InputError
 from anyq.formats.slurm.values import signal_number
 
@@ -82,7 +82,7 @@ def _filtered(client: Client, given: list[tuple[str, str]], named: list[Any]) ->
         raise InputError(f"Invalid user name: {options['user']}")
     if empty := [name for name, value in given if name in _FILTERS - {"me"} and not value.strip(", ")]:
         raise InputError(f"--{empty[0]} is empty")  # As from an unset variable. It must not mean every job.
-    listing = Listing(client, named)
+    listing = Listing(client, named, with_paths=False)
     wanted = {
         "users": users + [listing.user] * ("me" in options),
         "names": [value for name, value in given if name in ("name", "jobname")],
@@ -90,7 +90,7 @@ def _filtered(client: Client, given: list[tuple[str, str]], named: list[Any]) ->
         "partitions": listed(given, "partition"),
     }
     found = list(listing)
-    chosen = {id(each): each for each in found if matches(each, states=states, **wanted)}
+    chosen = {id(each): each for each in matching(found, states=states, **wanted)}
     partly = {each.job["alias"] for each in found if id(each) not in chosen}
     whole = {each["id"] for each in named if "tasks" not in each}
     targets: dict[str, Any] = {}

@@ -13,7 +13,7 @@ from anyq.compat.slurm import invocation, notation
 from anyq.compat.slurm.columns import Table
 from anyq.compat.slurm.invocation import listed
 from anyq.compat.slurm.listing import Listing
-from anyq.compat.slurm.records import SHORT_STATES, UNFINISHED, Record, matches, state_named
+from anyq.compat.slurm.records import SHORT_STATES, UNFINISHED, Record, matching, state_named
 from anyq.errors import InputError
 from anyq.hostlist import expand
 
@@ -33,6 +33,7 @@ _SWITCHES = Switches(
 _USUAL = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
 _MAX_ROWS = 1_000_000
+_OF_THE_SPEC = ("comment", "workdir", "stdout", "stderr")
 _WITH_REASON = ("PENDING", "FAILED", "TIMEOUT", "OUT_OF_MEMORY")
 
 
@@ -134,7 +135,9 @@ def main(words: list[str]) -> int:
     if None in targets:
         raise InputError(f"Invalid job id: {ids[targets.index(None)]}")
     since = time.time() - invocation.RECENT_S if set(states) - {*UNFINISHED, "COMPLETING", "CONFIGURING"} else None
-    listing = Listing(Client(), targets, since)
+    with_paths = any(column.field in _OF_THE_SPEC for column in table.columns) or "sort" in options
+    only_started = set(states) <= {"RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING"}
+    listing = Listing(Client(), targets, since, with_paths=with_paths, only_started=only_started)
     if len(ids) == 1 and not listing.knows_a_target:
         raise Verbatim("slurm_load_jobs error: Invalid job id specified")
     try:
@@ -147,7 +150,7 @@ def main(words: list[str]) -> int:
         "accounts": listed(given, "account"),
         "partitions": listed(given, "partition"),
     }
-    rows = [each for each in listing if matches(each, states=states, nodes=nodes, **wanted)]
+    rows = list(matching(listing, states=states, nodes=nodes, **wanted))
     rows = _spread(rows, "array" in options, {each["id"] for each in targets if each and "tasks" in each})
     rows.sort(key=lambda r: (r.partition, SHORT_STATES[r.state], r.is_held, -r.job["priority"], r.alias))
     table.sort(rows, options.get("sort", ""), _SORT_KEYS)
