@@ -22,6 +22,7 @@ from anyq.paths import Paths
 from anyq.server.connection import Connection
 from anyq.server.desk import Desk
 from anyq.server.engine import Engine
+from anyq.server.main import GC_THRESHOLDS
 from anyq.server.signin.person import Person
 from anyq.server.site import Site
 from anyq.store.database import Store
@@ -137,7 +138,7 @@ async def _measure(store, laboratory, watch):
     async with _serving(store) as (engine, site):  # A new helper, and a state without verdicts.
         await site.matcher.inspect({})
         gc.freeze()
-        gc.set_threshold(20_000, 20, 100)  # As the server does.
+        gc.set_threshold(*GC_THRESHOLDS)
         with watch.timing("connect the nodes"):
             _connect(engine, site, kinds)
         with watch.timing("fill every core"):

@@ -1,10 +1,12 @@
 """A pool's node classes, gathered so that a shape is tried on many at once. Every agent is a class of its own."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from anyq.core.capacity import UNSTATED, Numbers
+from anyq.core.capacity import NodeTable, Numbers
 from anyq.nodes import NodeClass
 
 
@@ -16,20 +18,36 @@ class Family(Struct):
     capacity: dict[str, Numbers]  # For each of `rows`.
 
 
-def families_of(classes: list[NodeClass], class_rows: list[Numbers]) -> list[Family]:
-    members: dict[object, list[int]] = {}
-    for number, kind in enumerate(classes):
-        terms = (kind.queue, kind.charge, kind.lease, kind.max_time_s, kind.max_nodes, kind.ad.get("ContainerRuntimes"))
-        members.setdefault(terms, []).append(number)
-    return [_family([classes[n] for n in each], [class_rows[n] for n in each]) for each in members.values()]
+class Families:
+    """Kept as nodes come and go, so that one more costs no look at all the others."""
+
+    def __init__(self) -> None:
+        self._table = NodeTable()
+        self._rows: dict[object, dict[int, None]] = {}
+        self._known: list[Family] | None = None
+
+    def add(self, table: NodeTable, kind: NodeClass, rows: list[int]) -> None:
+        if rows:
+            self._rows.setdefault(_terms(kind), {}).update(dict.fromkeys(rows))
+        self._table, self._known = table, None
+
+    def remove(self, kind: NodeClass, row: int) -> None:
+        del (members := self._rows[_terms(kind)])[row]
+        if not members:
+            del self._rows[_terms(kind)]
+        self._known = None
+
+    def __iter__(self) -> Iterator[Family]:
+        if self._known is None:
+            self._known = [_family(self._table, np.fromiter(rows, np.int64)) for rows in self._rows.values()]
+        return iter(self._known)
 
 
-def _family(classes: list[NodeClass], class_rows: list[Numbers]) -> Family:
-    counts, unstated = list(map(len, class_rows)), {"disk_mib": UNSTATED}
-    amounts = {}
-    for name in set(unstated).union(*(kind.capacity for kind in classes)):
-        usual = unstated.get(name, 0)
-        amounts[name] = [kind.capacity.get(name, usual) for kind in classes]
-    largest = replace(classes[0], capacity={name: max(each) for name, each in amounts.items()})
-    capacity = {name: np.repeat(np.array(each, np.int64), counts) for name, each in amounts.items()}
-    return Family(largest, np.concatenate(class_rows), capacity)
+def _terms(kind: NodeClass) -> object:
+    return (kind.queue, kind.charge, kind.lease, kind.max_time_s, kind.max_nodes, kind.ad.get("ContainerRuntimes"))
+
+
+def _family(table: NodeTable, rows: Numbers) -> Family:
+    capacity = {name: column[rows] for name, column in table.total.items()}
+    largest = {name: int(column.max()) for name, column in capacity.items()}
+    return Family(replace(table[rows.item(0)].kind, capacity=largest), rows, capacity)

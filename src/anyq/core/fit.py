@@ -183,7 +183,7 @@ def overview(state: State) -> Overview:
         for number, pool in enumerate(view.pools):
             view.on_agent[pool.rows], view.pool_of[pool.rows] = not (pool.terms.forwards or pool.has_flavours), number
             is_kept[pool.rows] = pool.keeps_guarantees
-            is_machine[[rows[0] for rows in pool.rows_by_name.values()]] = not (pool.is_crew or pool.has_flavours)
+            is_machine[pool.machine_rows] = not (pool.is_crew or pool.has_flavours)
         view.loans = loans.by_row(state)
         is_kept[list(view.loans)] = False
         kinds = [family.largest for pool in view.pools for family in pool.families]

@@ -53,37 +53,46 @@ def set_classes(state: State, pool: Pool, classes: list[NodeClass]) -> None:
     for name, (kind, rows) in list(kept.items()):
         if wanted.get(name) != kind:
             del kept[name]
-            _remove_rows(table, rows)
+            _remove_rows(table, pool, rows)
     for kind in classes:
         if kind.name not in kept:
             kept[kind.name] = (kind, _add_rows(table, pool, kind))
     pool.rows_by_name = {name: rows for name, rows in pool.rows_by_name.items() if rows}
     pool.classes = [kept[kind.name][0] for kind in classes]
     pool.class_rows = [kept[kind.name][1] for kind in classes]
+    pool.class_places = {kind.name: place for place, kind in enumerate(classes)}
+    pool.row_set = dict.fromkeys(row for rows in pool.class_rows for row in rows.tolist())
     pool.classes_changed()
 
 
 def set_agents_class(state: State, pool: Pool, name: str, kind: NodeClass | None) -> None:
     """Add, replace or remove the class that is one agent's node, without a look at the others."""
     if name in pool.rows_by_name:
-        place = pool.classes.index(state.nodes[pool.rows_by_name[name][0]].kind)
-        del pool.classes[place]
-        _remove_rows(state.nodes, pool.class_rows.pop(place))
+        place = pool.class_places.pop(state.nodes[pool.rows_by_name[name][0]].kind.name)
+        _remove_rows(state.nodes, pool, pool.class_rows[place])
+        last, last_rows = pool.classes.pop(), pool.class_rows.pop()
+        if place < len(pool.classes):
+            pool.classes[place], pool.class_rows[place], pool.class_places[last.name] = last, last_rows, place
         if kind is None:
             del pool.rows_by_name[name]
     if kind is not None:
+        pool.class_places[kind.name] = len(pool.classes)
         pool.classes.append(kind)
         pool.class_rows.append(_add_rows(state.nodes, pool, kind))
     pool.classes_changed()
 
 
 def _add_rows(table: NodeTable, pool: Pool, kind: NodeClass) -> Numbers:
-    twins = pool.rows_by_name
-    return np.array([table.add(pool.name, name, kind, twins.setdefault(name, [])).row for name in kind.nodes], np.int64)
+    rows = [table.add(pool.name, name, kind, pool.rows_by_name.setdefault(name, [])).row for name in kind.nodes]
+    pool.row_set.update(dict.fromkeys(rows))
+    pool.families.add(table, kind, rows)
+    return np.array(rows, np.int64)
 
 
-def _remove_rows(table: NodeTable, rows: Numbers) -> None:
+def _remove_rows(table: NodeTable, pool: Pool, rows: Numbers) -> None:
     for row in rows.tolist():
+        del pool.row_set[row]
+        pool.families.remove(table[row].kind, row)
         table[row].twins.remove(row)
         table.remove(row)
 

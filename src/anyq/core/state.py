@@ -11,7 +11,7 @@ from msgspec import Struct, field
 
 from anyq.core.accounts import Account, Books, Claim, Load, Payer, load_of
 from anyq.core.capacity import Mask, Node, NodeTable, Numbers, Scores
-from anyq.core.families import Family, families_of
+from anyq.core.families import Families
 from anyq.core.graph import Graph
 from anyq.core.model import (
     CREW,
@@ -182,6 +182,9 @@ class Pool:
         self.name, self.public_name = terms.name, public_name(terms.name)
         self.classes: list[NodeClass] = []
         self.class_rows: list[Numbers] = []
+        self.class_places: dict[str, int] = {}  # In those two, by name.
+        self.row_set: dict[int, None] = {}
+        self.families = Families()
         self.rows_by_name: dict[str, list[int]] = {}
         self.is_crew, self.is_quota = self.name.endswith(CREW), self.name.endswith(QUOTA)
         self.is_described = False
@@ -218,16 +221,18 @@ class Pool:
 
     @cached_property
     def rows(self) -> Numbers:
-        return np.concatenate([np.zeros(0, np.int64), *self.class_rows])
+        return np.fromiter(self.row_set, np.int64)
 
-    @cached_property
-    def families(self) -> list[Family]:
-        return families_of(self.classes, self.class_rows)
+    @property
+    def machine_rows(self) -> Numbers:
+        """One for each node, in however many queues it is."""
+        if len(self.rows_by_name) == len(self.rows):
+            return self.rows
+        return np.array([twins[0] for twins in self.rows_by_name.values()], np.int64)
 
     def classes_changed(self) -> None:
         self.is_described = True
-        for derived in ("rows", "families"):
-            vars(self).pop(derived, None)
+        vars(self).pop("rows", None)
 
     @property
     def cloud(self) -> CloudTerms:

@@ -224,13 +224,8 @@ class Engine:
         self.wake()
 
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
         while True:
-            tick = loop.call_later(TICK_S, self._tick) if schedule.is_restless(self.state) else None
-            await self._awake.wait()
-            self._awake.clear()
-            if tick:
-                tick.cancel()
+            await self._idle()
             waiting: list[asyncio.Future[None]] = []
             try:
                 await self._pass_until_worth_a_commit()
@@ -248,9 +243,20 @@ class Engine:
             else:
                 for future in waiting:
                     _resolve(future)
-                if self.passes.is_due or self.passes.is_busy:
-                    self._awake.set()
                 await asyncio.sleep(0)  # They are answered before the next pass.
+
+    async def _idle(self) -> None:
+        loop, timer = asyncio.get_running_loop(), None
+        if self.passes.is_busy or (self.passes.is_due and not self.passes.unsettled_s(self.state)):
+            self._awake.set()
+        elif self.passes.is_due:
+            timer = loop.call_later(self.passes.unsettled_s(self.state) + 0.001, self._awake.set)
+        elif schedule.is_restless(self.state):
+            timer = loop.call_later(TICK_S, self._tick)
+        await self._awake.wait()
+        self._awake.clear()
+        if timer:
+            timer.cancel()
 
     async def _pass_until_worth_a_commit(self) -> None:
         while True:

@@ -23,6 +23,8 @@ from anyq.server.ownership import Ownership
 from anyq.server.site import Site
 from anyq.store.database import Store
 
+GC_THRESHOLDS = (3000, 3, 100)  # With larger young generations, their collection would hold requests up.
+
 
 def run(take_over: bool, stands_by: bool = False) -> None:
     """Serve until stopped. Raises AnyqError if the server cannot start. Only with PostgreSQL can it stand by."""
@@ -111,7 +113,7 @@ async def _serve(engine: Engine, owner: Ownership | Duty) -> None:
             loop.add_signal_handler(number, engine.stopping.set)
         sys.setswitchinterval(0.0005)  # Or a busy thread would keep the loop waiting for 5 ms after each system call.
         gc.freeze()
-        gc.set_threshold(20_000, 20, 100)
+        gc.set_threshold(*GC_THRESHOLDS)
         log.info(
             "serving %s as process %d, with the pools %s", engine.paths.state, os.getpid(), ", ".join(site.config.pools)
         )

@@ -14,6 +14,7 @@ LARGE = 500  # Nodes, or waiting shapes.
 SLICE_S = 0.002
 REST_S, RESTS_FOR_S = 0.002, 0.02  # After a request, since the threads that work for it need the interpreter too.
 LET_IN_AT_ONCE = 20
+SETTLE_S, LONGEST_SETTLE_S = 0.05, 2.0  # Nodes come and go in crowds, and each makes the next pass begin afresh.
 MAX_ABANDONED = 5  # In a row. The next runs to its end, or the last in line might never have a turn.
 
 
@@ -24,6 +25,7 @@ class Passes:
         self._began: tuple[int, int] = (0, 0)  # The nodes' version, and the last attempt.
         self._abandoned = 0
         self._requested_at = 0.0
+        self._version, self._moved_at, self._unsettled_at = 0, 0.0, 0.0
         self._held: deque[asyncio.Future[None]] = deque()
 
     @property
@@ -54,6 +56,13 @@ class Passes:
             self._abandoned += 1
             steps.close()
 
+    def unsettled_s(self, state: State) -> float:
+        """For how much longer the next pass waits for more nodes to come or go."""
+        now = time.monotonic()
+        if self._version != state.nodes.version and len(state.nodes) > LARGE:
+            self._version, self._moved_at, self._unsettled_at = state.nodes.version, now, self._unsettled_at or now
+        return max(0, min(self._moved_at + SETTLE_S, self._unsettled_at + LONGEST_SETTLE_S) - now)
+
     def advance(self, state: State) -> None:
         """By one slice. Those who have waited for the last pass come before the next."""
         if self._began[0] != state.nodes.version:
@@ -63,9 +72,10 @@ class Passes:
                 if not (future := self._held.popleft()).done():
                     future.set_result(None)
             return
-        if self._steps is None and not self.is_due:
-            return
         if self._steps is None:
+            if not self.is_due or self.unsettled_s(state):
+                return
+            self._unsettled_at = 0
             self._steps, self.is_due = schedule.steps(state, time.time()), False
             self._began = (state.nodes.version, state.counters.attempt)
         is_sliced = max(len(state.nodes), len(state.waiting)) > LARGE and self._abandoned < MAX_ABANDONED

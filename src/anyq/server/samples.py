@@ -5,7 +5,7 @@ import contextlib
 import heapq
 import time
 from collections import Counter
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Literal
 
@@ -88,7 +88,7 @@ def take(state: State) -> Sample:
     busy = (total - table.free["cpus"]).clip(0, total)
     ours = busy.copy()
     for pool in [each for each in state.public_pools() if each.is_described]:
-        rows = [twins[0] for twins in state.pools.get(pool.name + QUOTA, pool).rows_by_name.values()]
+        rows = state.pools.get(pool.name + QUOTA, pool).machine_rows
         in_use = held = int(busy[rows].sum())
         if pool.terms.forwards:
             ours[pool.rows], by_node = 0, _forwarded(state, pool)
@@ -103,9 +103,11 @@ def take(state: State) -> Sample:
         idled = state.idling.get(pool.name, 0) + state.idling.get(pool.name + CREW, 0)
         sample["pools"][pool.name] = [int(total[rows].sum()), held, max(0, in_use - held), idled]
     columns = np.stack([total, ours, (busy - ours).clip(0)])
-    classes = [
-        (pool, *each) for pool in state.public_pools() for each in zip(pool.classes, pool.class_rows, strict=True)
-    ]
+    classes = (
+        (pool, *each)
+        for pool in state.public_pools()  # Agents' classes are all of one node, so any of them will do.
+        for each in islice(zip(pool.classes, pool.class_rows, strict=True), None if pool.terms.forwards else MAX_SERIES)
+    )
     for pool, kind, members in heapq.nlargest(MAX_SERIES, classes, key=lambda each: len(each[2])):
         sample.setdefault(class_topic(pool.name), {})[kind.name] = columns[:, members].sum(axis=1).tolist()
     groups = heapq.nlargest(MAX_SERIES, state.books.groups.values(), key=lambda each: each.allocation.get(0, 0))

@@ -326,6 +326,8 @@ class Site:
 
     async def _keep_matched(self) -> None:
         await wait_for(self._matching_due, None)
+        while unsettled_s := self.engine.passes.unsettled_s(self.engine.state):
+            await asyncio.sleep(unsettled_s)
         state = self.engine.state
         shapes = deque(_owners_in_turn(inventory.unmatched(state, time.time())))
         while shapes and state is self.engine.state:
