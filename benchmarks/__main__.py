@@ -19,6 +19,7 @@ from benchmarks import (
     listings,
     local,
     page,
+    queueing,
     readers,
     relayed,
     simulation,
@@ -31,7 +32,7 @@ from benchmarks.harness import TRACES
 
 suites = [local.tasks, local.array, local.submit, dispatch.dispatch, dispatch.delay, isolation.scavenger]
 suites += [functions.functions, dags.dag, readers.readers, listings.listings, page.page, lending.lending]
-suites += [slurm_commands.slurm_commands, soaking.soak]
+suites += [slurm_commands.slurm_commands, soaking.soak, queueing.ways_in]
 if TRACES.is_dir():
     suites += [simulation.traces, simulation.simulate, draining.draining]
 if ADS.is_dir():

@@ -2,13 +2,17 @@
 
 import contextlib
 import json
+import logging
+import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+import anyq as api
 from anyq.client.api import Client
 from benchmarks.big_site import POOL, spec_of
-from benchmarks.harness import anyq, server
+from benchmarks.harness import anyq, in_turns, seconds, server
 from tests.testbed import wait_until
 
 NO_NODES = f'[pools.{POOL}]\nkind = "agents"\n'
@@ -89,3 +93,49 @@ def queue(laboratory):
             anyq("drain", "--evict", client.call("GET", "/server")["host"])
             wait_until(lambda: not _running(client))
     return figures
+
+
+def _commands(count):
+    return [["/bin/sleep", str(1000 + each)] for each in range(count)]
+
+
+def _at_once(count, _):
+    api.submit_each(_commands(count))
+
+
+def _one_by_one(count, _, threads=1):
+    with ThreadPoolExecutor(threads) as callers:
+        list(callers.map(api.submit, _commands(count)))
+
+
+def _from_a_list(count, home):
+    (home / "list.txt").write_text("".join(f"{1000 + each}\n" for each in range(count)))
+    (home / "job.sub").write_text(f"executable = /bin/sleep\narguments = $(Item)\nqueue from {home}/list.txt\n")
+    anyq("submit", home / "job.sub")
+
+
+def _file_by_file(count, home):
+    for number in range(count):
+        (home / f"{number}.sh").write_text(f"#!/bin/sh\nsleep {1000 + number}\n")
+    subprocess.run("ls *.sh | xargs -n 1 -P 2 anyq submit", shell=True, cwd=home, check=True, capture_output=True)
+
+
+def ways_in(rounds):
+    """jobs a second that go in, by each of the ways that users have"""
+    logging.getLogger("anyq").setLevel(logging.ERROR)  # No pool can run them.
+
+    def rate(submit, count, *more):
+        def measure():
+            with server(NO_NODES) as home:
+                return count / seconds(submit, count, home, *more)
+
+        return measure
+
+    ways = {
+        "100,000 rows of a submit file, as one job": rate(_from_a_list, 100_000),
+        "100,000 by anyq.submit_each": rate(_at_once, 100_000),
+        "2,000 by anyq.submit, in 8 threads": rate(_one_by_one, 2000, 8),
+        "2,000 by anyq.submit, in turn": rate(_one_by_one, 2000),
+        "100 files, by two commands at a time": rate(_file_by_file, 100),
+    }
+    in_turns(ways, rounds)

@@ -57,6 +57,35 @@ def test_what_is_committed_comes_back_whole(place):
     assert (store.counters(), store.epoch) == (Counters(1, 2, 9), 2)
 
 
+def test_many_rows_are_written_changed_and_dropped_in_one_commit(place):
+    store, count = Store(place), 2 * 256 + 64 + 7
+    attempts = [Attempt(n + 1, 1, n, "s", "p", f"n{n}", 2.0, stop=Stop.HOLD if n % 2 else None) for n in range(count)]
+    store.commit(batch_of(JOB, *attempts))
+    assert store.open_attempts() == attempts
+    kept = [replace(each, stop=None if each.stop else Stop.RECALL) for each in attempts[:300]]
+    batch = batch_of(JOB, *kept)
+    batch.dropped = [(each.id,) for each in attempts[300:]]
+    store.commit(batch)
+    assert store.open_attempts() == kept
+
+
+def test_lines_are_paged_and_follow_their_jobs(place):
+    store = Store(place)
+    for number in (3, 1, 2):
+        store.commit(batch_of(replace(JOB, id=number, name='"],' * 20)))
+    store.commit(batch_of(replace(JOB, id=2, done=2, started_at=2.25)))
+    (first, more), last = store.job_lines(JobFilter(), 0, 2), store.job_lines(JobFilter(), 3, 2)
+    assert sorted(json.loads(first)) == [
+        [1, ('"],' * 20)[:40], "", "queued", 9, None, 1, None, None],
+        [2, JOB.name, "", "queued", 9, {"queued": 7, "done": 2}, 1, 2.25, None],
+    ]
+    assert (more, json.loads(last[0])[0][0], last[1]) == (3, 3, None)
+    assert (store.job_lines(JobFilter(owner="nobody"), 0, 2), store.job_ids(JobFilter(), 2, 9)) == (
+        ("[]", None),
+        [2, 3],
+    )
+
+
 def test_letters_wait_in_order_until_they_are_delivered(place):
     store = Store(place)
     store.commit(Batch(letters=[("ana", 1, "a"), ("bo", 2, "b"), ("ana", 1, "c")]))
@@ -194,6 +223,7 @@ def store_of_version_0001(path):
 def test_a_store_of_version_0001_opens_whole(tmp_path):
     store_of_version_0001(tmp_path / "db")
     store = Store(str(tmp_path / "db"))
+    assert store.job_lines(JobFilter(), 0, 9)[0].startswith('[[1,"old",')
     job = Job(id=1, name="old", serial=0, parts=[(9, "s")], submitted_at=1.5, queued={"s": [3, 9]})
     attempts = [
         Attempt(1, 1, 0, "s", "p", None, 2, started_at=3000, ended_at=4000, outcome=Outcome.EXITED),

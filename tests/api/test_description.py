@@ -154,6 +154,8 @@ def test_the_answers_about_work_that_has_run_are_as_described(anyq):
     check("POST", "/jobs", query={"wait_s": 50}, body=spec)
     check("POST", "/plans", body=spec)
     check("POST", "/imitated/jobs", body={"ended_since": 0})
+    check("GET", "/job-lines")
+    check("POST", "/job-actions", body={"verb": "release", "targets": [{"job": 1}, {"job": 10**9}]})
     check("POST", "/drains", body=drain)
     check("PATCH", "/jobs/{job}", waiting, body={"priority": 1})
     check("POST", "/jobs/{job}/actions/{verb}", waiting)

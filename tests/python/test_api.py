@@ -160,3 +160,16 @@ def test_the_manual_s_examples(user):
         line.rpartition("  # prints ")[2] for each in blocks for line in each.splitlines() if "# prints" in line
     ]
     assert printed == promised and len(promised) > 4
+
+
+def test_each_of_many_commands_is_a_job_like_one_submitted_alone():
+    commands = [["echo", "{a}"], ["echo", "b"], ["sh", "-c", "echo c"], ["sh", "-c", "echo d"], ["printf", "e"]]
+    jobs = anyq.submit_each(commands, key="each", time="1m")
+    assert [status.name for status in anyq.wait(jobs, check=True)] == ["echo", "echo", "sh", "sh", "printf"]
+    assert [job.output() for job in jobs] == ["{a}\n", "b\n", "c\n", "d\n", "e"]
+    assert anyq.submit_each(commands, key="each", time="1m") == jobs and anyq.submit_each([]) == []
+    commands += [["sh", "-c", "echo f"], ["sh", "-c", "module load x"]]
+    lots = keywords.command_lots(commands, {})
+    assert [len(lot.commands) for lot in lots] == [2, 2, 1, 1, 1] and lots[-1].spec["software"] == ["module"]
+    with pytest.raises(anyq.InputError, match="no command"):
+        anyq.submit_each([["true"], []])

@@ -1,9 +1,13 @@
-"""Slurm's and HTCondor's commands on more jobs and tasks than a page of the server's holds."""
+"""anyq's, Slurm's and HTCondor's commands on more jobs and tasks than a page of the server's holds."""
+
+import contextlib
 
 import pytest
 
+from anyq.client.api import Client
 from benchmarks.stored import NO_NODES, fill
 from tests.system.slurm_commands import opted_in
+from tests.system.user import ANYQ
 
 FIRST = 2000000001
 
@@ -39,3 +43,20 @@ def test_a_long_queue_is_listed_and_changed_in_parts(shell):
     assert "job 511, is queued" in shell(f"condor_q -better-analyze {cluster}").stdout
     shell("condor_rm -all")
     assert not shell("squeue -h").stdout
+
+
+def test_anyq_lists_and_changes_more_jobs_than_a_page_or_a_request_holds(shell):
+    fill(10_010, have_ended=False, tasks=10_010)
+    done = shell(f"{ANYQ} hold $(seq 9000 10010) 20000", status=1)
+    assert done.stdout.splitlines() == [f"job {each}: 1 task held" for each in range(9000, 10_011)]
+    assert done.stderr == "anyq: there is no job 20000\n"
+    heads, *rows = map(str.split, shell(f"{ANYQ} jobs --all").stdout.splitlines())
+    assert heads[:4] == ["ID", "NAME", "STATE", "TASKS"]
+    assert [row[:3] for row in rows] == [
+        [str(n), f"sweep-{n}", "queued" if n < 9000 else "held"] for n in range(1, 10_011)
+    ]
+    assert shell(f"{ANYQ} jobs --all --search sweep-900").stdout == shell(f"{ANYQ} jobs --search sweep-900").stdout
+    with contextlib.closing(Client()) as client:
+        listing = client.pages("/jobs", order="oldest", limit=2)
+        for number in range(1, 6):  # Each call comes while the next page is on its way.
+            assert (next(listing)["id"], client.status(9000 + number)["id"]) == (number, 9000 + number)

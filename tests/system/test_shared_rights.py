@@ -44,9 +44,20 @@ FOR_EVERYONE |= {
 FOR_EVERYONE |= {f"GET /page/{name}" for name in ("files", "pools", "classes", "groups", "load", "drains", "clearings")}
 FOR_EVERYONE |= {
     f"GET /{name}"
-    for name in ("jobs", "leases", "history", "tokens", "credentials", "events", "events/next", "page/pilots")
+    for name in (
+        "jobs",
+        "job-lines",
+        "leases",
+        "history",
+        "tokens",
+        "credentials",
+        "events",
+        "events/next",
+        "page/pilots",
+    )
 }  # Each sees their own.
 FOR_EVERYONE |= {f"POST /imitated/{name}" for name in ("jobs", "clusters", "actions")}  # They check each job.
+FOR_EVERYONE |= {"POST /job-actions"}  # So does this.
 FOR_EVERYONE |= {"GET /availability", "POST /plan-sets", "POST /holds", "GET /holds", "DELETE /holds/{hold}"}
 OF_A_LEASE = {route for route in ROUTES if "{lease}" in route}
 GROUPS = f'[groups.a]\nusers = ["{ANA}"]\n[groups.a.x]\n[groups.b.y]\nusers = ["@{BO}"]\n'
@@ -79,6 +90,15 @@ def test_no_route_lets_a_user_at_anothers_job_or_at_the_server(site):
     assert site.bo.json("jobs", "--all-users") == []
     assert site.bo.call("GET", f"/jobs?of_others=true&ids={job}&owner={ANA}")[1]["items"] == []
     assert [len(each.call("POST", "/imitated/clusters", {})[1]["clusters"]) for each in (site.ana, site.bo)] == [1, 0]
+    lines = [each.call("GET", "/job-lines?of_others=true")[1]["items"] for each in (site.ana, site.bo)]
+    assert list(map(len, lines)) == [1, 0]
+    assert site.bo("cancel", job, f"{job}.0", status=1).stderr == "anyq: job 1 is not yours\n" * 2
+    assert any(each.get("refused") == ["job 1 is not yours"] * 2 for each in site.audit())
+    by_id = {"ids": [[FIRST_ALIAS, None]], "with_counts": False}
+    assert [len(each.call("POST", "/imitated/clusters", by_id)[1]["clusters"]) for each in (site.ana, site.bo)] == [
+        1,
+        0,
+    ]
     targets = [{"id": FIRST_ALIAS}]
     assert site.bo.call("POST", "/imitated/jobs", {"targets": targets})[1]["jobs"] == []
     assert site.bo.call("POST", "/imitated/actions", {"verb": "cancel", "targets": targets})[1] == ["forbidden"]

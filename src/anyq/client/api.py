@@ -243,7 +243,10 @@ class Client:
         return receipt
 
     def act_on_each(self, verb: str, targets: list[tuple[int, int | None]], force: bool) -> Iterator[Json | AnyqError]:
-        """For each job or task, its receipt or why it was refused."""
+        """For each job or task, its receipt or why it was refused. For one alone, that is raised."""
+        if len(targets) == 1:
+            yield self.act(verb, *targets[0], force)
+            return
         for start in range(0, len(targets), MAX_JOBS_AT_ONCE):
             some = [{"job": job, "task": task} for job, task in targets[start : start + MAX_JOBS_AT_ONCE]]
             for each in self.call("POST", "/job-actions", {"verb": verb, "targets": some, "force": force}):

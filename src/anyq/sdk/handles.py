@@ -175,10 +175,9 @@ def submit_each(commands: Iterable[Iterable[Path]], **options: Unpack[Options]) 
     with borrowed() as client:
         for spec, notes, some in keywords.command_lots(commands, options):
             send_credentials(client, spec)
-            _warn(notes)
-            for ids, receipt in client.submit_each(spec, some):
-                _warn(receipt["warnings"])
-                submitted += (Job(each, can_run=receipt["can_run"]) for each in ids)
+            receipts = client.submit_each(spec, some)
+            _warn([*notes, *receipts[0][1]["warnings"]])
+            submitted += (Job(each, can_run=receipt["can_run"]) for ids, receipt in receipts for each in ids)
     return submitted
 
 

@@ -69,6 +69,8 @@ def routes(desk: Desk) -> list[HTTPRouteHandler]:
                 return {"status": error.http_status, "receipt": None, "error": str(error)}
             return {"status": 200, "receipt": receipt, "error": None}
 
-        return reply(await change_each(act, order.targets, lambda each: turn_of(order.verb, each.job)))
+        results = await change_each(act, order.targets, lambda each: turn_of(order.verb, each.job))
+        note(request, refused=[each["error"] for each in results if each["error"]])
+        return reply(results)
 
     return [submit_jobs, act_on_jobs]

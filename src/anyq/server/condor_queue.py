@@ -31,7 +31,7 @@ from anyq.server.slicing import sliced
 from anyq.server.web import AnyRequest, Reply, body, reply
 from anyq.store.finding import JobFilter
 
-COUNTED_PER_PAGE, CLUSTERS_PER_PAGE, ADS_PER_PAGE = 3000, 200, 500
+COUNTED_PER_PAGE, CLUSTERS_PER_PAGE, ADS_PER_PAGE = 3000, 500, 500
 _ALL: set[int | None] = {None}  # Of a cluster's processes.
 _STATUS = {TaskState.QUEUED: 1, TaskState.RUNNING: 2, TaskState.HELD: 5, TaskState.SUSPENDED: 7}
 
@@ -83,15 +83,13 @@ class _Standing:
         self.demands = {key: engine.shape(key).demand for key in job.shapes()}
         attempts = engine.state.attempts_of.get(job.id, {}).values()
         self.running = {each.position: msgspec.structs.replace(each) for each in attempts if each.started_at}
-        sent = ranges.of(each.position for each in attempts if not each.started_at)
-        self.sets = {
-            TaskState.QUEUED: ranges.union([sent, *job.queued.values()]),
-            TaskState.RUNNING: ranges.of(at for at, each in self.running.items() if not each.suspended_at),
-            TaskState.HELD: list(job.held),
-            TaskState.SUSPENDED: ranges.of(at for at, each in self.running.items() if each.suspended_at),
-        }
-        self.counts = _counts(self.sets)
+        sent = ranges.of([each.position for each in attempts if not each.started_at]) if attempts else []
+        self.sets = {TaskState.QUEUED: ranges.union([sent, *job.queued.values()]), TaskState.HELD: list(job.held)}
+        for state, is_suspended in ((TaskState.RUNNING, False), (TaskState.SUSPENDED, True)):
+            found = [at for at, each in self.running.items() if bool(each.suspended_at) is is_suspended]
+            self.sets[state] = ranges.of(found) if found else []
         self.nodes = dag_views.overview(self.book, job, None)
+        self.counts = _counts(self.sets) if self.nodes else {}
         if job.flow:
             self.sets = {TaskState.HELD if job.state is TaskState.HELD else TaskState.RUNNING: [0, 1]}
         self.left = ranges.union(self.sets.values())

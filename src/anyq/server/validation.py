@@ -1,5 +1,6 @@
 """Checks on a submitted job that its types cannot express."""
 
+import asyncio
 import re
 from collections.abc import Iterator
 from itertools import pairwise
@@ -17,7 +18,16 @@ _TEMPLATE, _TEMPLATE_IN_A_DAG = (
     for fields in (_FIELDS, f"{_FIELDS}|{node_fields.NAMES}")
 )
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_FEW = 500
 _MAY_BE_ZERO = ("memory_mib", "disk_mib", "gpus")
+
+
+async def check_aside(spec: JobSpec) -> None:
+    """A large one is checked in a thread, so that other requests go on."""
+    if len(spec["parts"]) > _FEW or sum(len(part.get("variants", ())) for part in spec["parts"]) > _FEW:
+        await asyncio.to_thread(check, spec)
+    else:
+        check(spec)
 
 
 def check(spec: JobSpec) -> None:
