@@ -76,7 +76,9 @@ def _dispatch(words: list[str]) -> int:
     )
     getattr(module, f"{name}_options")(parser)
     cut = words.index("--") if "--" in words and name in _TAKE_A_COMMAND else len(words)
-    arguments = parser.parse_args(words[:cut])
+    arguments, left_over = parser.parse_known_args(words[:cut])
+    if left_over:  # They are wrong, or stand after an option, as in `anyq peer lease --for 1h physics node01`.
+        arguments = parser.parse_args(words[:cut]) if name in _TAKE_A_COMMAND else parser.parse_intermixed_args(words)
     arguments.after_dashes = words[cut:]
     return int(getattr(module, name)(arguments))
 
