@@ -62,6 +62,8 @@ class Driver:
         self.surveyed, self._survey_due = asyncio.Event(), asyncio.Event()
         self._counter = Counter(door, config.submits_per_second, self.want_survey)
         self._errands: dict[Tenancy, asyncio.Task[None]] = {}
+        if name in engine.state.pools:  # Its settings have changed, so what was wrong may be right now.
+            self.pool.problem, self.pool.paused_until, self.pool.paused_users = None, 0, {}
         self._loop = forever(f"pool {name}", self._survey)
         if not engine.is_shared:
             self.tenancy("")
