@@ -21,6 +21,7 @@ POOL = '[pools.centre]\nkind = "anyq"\ninvitation = "/etc/anyq/centre.json"\n'
         (POOL + 'depth = "totals"\nleased = true', "need depth"),
         ("[peers.lab]", "peers.lab: say whom it may act for"),
         ('[peers.lab]\nrename = { ana = "root" }', "never acts as root"),
+        (POOL + '[peers.lab]\nusers = ["ana"]\nonward = ["center"]', "peers.lab.onward: there is no pool 'center'"),
         ('[peers."a:b"]\nusers = ["ana"]', "a peer's name"),
     ],
 )

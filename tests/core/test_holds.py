@@ -147,7 +147,7 @@ def test_what_is_free_later_follows_limits_and_past_runs():
     site.submit((1, site.of("bo", cpus=1, time_s=100)))
     site.submit((1, site.of("cy", cpus=4)))
     site.exchange()
-    expected, certain = (
-        each[:, 0].sum(axis=1).tolist() for each in prospects.free_after(site.state, (0, 500, 2000), site.now)
-    )
+    pool = site.state.pools["agents"]
+    free = prospects.free_after(site.state, pool, [site.state.nodes[pool.rows[0]]], (0, 500, 2000), site.now)
+    expected, certain = free[:, :, 0, 0].tolist()
     assert (expected, certain) == ([1, 4, 4], [1, 2, 4])

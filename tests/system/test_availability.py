@@ -48,6 +48,9 @@ def test_a_scheduler_looks_plans_holds_and_submits(make_service):
     theirs = bo.submit("--array", "1-2", *job)
     bo.until_running(theirs)
     ana.until(ana.submit("--hold", "--", "true"), lambda _: sum(each["up"] for each in ana.json("nodes")) == 2)
+    (farm,) = ana.json("plan", "--redeem", hold, *job)["pools"]
+    assert (farm["start_in_s"], farm["reason"]) == (0, f"hold {hold} has room for it")
+    assert ana.json("plan", *job)["pools"][0]["start_in_s"] != 0
     ana.until_running(ana.submit("--redeem", hold, *job))
 
     view = bo.json("availability")

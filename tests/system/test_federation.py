@@ -10,12 +10,14 @@ import pytest
 from tests import testbed
 from tests.system.networks import HUB, Hub
 from tests.system.service import ANA, BO, FARM, SERVER, Service, owner_of
-from tests.system.user import User, batch_pool, kill
+from tests.system.user import GATED, User, batch_pool, kill
 from tests.testbed import wait_until
 
 CENTRE = f"""{FARM}attributes = {{ Hall = "B" }}
 [queues.large]
 limits = {{ time = "1h" }}
+[users.{ANA}]
+limits = {{ cpus = 8, time = "30m" }}
 [peers.north]
 rename = {{ root = "{ANA}" }}
 [peers.south]
@@ -23,6 +25,7 @@ rename = {{ {ANA} = "{BO}" }}
 [peers.centre]
 users = ["*"]
 """
+ANNEX = '[pools.annex]\nkind = "agents"\nattributes = { Hall = "A" }\n[peers.centre]\nusers = ["@anyq-users"]\n'
 LARGE = '[routes.large]\nqueues = ["large"]\npools = ["centre"]\n'
 
 
@@ -100,6 +103,7 @@ def test_each_depth_shows_what_it_should_and_drops_no_requirement(star):
     assert [totals[key] for key in ("cpus", "free_cpus", "load", "queued_tasks", "queues")] == [8, 8, 0, 0, []]
     assert star.south.ana.json("peer")["pools"][0]["queues"] == ["large"]
     classes = {(each["pool"], each["class"]): each for each in north.json("nodes")}
+    assert [classes["centre", "farm/n1"][key] for key in ("count", "nodes")] == [2, ["n1", "n2"]]
     assert classes["centre", "farm/n1"]["attributes"]["Hall"] == '"B"'
     assert classes["totals", "4-cores"]["count"] == 2 and "Hall" not in classes["totals", "4-cores"]["attributes"]
 
@@ -110,9 +114,33 @@ def test_each_depth_shows_what_it_should_and_drops_no_requirement(star):
     north.until_why(unmet, 'which says: farm: `Hall == "C"` is not true')
     north("cancel", unmet)
     passed_down = north.submit("--pool", "totals", "--requires", 'Machine == "n2"', *wanted)
-    chosen_here = north.submit("--requires", 'AnyqClass == "farm/n1"', *wanted)
+    chosen_here = north.submit("--requires", 'AnyqPool == "centre" && Machine == "n1"', *wanted)
     assert [north.finish(job)["attempts"][0]["node"] for job in (passed_down, chosen_here)] == ["n2", "n1"]
     assert "the longest time allowed is 1" in star.south.ana("plan", "--queue", "large", "--time", "2h", *wanted).stdout
+
+
+def test_totals_tell_half_empty_nodes_from_empty_ones_and_count_who_waits(star):
+    north, ana = star.north, star.centre.ana
+    halves = [ana.sh(GATED, "--cpus", 2, "--requires", f'Machine == "{name}"') for name in ("n1", "n2")]
+    wide, unfit = ana.sh("true", "--cpus", 4), ana.sh("true", "--cpus", 5)
+    figures = ("free_cpus", "load", "queued_tasks")
+    wait_until(lambda: [north.json("peer")["pools"][1][key] for key in figures] == [4, 0.5, 1])
+    job = ("--copies", 2, "--pool", "totals", "--fetch", "who", "--", "true")
+    assert "Yes: 2 of 2" in north("plan", "--cpus", 2, *job).stdout
+    assert "No: 0 of 2" in north("plan", "--cpus", 3, *job, status=1).stdout
+    ana("cancel", *halves, wide, unfit)
+
+
+def test_check_tries_a_pool_that_is_kept_for_one_queue_and_knows_what_was_put_right(reconfigured):
+    south, invitation = reconfigured.south, reconfigured.south.server.home / "centre.json"
+    for settings, words in [({"queue": "lage"}, "no queue 'lage'; it has large"), ({"system": "lsf"}, "no lsf pool")]:
+        south.configure(peer_pool("centre", invitation, **settings))
+        assert words in south.root("check", status=1).stdout
+    kept = peer_pool("centre", invitation, queue="large", requirements='TARGET.AnyqQueue == "large"')
+    south.configure(f'administrators = ["{ANA}"]\n' + kept + peer_pool("borrowed", invitation, leased=True))
+    south.root("server", "reload")
+    centre, borrowed = (each["detail"] for each in south.ana.json("check")["pools"])
+    assert centre.startswith("ran on n") and borrowed.startswith("not tried")
 
 
 def test_a_user_follows_a_job_at_home_and_it_runs_as_the_mapped_account(star):
@@ -139,12 +167,14 @@ def test_a_user_follows_a_job_at_home_and_it_runs_as_the_mapped_account(star):
     ).items()
 
 
-def test_a_user_whom_the_mapping_leaves_out_is_told_so(star):
-    bo = star.south.bo
+def test_a_user_whom_the_mapping_leaves_out_is_told_so_and_goes_on_once_mapped(reconfigured):
+    bo, centre = reconfigured.south.bo, reconfigured.centre
     job = bo.submit("--fetch", "who", "--", "touch", "who")
     bo.until_why(job, f"it has no account for {BO}")
-    bo("cancel", job)
-    assert any(each["user"] == BO and "no account" in each.get("error", "") for each in star.centre.audit())
+    assert any(each["user"] == BO and "no account" in each.get("error", "") for each in centre.audit())
+    centre.configure(CENTRE.replace("[peers.south]", f'[peers.south]\nusers = ["{BO}"]'))
+    centre.root("server", "reload")
+    bo.finish(job)
 
 
 def test_with_the_links_cut_and_restored_each_job_runs_once(star):
@@ -173,16 +203,25 @@ def test_with_the_links_cut_and_restored_each_job_runs_once(star):
 
 def test_leased_nodes_are_the_peers_and_return_although_it_has_vanished(star):
     centre, north, meeting = star.centre, star.north, star.meeting
+    hold = int(
+        centre.root("plan", "--for", BO, "--hold-for", "1m", "--requires", 'Machine == "n2"', "--", "true").stdout
+    )
+    assert f"hold {hold} has room on n2" in centre.root("peer", "lease", "north", "n2", "--for", "1h", status=1).stderr
+    centre.root("availability", "--release", hold)
     centre.root("peer", "lease", "north", "n2", "--for", "1h")
     assert "n2 is leased to north" in centre.root("peer", "lease", "south", "n2", "--for", "1h", status=1).stderr
     wait_until(lambda: [pool_of(north, name)["cpus"] for name in ("borrowed", "centre")] == [4, 4])
+    (farm,) = centre.ana.json("availability")["pools"][0]["classes"]
+    assert (farm["leased"], farm["free"]["cpus"], farm["later"][0]["in_s"]) == (1, 4, 3600)
+    assert pool_of(centre.ana, "farm")["reason"] == "leased to north: n2"
     own = centre.ana.submit("--requires", 'Machine == "n2"', "--", "true")
     assert "are leased to north until" in centre.ana("why", own).stdout
 
     borrowing = ("--pool", "borrowed", "--cpus", 4)
-    first = north.submit(*borrowing, *gated(meeting, "first"))
+    first = north.submit(*borrowing, "--time", "45m", *gated(meeting, "first"))
     assert north.until_running(first)["attempts"][0]["node"] == "n2"
     wait_until(lambda: north.json("peer")["pools"][2]["load"] == 1)
+    assert next(each for each in centre.ana.json("availability")["limits"] if each["name"] == ANA)["left"]["cpus"] == 8
     lesser = north.submit(*borrowing, *gated(meeting, "lesser"))
     urgent = north.submit(*borrowing, "--priority", 9, *gated(meeting, "urgent"))
     (meeting / "first.go").touch()
@@ -205,6 +244,19 @@ def test_leased_nodes_are_the_peers_and_return_although_it_has_vanished(star):
     north("cancel", urgent)
 
 
+def test_a_lease_takes_only_what_guarantees_spare_and_then_owes_them_nothing(reconfigured):
+    centre, north = reconfigured.centre, reconfigured.north
+    centre.configure(CENTRE + f'[groups.lab]\nusers = ["{BO}"]\nallocation = {{ cpus = 4 }}\nreclaim = "10m"\n')
+    centre.root("server", "reload")
+    lease = ("peer", "lease", "north", "--for", "1h")
+    assert "guarantees leave 4 cores to lease" in centre.root(*lease, "n1", "n2", status=1).stderr
+    centre.root(*lease, "n2")
+    assert "guarantees leave 0 cores to lease" in centre.root(*lease, "n1", status=1).stderr
+    assert "other groups must be able" in centre.ana("plan", "--", "true").stdout
+    north.finish(north.submit("--pool", "borrowed", "--cpus", 4, "--fetch", "who", "--", "touch", "who"))
+    centre.root("peer", "recall", "n2")
+
+
 def test_a_pool_that_leads_back_an_impostor_and_a_void_invitation_are_refused(reconfigured):
     centre, north = reconfigured.centre, reconfigured.north
     own = invite(centre.root, "centre", centre.server.home / "own.json", SERVER)
@@ -219,15 +271,20 @@ def test_a_pool_that_leads_back_an_impostor_and_a_void_invitation_are_refused(re
     wait_until(lambda: "withdrawn this server's invitation" in (pool_of(north, "centre")["reason"] or ""))
 
 
-def test_a_site_splits_its_pools_between_two_servers_and_no_job_goes_round(reconfigured):
-    """As docs/federation.md has it: each keeps a pool, and uses the other's."""
-    centre, south = reconfigured.centre, reconfigured.south
+@pytest.fixture(scope="module")
+def annex(star):
+    """From now on south has a node too. This is the centre's invitation to use it."""
+    south = star.south
     south.head = south.head.replace("127.0.0.1", "192.0.2.3:7440")
-    annex = '[pools.annex]\nkind = "agents"\nattributes = { Hall = "A" }\n[peers.centre]\nusers = ["@anyq-users"]\n'
-    south.configure(annex + peer_pool("centre", south.server.home / "centre.json"))
+    south.configure(f"{ANNEX}{peer_pool('centre', south.server.home / 'centre.json', depth='queues')}")
     south.root("server", "reload")
     south.add_agent("--name", "n3")
-    theirs = invite(south.root, "centre", centre.server.home / "south.json", SERVER)
+    return invite(south.root, "centre", star.centre.server.home / "south.json", SERVER)
+
+
+def test_a_site_splits_its_pools_between_two_servers_and_no_job_goes_round(annex, reconfigured):
+    """As docs/federation.md has it: each keeps a pool, and uses the other's."""
+    centre, south, theirs = reconfigured.centre, reconfigured.south, annex
     centre.configure(CENTRE + peer_pool("south", theirs))
     centre.root("server", "reload")
     assert [pool_of(centre.ana, "south")["cpus"], pool_of(south.ana, "centre")["cpus"]] == [4, 8]
@@ -240,10 +297,52 @@ def test_a_site_splits_its_pools_between_two_servers_and_no_job_goes_round(recon
     centre.configure(CENTRE + peer_pool("south", theirs) + '[routes.all]\npools = ["south"]\n')
     centre.root("server", "reload")
     going_round = south.ana.submit("--pool", "centre", "--fetch", "who", "--", "touch", "who")
-    south.ana.until_why(going_round, "so that no loop can form")
+    south.ana.until_why(going_round, "is passed on only if")
     assert south.root.json("peer")["peers"][0]["jobs"] == 0
     south.ana("cancel", going_round)
     south.ana.until_state(going_round, "cancelled")
+
+
+def test_a_queue_is_passed_along_a_chain_but_not_round_a_loop(annex, reconfigured):
+    """North has no route to south."""
+    centre, north, south, meeting = (getattr(reconfigured, each) for each in ("centre", "north", "south", "meeting"))
+    route = '[routes.far]\nqueues = ["far"]\npools = ["{}"]\n'.format
+    allowing = CENTRE.replace("[peers.north]", '[peers.north]\nonward = ["south"]')
+
+    def in_force(site, text):
+        site.configure(text)
+        site.root("server", "reload")
+
+    def until_told(words):
+        wait_until(lambda: words in (pool_of(north, "far")["reason"] or "up"))
+
+    in_force(centre, CENTRE + peer_pool("south", annex) + route("south"))
+    norths = (north.home / "anyq.toml").read_text()
+    north.configure(norths + peer_pool("far", north.home / "centre.json", queue="far"))
+    north("server", "reload")
+    until_told('can allow that with onward = ["south"] under [peers.north]')
+    wait_until(lambda: 'needs a pool with queue = "far"' in north("plan", "--queue", "far", "--", "true").stdout)
+    in_force(centre, chain := allowing + peer_pool("south", annex) + route("south"))
+    wait_until(lambda: pool_of(north, "far")["cpus"] == 4)
+
+    job = north.submit("--pool", "far", *gated(meeting, "far"))
+    (attempt,) = north.until_running(job)["attempts"]
+    between = centre.root.until_running(attempt["native_id"])
+    assert (attempt["node"], between["attempts"][0]["pool"], between["route"]) == ("n3", "south", "far")
+    wait_until(lambda: north("logs", job).stdout == "begun\n")
+    in_force(centre, allowing + peer_pool("south", annex) + route("farm"))
+    until_told("another server than the one that has 1 task")
+    (meeting / "far.go").touch()
+    in_force(centre, chain)
+    assert len(north.finish(job)["attempts"]) == 1
+    assert (starts(meeting, "far"), north.lines("who")) == (["0"], [ANA])
+
+    back = peer_pool("centre", south.server.home / "centre.json", queue="far")
+    in_force(south, ANNEX + 'onward = ["centre"]\n' + back + route("centre"))
+    in_force(centre, allowing + peer_pool("south", annex, queue="far") + route("south"))
+    until_told("its peer south: its peer centre: the pool leads back")
+    north.configure(norths)
+    north("server", "reload")
 
 
 def test_a_personal_server_before_slurm_takes_srun_scripts_and_pilots_but_nothing_as_root(make_user, slurm):
@@ -255,6 +354,17 @@ def test_a_personal_server_before_slurm_takes_srun_scripts_and_pilots_but_nothin
         peer_pool("hpc", path, system="slurm", depth="queues")
         + peer_pool("pilots", path, mode="pilot", pilot_cpus=2, relay_listen="127.0.0.1")
     )
+    wide = home.sh(GATED, "--pool", "hpc", "--array", "1-3", "--cpus", 16, "--time", "5m")
+    home.until_running(wide, 2)
+    wait_until(lambda: home.json("peer")["pools"][0]["queued_tasks"] == 1)
+    wait_until(lambda: pool_of(peer, "slurm")["running"] == 2)
+    peer.kill_server()
+    long = next(each for each in peer.json("availability")["pools"][0]["classes"] if each["queue"] == "long")
+    assert (long["max_nodes"], long["free"]["cpus"], long["later"][-1]["certain"]["cpus"]) == (2, 0, 32)
+    home.write("go", "")
+    home.finish(wide)
+    assert sorted(home.lines("starts")) == list("123")
+
     home.write("ranks.sh", "#!/bin/sh\n#SBATCH -N 2 -p short -o ranks\nsrun printenv SLURMD_NODENAME\n")
     ranks, sweep = home.submit("ranks.sh"), home.submit("--pool", "pilots", "--array", "1-3", "--", "true")
     assert {each["in_pilot"] for each in home.finish(ranks, sweep)["attempts"]} == {True}

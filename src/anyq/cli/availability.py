@@ -47,7 +47,7 @@ def _class_row(pool: Json, kind: Json) -> tuple[object, ...]:
     return (
         pool["name"],
         kind["name"],
-        f"{kind['up']:,}/{kind['count']:,}",
+        f"{kind['up']:,}/{kind['count']:,}" + f", {kind['leased']:,} leased out" * bool(kind["leased"]),
         ", ".join(has),
         ", ".join(largest),
         *(f"{counted(each['cpus'], 'core')}, {each['nodes']:,} empty" for each in free),

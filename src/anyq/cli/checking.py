@@ -14,6 +14,8 @@ from anyq.cli.text import Json
 from anyq.client.api import FINAL_STATES, Client
 from anyq.formats import command_job
 
+_EMPTY = {"agents": "no agent is connected", "anyq": "the peer has no node for it at present"}
+
 
 def check_options(parser: ArgumentParser) -> None:
     parser.add_argument(
@@ -72,9 +74,9 @@ def _verdict(client: Client, pool: Json, receipt: Json | None, deadline: float) 
         untried = {"ok": True, "detail": f"it answers; {reason}"}
         return result | untried if pool["state"] == "up" else result
     job = receipt["id"]
-    if len(pool["drained"]) == pool["nodes"] and (pool["nodes"] or pool["kind"] == "agents"):
+    if len(pool["drained"]) == pool["nodes"] and (pool["nodes"] or pool["kind"] in _EMPTY):
         client.act("cancel", job)
-        cause = "all its nodes are drained" if pool["nodes"] else "no agent is connected"
+        cause = "all its nodes are drained" if pool["nodes"] else _EMPTY[pool["kind"]]
         return result | {"ok": True, "detail": f"not tried, since {cause}"}
     status = client.status(job)
     while receipt["can_run"] and status["state"] not in (*FINAL_STATES, "held") and time.monotonic() < deadline:

@@ -90,7 +90,7 @@ def read(path: str) -> Config:
         queues = {name: QueueConfig() for route in routes.values() for name in route.named_queues()} | queues
         check_habits(file.habits)
         tables: dict[str, Any] = {"pools": pools, "groups": read_groups(file.groups), "users": users, "queues": queues}
-        tables |= {"routes": routes, "peers": read_peers(file.peers)}
+        tables |= {"routes": routes, "peers": read_peers(file.peers, pools)}
         return Config(**asdict(file) | tables)
     except FileNotFoundError:
         return Config({})

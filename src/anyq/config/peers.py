@@ -1,6 +1,7 @@
 """Other anyq servers: as pools of this one, and under [peers] as its users."""
 
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -46,6 +47,7 @@ class PeerPoolConfig(BatchConfig, kw_only=True):
 class PeerConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     users: list[str] = []  # Who have the same name on both sides.
     rename: dict[str, str] = {}
+    onward: list[str] = []  # Pools of kind anyq to which its jobs may be passed on.
     max_jobs: Positive = 10_000
     generation: Positive = 1  # Another number voids its invitation.
 
@@ -56,7 +58,11 @@ class PeerConfig(Struct, kw_only=True, forbid_unknown_fields=True):
             raise ValueError("a peer never acts as root")
 
 
-def read_peers(tables: dict[str, Any]) -> dict[str, PeerConfig]:
+def read_peers(tables: dict[str, Any], pools: Mapping[str, object]) -> dict[str, PeerConfig]:
     for name in [each for each in tables if not POOL_NAME.fullmatch(each)]:
         raise InputError(f"peers.{name}: a peer's name has only letters, digits, '_', '.' and '-'")
-    return {name: convert(table, PeerConfig, f"peers.{name}") for name, table in tables.items()}
+    peers = {name: convert(table, PeerConfig, f"peers.{name}") for name, table in tables.items()}
+    for name, peer in peers.items():
+        for pool in [each for each in peer.onward if not isinstance(pools.get(each), PeerPoolConfig)]:
+            raise InputError(f'peers.{name}.onward: there is no pool {pool!r} of kind "anyq"')
+    return peers

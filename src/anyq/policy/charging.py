@@ -44,6 +44,8 @@ def home_group(config: Config, user: str, memberships: Iterable[str] = ()) -> st
 
 
 def choose_group(config: Config, demand: Demand) -> str:
+    if demand.is_for_leased_nodes and demand.group == demand.organisation:
+        return demand.group
     if not demand.group:
         account = demand.account or ""
         meant = (account, account.removeprefix("group_"), group_of_account(config, account))
@@ -75,6 +77,8 @@ def _choices(config: Config, demand: Demand) -> str:
 
 def charged(config: Config, demand: Demand, group: str) -> Demand:
     """Refuses a task that its limits could never let run."""
+    if demand.is_for_leased_nodes:
+        return demand
     queue = demand.queue or next((each for each in demand.queues if each in config.queues), None)
     request, total = demand.request.copy(), demand.total()
     for whose, limits in _limits(config, demand.owner, group, queue):

@@ -24,6 +24,8 @@ class Routed(Struct):
 
 def applies(config: Config, demand: Demand) -> bool:
     """Whether `routed` could change the job."""
+    if demand.is_for_leased_nodes and demand.group == demand.organisation:
+        return False
     is_open_to_reading = bool(demand.attributes or demand.request.get("resources"))
     return bool(config.routes or config.habits or (is_open_to_reading and has_spellings(config)))
 

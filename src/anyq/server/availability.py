@@ -1,30 +1,30 @@
 """The view from which another scheduler can plan: node classes, what is free now and later, and limits."""
 
+import asyncio
 import time
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
 from anyq.config import Config
-from anyq.core import budget, forwarding, prospects
+from anyq.core import budget, fit, forwarding, prospects
 from anyq.core.accounts import RESOURCES, Account
-from anyq.core.capacity import Numbers
 from anyq.core.model import Demand
 from anyq.core.state import Pool, State
 from anyq.errors import InputError
 from anyq.matching import ads
-from anyq.nodes import NodeClass
 from anyq.policy import charging
 from anyq.server import availability_answers as answers
-from anyq.server import rights
+from anyq.server import node_groups, rights
 from anyq.server.signin.person import Person
 from anyq.server.site import Site
+from anyq.server.slicing import lots_of, sliced
 
 OFFSETS_S = (0, 60, 300, 900, 1800, 3600, 2 * 3600, 4 * 3600, 8 * 3600, 86400, 2 * 86400, 7 * 86400)
 CHEAP_S = 0.05
 REST_FACTOR = 20  # A view that is not cheap is kept for this many times what it cost.
-
-Classes = list[tuple[NodeClass, Numbers]]
+MAX_REST_S = 30
 
 
 def can_hold(pool: Pool) -> bool:
@@ -37,22 +37,26 @@ class Publisher:
         self.site = site
         self._kept: tuple[float, list[answers.PoolAvailability]] = (0, [])
         self._good_until = 0.0
+        self._working = asyncio.Lock()
 
-    def pools(self, state: State) -> tuple[float, list[answers.PoolAvailability]]:
-        """With when they were looked at."""
-        if time.monotonic() >= self._good_until:
-            now, began_s = time.time(), time.thread_time()
-            free = prospects.free_after(state, OFFSETS_S, now)
-            self._kept = (now, [self._pool(state, each, free) for each in state.public_pools() if not each.terms.cloud])
-            cost_s = time.thread_time() - began_s
-            self._good_until = time.monotonic() + REST_FACTOR * cost_s * (cost_s > CHEAP_S)
+    async def pools(self) -> tuple[float, list[answers.PoolAvailability]]:
+        """With when they were looked at. Other requests have their turns meanwhile."""
+        async with self._working:
+            if time.monotonic() >= self._good_until:
+                state, now, began_s = self.site.engine.state, time.time(), time.thread_time()
+                pools = [each for each in state.public_pools() if not each.terms.cloud]
+                self._kept = (now, [await self._pool(state, each) for each in pools])
+                cost_s = time.thread_time() - began_s
+                self._good_until = time.monotonic() + min(MAX_REST_S, REST_FACTOR * cost_s) * (cost_s > CHEAP_S)
         return self._kept
 
-    def _pool(self, state: State, pool: Pool, free: tuple[Numbers, Numbers]) -> answers.PoolAvailability:
-        site_ad = self.site.config.pools[pool.name].site_ad()
-        alike: dict[object, Classes] = {}
-        for kind, rows in zip(pool.classes, pool.class_rows, strict=True):  # Each agent is a class of its own.
-            alike.setdefault(kind.name if pool.terms.forwards else ads.likeness(kind, site_ad), []).append((kind, rows))
+    async def _pool(self, state: State, pool: Pool) -> answers.PoolAvailability:
+        nodes = node_groups.nodes_of(state, pool)
+        in_queue = Counter(each.kind.queue for each in nodes)
+        classes = [
+            await _class(state, pool, group, in_queue[group.kind.queue])
+            async for group in node_groups.grouped(self.site, pool, nodes)
+        ]
         has_budget = pool.terms.budget_core_s is not None
         return {
             "name": pool.name,
@@ -60,46 +64,50 @@ class Publisher:
             "can_hold": can_hold(pool),
             "jobs_left": max(0, forwarding.max_jobs(pool) - len(pool.forwards)) if pool.terms.forwards else None,
             "core_hours_left": max(0, budget.left_core_s(state, pool)) / 3600 if has_budget else None,
-            "classes": [self._group(state, pool, each, free) for each in alike.values()],
-        }
-
-    def _group(self, state: State, pool: Pool, kinds: Classes, free: tuple[Numbers, Numbers]) -> answers.NodeGroup:
-        table, first, rows = state.nodes, kinds[0][0], np.concatenate([rows for _, rows in kinds])
-        config = self.site.config.pools[pool.name]
-        site_ad = config.site_ad()
-        varying = set(ads.varying([kind for kind, _ in kinds], site_ad))
-        for kind, _ in kinds:
-            for name in kind.nodes if kind is first or any(kind.nodes.values()) else ():
-                varying.update(ads.node_differences(kind, name, site_ad, config.requirements))
-        lowered, cpus = {name.lower() for name in varying}, table.total["cpus"][rows]
-        shared = self.site.assessor.class_ad(pool.name, first)
-        expected, certain = ([_free(step[:, rows], cpus) for step in each] for each in free)
-        held = (need for kind, _ in kinds for name in kind.nodes for _, need in state.held.get((pool.name, name), ()))
-        return {
-            "name": first.name,
-            "queue": first.queue,
-            "count": len(rows),
-            "up": int((table.up & ~table.barred)[rows].sum()),
-            "capacity": first.capacity,
-            "ad": {name: text for name, text in shared.items() if name.lower() not in lowered},
-            "varying": sorted(varying),
-            "max_time_s": first.max_time_s,
-            "max_nodes": min(first.max_nodes or len(pool.rows), len(pool.rows_by_name))
-            if pool.terms.spans_nodes
-            else 1,
-            "held_cpus": sum(need["cpus"] for need in held),
-            "free": expected[0],
-            "later": [
-                {"in_s": OFFSETS_S[step], "expected": expected[step], "certain": certain[step]}
-                for step in range(1, len(OFFSETS_S))
-                if (expected[step], certain[step]) != (expected[step - 1], certain[step - 1])
-            ],
+            "classes": classes,
         }
 
 
-def _free(amounts: Numbers, total_cpus: Numbers) -> answers.Free:
-    cpus, memory_mib, gpus = amounts.sum(axis=1).tolist()
-    return {"cpus": cpus, "memory_mib": memory_mib, "gpus": gpus, "nodes": int((amounts[0] >= total_cpus).sum())}
+async def _class(state: State, pool: Pool, group: node_groups.Group, in_queue: int) -> answers.NodeGroup:
+    """`in_queue` is how many nodes its queue has, and a task cannot span queues."""
+    table, kind, varying = state.nodes, group.kind, set[str]()
+    sums, up, leased, held_cpus = np.zeros((2, len(OFFSETS_S), len(prospects.SHOWN) + 1), np.int64), 0, 0, 0
+    async for own in sliced(kind.nodes.values()):
+        varying.update(own)
+    async for lot in lots_of(group.nodes, node_groups.NODES_AT_ONCE):
+        nodes = [each for each in lot if table.nodes[each.row] is each]
+        rows, loans = [each.row for each in nodes], fit.overview(state).loans
+        free = prospects.free_after(state, pool, nodes, OFFSETS_S, time.time())
+        sums[..., :-1] += free.sum(axis=3)
+        sums[..., -1] += (free[:, :, 0] >= table.total["cpus"][rows]).sum(axis=2)
+        up += int((table.up[rows] & ~table.barred[rows]).sum())
+        leased += sum(row in loans for row in rows)
+        held_cpus += sum(need["cpus"] for each in nodes for _, need in state.held.get((pool.name, each.name), ()))
+    lowered = {name.lower() for name in varying}
+    expected, certain = ([_free(*step) for step in each] for each in sums.tolist())
+    return {
+        "name": kind.name,
+        "queue": kind.queue,
+        "count": len(group.nodes),
+        "up": up,
+        "leased": leased,
+        "capacity": kind.capacity,
+        "ad": {name: text for name, text in kind.ad.items() if name.lower() not in lowered},
+        "varying": sorted(varying),
+        "max_time_s": kind.max_time_s,
+        "max_nodes": min(kind.max_nodes or in_queue, in_queue) if pool.terms.spans_nodes else 1,
+        "held_cpus": held_cpus,
+        "free": expected[0],
+        "later": [
+            {"in_s": OFFSETS_S[step], "expected": expected[step], "certain": certain[step]}
+            for step in range(1, len(OFFSETS_S))
+            if (expected[step], certain[step]) != (expected[step - 1], certain[step - 1])
+        ],
+    }
+
+
+def _free(cpus: int, memory_mib: int, gpus: int, nodes: int) -> answers.Free:
+    return {"cpus": cpus, "memory_mib": memory_mib, "gpus": gpus, "nodes": nodes}
 
 
 def _groups(config: Config, person: Person) -> Iterator[str]:

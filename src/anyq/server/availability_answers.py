@@ -34,6 +34,7 @@ class NodeGroup(TypedDict):
     queue: str | None
     count: int
     up: int
+    leased: int
     capacity: Amounts
     ad: Ad
     varying: list[str]
@@ -107,7 +108,10 @@ class HoldWishes(Asks, total=False):
 
 
 class Verdict(TypedDict):
-    """`pools` says where how many start now. `reason` and `next_start_in_s` are about the first that does not."""
+    """`pools` says where how many start now, and `reason` why the next does not.
+
+    Only the first job of the set that falls short has `next_start_in_s`.
+    """
 
     name: str
     user: str

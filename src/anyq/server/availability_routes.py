@@ -21,7 +21,7 @@ def routes(desk: Desk) -> list[HTTPRouteHandler]:
         """Give the node classes, what they have free now and as running work ends, and the caller's limits."""
         await site.refresh()
         person, terms = request.user, holds.terms(request.user)
-        as_of, pools = publisher.pools(engine.state)
+        as_of, pools = await publisher.pools()
         view: answers.Availability = {
             "as_of": as_of,
             "pools": pools,

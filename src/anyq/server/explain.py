@@ -112,6 +112,11 @@ def start_in_s(state: State, job: Job, shape: Shape, pool: Pool) -> float | None
     return pool.backlog_wait_s and round(pool.backlog_wait_s, 1)
 
 
+def starts_now(state: State, job: Job, shape: Shape, pool: Pool) -> bool:
+    """On agents. Unlike an estimate, it costs little while they are full."""
+    return _may_start(state, job, shape, pool) and start_in_s(state, job, shape, pool) == 0
+
+
 def delay(state: State, job: Job, shape: Shape, pool: Pool) -> str:
     """What stands between the shape and a pool that fits it."""
     if pool.name in awaiting(state, job, shape, time.time()):

@@ -144,7 +144,8 @@ def caveats(state: State, shape: Shape) -> list[str]:
     fits, demand, notes = fit.fitting(state, shape), shape.demand, []
     pools = [pool for pool in state.public_pools() if fits[pool.rows].any()]
     partitions = [each for each in demand.queues if each != demand.queue]
-    if partitions and (others := [pool.name for pool in pools if not pool.terms.has_queues]):
+    unbound = [pool for pool in pools if not pool.terms.has_queues] if partitions else []
+    if others := [pool.name for pool in unbound if not (pool.terms.is_peer and pool.classes[0].queue in partitions)]:
         name = " or ".join(partitions)
         known = any(kind.queue in partitions for pool in state.pools.values() for kind in pool.classes)
         fact = f"partition {name} does not bind it in" if known else f"no pool has a partition {name}; it may run in"

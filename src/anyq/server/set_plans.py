@@ -18,6 +18,7 @@ from anyq.server import explain, misfits, rights
 from anyq.server.availability import can_hold
 from anyq.server.desk import Desk
 from anyq.server.signin.person import Person
+from anyq.server.slicing import sliced
 from anyq.spec import JobSpec
 from anyq.units import show_seconds
 
@@ -34,6 +35,7 @@ class Wish(Struct):
     counts: dict[Shape, int]
     clauses: dict[Shape, list[Clause]]  # Of those that fit nowhere.
     impediment: str | None
+    closed: set[tuple[Shape, str]]  # Pools that have no room, or only such as a job that waits would have first.
 
 
 class Planned(Struct):
@@ -44,7 +46,7 @@ class Planned(Struct):
 async def wishes_of(desk: Desk, asks: list[answers.Ask], person: Person) -> list[Wish]:
     await desk.site.refresh()
     wishes: list[Wish] = []
-    for ask in asks:
+    async for ask in sliced(asks):
         wishes.append(await _wish(desk, ask, person))
         counts = [each for wish in wishes for each in wish.counts.items()]
         if len(counts) > MAX_SHAPES:
@@ -81,7 +83,17 @@ async def _wish(desk: Desk, ask: answers.Ask, person: Person) -> Wish:
             counts[shaped.shapes[key]] += (min(stop, at_once) - start) * ask.get("copies", 1)
         start = stop
     unfit = [shape for shape in list(counts)[:MAX_SHAPES] if not fit.fitting(desk.engine.state, shape).any()]
-    return Wish(job, counts, {shape: await desk.explained(shape) for shape in unfit}, _impediment(spec))
+    wish = Wish(job, counts, {shape: await desk.explained(shape) for shape in unfit}, _impediment(spec), set())
+    async for shape in sliced(list(counts)[:MAX_SHAPES]):
+        _check_current(state := desk.engine.state, [shape])
+        pools = filter(can_hold, _fitting(state, shape))
+        wish.closed |= {(shape, each.name) for each in pools if not explain.starts_now(state, job, shape, each)}
+    return wish
+
+
+def _check_current(state: State, shapes: list[Shape]) -> None:
+    if any(shape.verdict and shape.verdict.table is not state.nodes for shape in shapes):
+        raise UnavailableError("the server has just read its store afresh; try again")
 
 
 def _impediment(spec: JobSpec) -> str | None:
@@ -100,8 +112,7 @@ def _impediment(spec: JobSpec) -> str | None:
 def plan(state: State, wishes: list[Wish], hold_s: float | None = None) -> Planned:
     """With `hold_s`, only room that can be held for so long counts."""
     now, places, verdicts, pieces = time.time(), list[tuple[Shape, Place]](), list[answers.Verdict](), 0
-    if any(shape.verdict and shape.verdict.table is not state.nodes for each in wishes for shape in each.counts):
-        raise UnavailableError("the server has just read its store afresh; try again")
+    _check_current(state, [shape for each in wishes for shape in each.counts])
     holds.current(state, now)
     with Trial(state, now, hold_s) as trial:
         for wish in wishes:
@@ -109,15 +120,16 @@ def plan(state: State, wishes: list[Wish], hold_s: float | None = None) -> Plann
             for shape, wanted in () if wish.impediment else wish.counts.items():
                 pools = [each for each in _fitting(state, shape) if can_hold(each) or not hold_s]
                 before = where.total()
-                for place in trial.place(job, shape, wanted, _open(state, job, shape, pools)):
+                for place in trial.place(job, shape, wanted, _open(state, wish, shape, pools)):
                     places.append((shape, place))
                     where[place[0].public_name] += place[2]
                     if (pieces := pieces + len(place[1])) > MAX_PIECES:
                         raise InputError(f"the jobs would take more than {MAX_PIECES:,} shares of nodes; plan fewer")
                 if where.total() - before < wanted and reason is None:
                     reason = "with those before it, " * bool(places) + _reason(state, wish, shape, hold_s)
-                    waits = (explain.start_in_s(state, job, shape, each) for each in pools)
-                    next_s = min(filter(None, waits), default=None)
+                    if not hold_s and not any(each["reason"] for each in verdicts):  # It is dear on a busy site.
+                        waits = (explain.start_in_s(state, job, shape, each) for each in pools)
+                        next_s = min(filter(None, waits), default=None)
             verdicts.append(
                 {
                     "name": job.name,
@@ -146,9 +158,9 @@ def _fitting(state: State, shape: Shape) -> list[Pool]:
     ]
 
 
-def _open(state: State, job: Job, shape: Shape, pools: list[Pool]) -> list[Pool]:
-    """With their pilots, and without those whose room a job that waits would have first."""
-    found = [each for each in pools if not can_hold(each) or explain.start_in_s(state, job, shape, each) == 0]
+def _open(state: State, wish: Wish, shape: Shape, pools: list[Pool]) -> list[Pool]:
+    """With their pilots."""
+    found = [each for each in pools if (shape, each.name) not in wish.closed]
     return found + [state.pools[each.name + CREW] for each in pools if each.name + CREW in state.pools]
 
 

@@ -1,6 +1,7 @@
 """A peer as a batch system."""
 
 from collections.abc import Collection, Iterator, Mapping
+from itertools import chain, repeat
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -24,7 +25,7 @@ from anyq.pools.clients import ClientAdapter, Spelling
 from anyq.pools.runner import Runner
 from anyq.server.peers import messages
 from anyq.server.peers.link import Link
-from anyq.server.peers.messages import NO_QUEUE, NODE_VARIABLE, Offer, Report, Stock, View, Wish
+from anyq.server.peers.messages import NO_QUEUE, NODE_VARIABLE, Offer, Report, Stock, Wish
 
 Value = TypeVar("Value")
 
@@ -43,7 +44,7 @@ class PeerAdapter(ClientAdapter):
     def __init__(self, link: Link, runner: Runner, everyone: bool) -> None:
         super().__init__(runner, "", everyone, Spelling())
         config = link.config
-        self.link, self.view = link, View(config.depth, config.queue, config.system, config.leased)
+        self.link, self.view = link, link.view
         self.has_queues = config.depth != "totals" and not config.queue and not config.leased
         self.passed_variables: tuple[str, ...] = _OF_AGENTS
         self.offer, self.queues = Offer(), list[str]()
@@ -51,7 +52,7 @@ class PeerAdapter(ClientAdapter):
 
     @property
     def has_news(self) -> bool:
-        """Whether the last survey showed that its nodes are no longer as described."""
+        """Whether the last survey showed that its nodes, or its terms, are no longer as described."""
         return self.report is not None and self.report.digest != self.offer.digest
 
     async def _query(self, wish: Wish, kind: type[Value]) -> Value:
@@ -83,23 +84,21 @@ class PeerAdapter(ClientAdapter):
             for name, own in (kind.nodes or {name: {} for name in _stand_ins(stock)}).items()
         }
         name, longest_s = f"{kind.name} in {queue}" if queue else kind.name, stock.queues[queue]
-        return replace(kind, name=name, ad=ad, nodes=nodes, queue=queue or None, max_time_s=longest_s)
+        return replace(kind, name=name, ad=ad, nodes=nodes, queue=queue or self.view.queue, max_time_s=longest_s)
 
     async def survey(self) -> list[NativeJob]:
         self.report = await self._query(messages.Survey(self.view), Report)
         return self.report.jobs
 
     async def free(self) -> Mapping[str, Amounts]:
-        """As the last survey had it. What is free in a stock is taken to be on as few nodes as will hold it."""
+        """As the last survey had it."""
         free = self.report.free if self.report else {}
         if self.view.depth == "classes":
-            return {name: amounts for name, (_, amounts) in free.items()}
-        found = {}
+            return {name: amounts for name, lots in free.items() for _, amounts in lots}
+        found: dict[str, Amounts] = {}
         for stock in self.offer.stocks:
-            up, total = free.get(stock.kind.name, (0, {}))
-            for number, name in zip(range(up), _stand_ins(stock), strict=False):
-                sizes = stock.kind.capacity.items()
-                found[name] = {each: max(0, min(size, total.get(each, 0) - number * size)) for each, size in sizes}
+            nodes = chain.from_iterable(repeat(amounts, count) for count, amounts in free.get(stock.kind.name, ()))
+            found |= zip(_stand_ins(stock), nodes, strict=False)
         return found
 
     def _submission(self, job: NativeRequest) -> messages.Submit:

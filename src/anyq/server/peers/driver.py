@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 from anyq.adtext import quote
 from anyq.agent.recipe import Json
 from anyq.config.peers import PeerPoolConfig
-from anyq.core.model import Demand
+from anyq.core.model import Demand, public_name
 from anyq.limits import MAX_EXPRESSION_CHARS
 from anyq.matching import ads
 from anyq.pools.adapter import JobRefused, NativeRequest, PoolFull, PoolUnreachable
@@ -20,6 +20,7 @@ from anyq.server.driver import Driver
 from anyq.server.handover import Handover, Nodes
 from anyq.server.peers.adapter import PeerAdapter, PeerRequest
 from anyq.server.peers.link import Link
+from anyq.units import counted
 
 UNWELCOME_S = 60  # Before a user whom the peer has turned away is tried again.
 
@@ -103,8 +104,38 @@ class PeerDriver(Driver):
         """Its nodes come and go, and a survey costs it little."""
         return True
 
+    async def _trace(self) -> None:
+        """Another server's gates would let us withdraw tasks that have started, and they would run twice."""
+        try:
+            servers = await self.link.trace()
+        except (JobRefused, PoolFull) as error:
+            raise PoolUnreachable(str(error)) from error
+        if servers == (earlier := self.link.servers):
+            return
+        attempts = self.engine.state.attempts.values()
+        if earlier and (away := sum(each.job > 0 and public_name(each.pool) == self.name for each in attempts)):
+            raise PoolUnreachable(
+                f"it now leads to another server than the one that has {counted(away, 'task')} of ours; "
+                "undo that change, or give the tasks up with `anyq retry --force`"
+            )
+        with self.engine.changing() as state:
+            state.ledger(self.pool).servers, state.outbox.has_counters = servers, True
+        if earlier:
+            while self.tenancies:
+                self.tenancies.popitem()[1].stop()
+            self.described_at = float("-inf")
+            self._forget_answers()
+
+    def _forget_answers(self) -> None:
+        self.unwelcome.clear()
+        self.on_news("folders")  # This has every job judged anew.
+
     async def _look(self) -> None:
+        if self.pool.problem is not None or not self.pool.is_described or not self.link.servers:
+            await self._trace()
         await super()._look()
         if self.adapter.has_news:
+            if self.unwelcome:  # It may have mapped them since.
+                self._forget_answers()
             self.described_at = float("-inf")
             await super()._look()

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from anyq.core import control, fit, health
-from anyq.core.model import Attempt, Demand, Job, Outcome, TaskState
+from anyq.core.model import PEER, Attempt, Demand, Job, Outcome, TaskState
 from anyq.core.state import Shape, State
 from anyq.errors import InputError, NotFoundError, TooManyRequestsError
 from anyq.formats.templates import literal
@@ -16,6 +16,7 @@ from anyq.server.desk import Desk
 from anyq.server.peers import identity
 from anyq.server.peers.loans import Loans
 from anyq.server.peers.messages import NODE_VARIABLE, Submit
+from anyq.server.peers.ways import Way
 from anyq.server.signin.person import Person
 from anyq.spec import Command, JobSpec, Part
 
@@ -59,16 +60,16 @@ class Guests:
             return None
         return Guest(*self.engine.cookbook(job).spec["key"].split("/")[-3:])
 
-    async def submit(self, peer: str, wish: Submit, person: Person, pools: list[str]) -> int:
+    async def submit(self, peer: str, wish: Submit, person: Person, way: Way) -> int:
         most = self.desk.site.config.peers[peer].max_jobs
         if len(self._known) >= most and sum(each.peer == peer for each in self.unfinished().values()) >= most:
             raise TooManyRequestsError(f"it takes {most:,} jobs of this server at most")
-        if not pools:
-            raise InputError("it has no pool for a peer's jobs")
+        if not way.pools:  # None would mean any.
+            raise InputError("it has no pool whose nodes can be leased")
         # So that a route which leads on to a peer is refused as what it is.
-        pools = pools + [pool.name for pool in self.engine.state.batch_pools if pool.terms.is_peer]
+        peers = [] if way.onward else [pool for pool in self.engine.state.batch_pools if pool.terms.is_peer]
         guest = Guest(peer, wish.user, wish.tag)
-        receipt = await self.desk.submit(_spec(wish, "/".join(("peer", *guest)), pools), person)
+        receipt = await self.desk.submit(_spec(wish, guest, [pool.name for pool in way.pools + peers]), person)
         number = int(receipt["id"])
         self._known[number] = guest
         if not receipt["can_run"]:
@@ -92,7 +93,7 @@ class Guests:
         steady = {each.peer for each in loans.values()}.difference(shrunk)
         for number, guest in self.unfinished().items():
             job, attempts = state.jobs[number], state.attempts_of.get(number, {}).values()
-            if job.is_finished or job.note == LEASE_OVER or not identity.is_for_leased_nodes(self._demand(job)):
+            if job.is_finished or job.note == LEASE_OVER or not self._demand(job).is_for_leased_nodes:
                 continue
             held = [loans.get(host) for each in attempts for host in _hosts(each)]
             if not (all(each and each.peer == guest.peer for each in held) if held else guest.peer in steady):
@@ -131,8 +132,8 @@ class Guests:
         return found
 
 
-def _spec(wish: Submit, key: str, pools: list[str]) -> JobSpec:
-    log = literal(wish.log)
+def _spec(wish: Submit, guest: Guest, pools: list[str]) -> JobSpec:
+    log, key = literal(wish.log), "/".join(("peer", *guest))
     command = Command(argv=[*map(literal, wish.argv)], cwd=literal(wish.folder), stdout=log, stderr=log, append=True)
     command["env"] = {NODE_VARIABLE: "{node}"}
     part = Part(count=1, command=command, request=wish.request, attributes=wish.attributes)
@@ -142,7 +143,9 @@ def _spec(wish: Submit, key: str, pools: list[str]) -> JobSpec:
         part["requirements"] = wish.requirements
     if wish.rank:
         part["rank"] = wish.rank
-    if wish.account:
+    if wish.view.is_leased:
+        spec["group"] = PEER + guest.peer
+    elif wish.account:
         spec["account"] = wish.account
     if wish.view.system:
         spec["system"] = wish.view.system

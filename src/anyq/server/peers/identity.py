@@ -1,25 +1,29 @@
 """As whom a peer's user works here, and the marks that such work carries."""
 
 from anyq.config.peers import PeerConfig
-from anyq.core.model import Demand
+from anyq.core.model import PEER, Demand
 from anyq.errors import ForbiddenError
 from anyq.policy import charging
 from anyq.server import rights, unix_accounts
 from anyq.server.signin.person import Person
 from anyq.server.site import Site
 
-_MARK, _LEASED = "peer:", ":leased"  # No Unix group, and no issuer's organisation, has a colon in its name.
-
 
 def peer_of(demand: Demand) -> str | None:
-    return demand.organisation.removeprefix(_MARK) if demand.organisation.startswith(_MARK) else None
+    """No Unix group, and no issuer's organisation, has a colon in its name."""
+    return demand.organisation.removeprefix(PEER) if demand.organisation.startswith(PEER) else None
 
 
-def is_for_leased_nodes(demand: Demand) -> bool:
-    return peer_of(demand) is not None and demand.organisation + _LEASED in demand.memberships
+def _onward_mark(organisation: str, pool: str) -> str:
+    return f"{organisation}:to:{pool}"
 
 
-async def person_for(site: Site, peer: str, user: str, is_leased: bool = False) -> Person:
+def goes_on_to(demand: Demand, pool: str) -> bool:
+    """Whether it is a peer's job whose gate and files are in that pool."""
+    return peer_of(demand) is not None and _onward_mark(demand.organisation, pool) in demand.memberships
+
+
+async def person_for(site: Site, peer: str, user: str, onward: str | None = None) -> Person:
     """Raises ForbiddenError unless the peer's mapping gives `user` an ordinary account."""
     terms = site.config.peers[peer]
     account = await unix_accounts.fresh(terms.rename.get(user, user))
@@ -30,7 +34,7 @@ async def person_for(site: Site, peer: str, user: str, is_leased: bool = False) 
     )
     if account.uid == 0 or not is_ordinary:
         raise ForbiddenError(f"it maps {user} to {account.name}, which cannot own a peer's jobs there")
-    marks = (_MARK + peer, *[_MARK + peer + _LEASED] * is_leased)
+    marks = [PEER + peer, *([_onward_mark(PEER + peer, onward)] if onward else [])]
     return Person(user=account.name, how=f"peer {peer}", organisation=marks[0], memberships=(*marks, *account.groups))
 
 

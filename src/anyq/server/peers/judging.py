@@ -13,7 +13,7 @@ from anyq.server.peers.driver import PeerDriver
 from anyq.server.peers.loans import Loans
 from anyq.server.site import Site
 
-LOOP = "the job has come from a peer, and is not passed on to another, so that no loop can form"
+NOT_ONWARD = "a peer's job is passed on only if its pool there has a `queue` that leads to peers alone"
 
 
 class Judge:
@@ -23,18 +23,29 @@ class Judge:
     async def __call__(self, shape: Shape, verdict: Verdict) -> Verdict:
         for driver in [each for each in self.site.drivers.values() if isinstance(each, PeerDriver)]:
             verdict = await self._as_a_pool(driver, shape, verdict)
-        if self.loans.by_row or identity.is_for_leased_nodes(shape.demand):
+        if self.loans.by_row or shape.demand.is_for_leased_nodes:
             self._keep_to_leases(shape, verdict)
         return verdict
 
     async def _as_a_pool(self, driver: PeerDriver, shape: Shape, verdict: Verdict) -> Verdict:
         demand, name, now = shape.demand, driver.name, time.time()
         until, words = driver.unwelcome.get(demand.runs_as, (0, ""))
-        if identity.peer_of(demand):
-            verdict.refusals[name] = LOOP
+        if is_passing := identity.goes_on_to(demand, name):  # Its folder is there, and not here.
+            verdict.refusals.pop(name, None)
+        if identity.peer_of(demand) and not is_passing:
+            verdict.refusals[name] = NOT_ONWARD
+        elif queue := next(
+            (e for e in (demand.queue, *demand.queues) if e in driver.adapter.offer.onward_queues), None
+        ):
+            verdict.refusals[name] = (
+                f'its queue {queue} leads on to another server, and needs a pool with queue = "{queue}"'
+            )
         elif until > now:
             verdict.refusals[name] = words
             return replace(verdict, expires_at=min(until, verdict.expires_at or until))
+        elif demand.checker and name in self.site.engine.state.pools:  # Also a pool that is kept for one queue.
+            rows = driver.pool.rows
+            verdict.matches[rows[rows < len(verdict.matches)]] = True
         elif driver.config.depth != "classes" and (demand.requirements or "gpu_type" in demand.request):
             if demand.requirements and not ads.is_native(demand, driver.config.site_ad()):
                 verdict.refusals[name] = 'the job reads attributes of this server, which needs depth = "classes"'
@@ -56,7 +67,7 @@ class Judge:
     def _keep_to_leases(self, shape: Shape, verdict: Verdict) -> None:
         """A leased node takes only the jobs that its borrower sends for it, and those go nowhere else."""
         matches, loans = verdict.matches, self.loans.by_row
-        peer = identity.peer_of(shape.demand) if identity.is_for_leased_nodes(shape.demand) else None
+        peer = identity.peer_of(shape.demand) if shape.demand.is_for_leased_nodes else None
         is_open, before = np.full(len(matches), peer is None), matches.copy()
         for row, loan in loans.items():
             if row < len(matches):

@@ -5,12 +5,14 @@ import hashlib
 import os
 import socket
 import ssl
+from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
 
 from anyq.agent.relay import Stream
 from anyq.config.peers import PeerPoolConfig
+from anyq.core.model import digest_of
 from anyq.errors import InputError
 from anyq.limits import MAX_REQUEST_BYTES
 from anyq.pools.adapter import JobRefused, PoolFull, PoolUnreachable
@@ -18,7 +20,7 @@ from anyq.server.channel import Channel
 from anyq.server.door import join
 from anyq.server.engine import Engine
 from anyq.server.handover import tag_prefix
-from anyq.server.peers.messages import PROTOCOL, Answer, Invitation, Letter, OpenDepot, Wish
+from anyq.server.peers.messages import PROTOCOL, Answer, Invitation, Letter, OpenDepot, Trace, View, Wish
 
 Value = TypeVar("Value")
 
@@ -43,34 +45,44 @@ class Link:
 
     def __init__(self, engine: Engine, name: str, config: PeerPoolConfig) -> None:
         self.engine, self.name, self.config = engine, name, config
+        self.view = View(config.depth, config.queue, config.system, config.leased)
         self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._context.check_hostname, self._context.verify_mode = False, ssl.CERT_NONE  # The pin does instead.
         self._last_address: tuple[str, int] | None = None
 
-    async def call(self, wish: Wish, kind: type[Value]) -> Value:
-        (_, writer), value = await self._ask(wish)
+    @property
+    def servers(self) -> list[str]:
+        ledger = self.engine.state.counters.ledgers.get(self.name)
+        return ledger.servers if ledger else []
+
+    async def trace(self, senders: Sequence[str] = ()) -> list[str]:
+        return await self.call(Trace(self.view), list[str], senders)
+
+    async def call(self, wish: Wish, kind: type[Value], senders: Sequence[str] = ()) -> Value:
+        """`senders` are the servers for which we ask."""
+        (_, writer), value = await self._ask(wish, senders)
         writer.close()
         try:
             return msgspec.json.decode(value, type=kind)
         except msgspec.DecodeError as error:
             raise PoolUnreachable(f"its answer is malformed: {error}") from error
 
-    async def depot(self, user: str) -> Channel:
-        """On a plain socket, since a deputy may have to borrow it."""
-        stream, _ = await self._ask(OpenDepot(user))
+    async def depot(self, user: str, senders: Sequence[str] = (), guest: str = "") -> Channel:
+        """On a plain socket, since a deputy may have to borrow it. Each `guest` gets a folder apart from ours."""
+        stream, _ = await self._ask(OpenDepot(self.view, user), senders, guest and f"{digest_of(guest)}-")
         ours, theirs = socket.socketpair()
         self.engine.in_background(join(stream, await asyncio.open_connection(sock=ours)))
         channel = Channel(theirs)
         theirs.settimeout(self.config.command_timeout)
         return channel
 
-    async def _ask(self, wish: Wish) -> tuple[Stream, msgspec.Raw]:
+    async def _ask(self, wish: Wish, senders: Sequence[str], suffix: str = "") -> tuple[Stream, msgspec.Raw]:
         try:  # Read each time, so that a new one needs no reload.
             invitation = read_invitation(self.config.invitation)
         except InputError as error:
             raise PoolUnreachable(str(error)) from error
         instance, (reader, writer) = self.engine.store.instance, await self._dial(invitation)
-        letter = Letter(PROTOCOL, instance, tag_prefix(instance, self.name), wish)
+        letter = Letter(PROTOCOL, [*senders, instance], self.servers, tag_prefix(instance, self.name) + suffix, wish)
         try:
             greeting = {"who": invitation.who, "secret": invitation.secret}
             writer.write(msgspec.json.Encoder().encode_lines([greeting, letter]))

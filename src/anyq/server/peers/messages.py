@@ -13,6 +13,9 @@ PROTOCOL = 1
 NODE_VARIABLE = "ANYQ_PEER_NODE"
 NO_QUEUE = ""
 MAX_NODES = 10**6
+MAX_LINKS = 8
+
+Free = dict[str, list[tuple[int, Amounts]]]  # By node, or else by stock: how many that are up have how much.
 
 # Both become parts of a path and of a key.
 User = Annotated[str, Meta(pattern=r"^\w[\w.@$-]{0,99}\Z")]
@@ -33,6 +36,12 @@ class View(Struct, frozen=True):
     queue: str | None = None
     system: str | None = None
     is_leased: bool = False
+
+
+class Trace(Struct, tag=True):
+    """The answer lists the instances of this server, and of those through which such jobs go on."""
+
+    view: View
 
 
 class Describe(Struct, tag=True):
@@ -72,17 +81,19 @@ class Cancel(Struct, tag=True):
 
 
 class OpenDepot(Struct, tag=True):
-    """After the answer, the connection is that user's depot."""
+    """After the answer, the connection is that user's depot, on the last of those servers."""
 
+    view: View
     user: User
 
 
-Wish = Describe | Survey | Submit | History | Cancel | OpenDepot
+Wish = Trace | Describe | Survey | Submit | History | Cancel | OpenDepot
 
 
 class Letter(Struct):
     protocol: int
-    instance: str
+    senders: list[str]  # The instances through which it has come, the caller's last.
+    servers: list[str]  # What the caller's last trace has found, if it has made one.
     tag_prefix: Tag
     wish: Wish
 
@@ -106,6 +117,7 @@ class Offer(Struct):
     stocks: list[Stock] = []
     passed_variables: list[str] = []
     max_jobs: int | None = None
+    onward_queues: list[str] = []  # Each needs a view of its own.
     digest: str = ""
 
 
@@ -117,7 +129,7 @@ class Totals(Struct):
 
 
 class Report(Struct):
-    digest: str  # Of the offer as it is now.
+    digest: str  # Of the offer as it is now, and of the terms on which the caller is admitted.
     totals: Totals
-    free: dict[str, tuple[int, Amounts]]  # By node, or else by stock: how many are up, and what those have free.
+    free: Free
     jobs: list[NativeJob]

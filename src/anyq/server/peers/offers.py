@@ -8,83 +8,76 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from anyq.config import BatchConfig
-from anyq.config.clouds import CloudConfig
-from anyq.core import tasks
-from anyq.core.capacity import Node
+from anyq.core import fit, prospects, tasks
+from anyq.core.capacity import Node, bits_of
 from anyq.core.model import Loan, digest_of, host_name
+from anyq.core.state import Pool, State
 from anyq.errors import InputError
-from anyq.matching import ads
 from anyq.matching.clauses import reads
-from anyq.nodes import Ad, Amounts, NodeClass
+from anyq.nodes import Ad, NodeClass
+from anyq.pools.adapter import NativeJob
+from anyq.server import node_groups
 from anyq.server.misfits import listed
-from anyq.server.peers.loans import Loans
-from anyq.server.peers.messages import NO_QUEUE, Offer, Stock, Totals, View
+from anyq.server.peers import ways
+from anyq.server.peers.messages import NO_QUEUE, Free, Offer, Report, Stock, Totals, View
 from anyq.server.site import Site
+from anyq.server.slicing import sliced
 
 MAX_COUNTED = 10_000  # Queued tasks.
+MAX_DISPLAYS = 100
 REPUBLISH_S = 300  # Agents amend their ads all the time, and each change makes a peer fetch them all.
 
 Queues = dict[str, int | None]
+Shown = list[tuple[Node, Queues]]
 
 
 class Display(NamedTuple):
     offer: Offer
+    nodes: Shown
     rows: dict[str, set[int]]  # Behind each name in a report's `free`; one for each machine.
+    bits: int  # All the rows.
 
 
 class Offers:
-    def __init__(self, site: Site, loans: Loans) -> None:
-        self.site, self.loans = site, loans
-        self._displays: dict[object, Display] = {}
-        self._as_of: object = None
-        self._published: dict[int, tuple[Node, Ad, Ad]] = {}  # By row: its class's ad and its own, for peers.
-        self._published_as_of: object = None
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._displays: dict[tuple[str, View], Display] = {}
+        self._edition: object = None
 
-    def pools(self, view: View) -> list[str]:
-        """Those in which a peer's jobs can find their depot: no cloud, no other peer, and none behind SSH."""
-        return [
-            name
-            for name, pool in self.site.config.pools.items()
-            if not isinstance(pool, CloudConfig)
-            and not (isinstance(pool, BatchConfig) and pool.is_away)
-            and view.system in (None, pool.kind)
-        ]
-
-    def display(self, peer: str, view: View) -> Display:
-        table = self.site.engine.state.nodes
-        if self._as_of != (table, table.version) or len(self._displays) > 100:
-            self._displays, self._as_of = {}, (table, table.version)
-        if self._published_as_of != (edition := (self.site.config, time.monotonic() // REPUBLISH_S)):
-            self._displays, self._published, self._published_as_of = {}, {}, edition
-        terms = frozenset(_left_s(each) for each in self.loans.by_row.values() if view.is_leased and each.peer == peer)
-        if (peer, view, terms) not in self._displays:
-            nodes = self._nodes(peer, view)
-            stocks, rows = self._classes(nodes) if view.depth == "classes" else _sizes(nodes)
-            drivers = [driver for name, driver in self.site.drivers.items() if name in self.pools(view)]
+    async def display(self, state: State, peer: str, view: View, way: ways.Way) -> Display:
+        """It stays the same, until it is republished, for as long as the nodes do."""
+        edition = (self.site.config, state.nodes, time.monotonic() // REPUBLISH_S)
+        if self._edition != edition or len(self._displays) > MAX_DISPLAYS:
+            self._displays, self._edition = {}, edition
+        displays, nodes = self._displays, await self._nodes(state, peer, view, way)
+        if (peer, view) not in displays or not _are_the_same(displays[peer, view].nodes, nodes):
+            is_shown = np.zeros(len(state.nodes), np.bool_)
+            is_shown[[node.row for node, _ in nodes]] = True
+            drivers = filter(None, (self.site.drivers.get(each.name) for each in way.pools))
             passed = sorted({name for each in drivers for name in each.adapter.passed_variables})
-            offer = Offer(stocks, passed, self.site.config.peers[peer].max_jobs)
-            offer.digest = digest_of(msgspec.json.encode(offer).decode())
-            self._displays[peer, view, terms] = Display(offer, rows)
-        return self._displays[peer, view, terms]
+            offer = Offer([], passed, self.site.config.peers[peer].max_jobs)
+            if not (view.queue or view.is_leased or view.depth == "totals" or way.onward):
+                offer.onward_queues = ways.onward_queues(self.site, view)
+            offer.stocks, rows = await self._classes(way, nodes) if view.depth == "classes" else _sizes(nodes)
+            offer.digest = digest_of(msgspec.json.encode([offer, self.site.config.peers[peer]]).decode())
+            displays[peer, view] = Display(offer, nodes, rows, bits_of(is_shown))
+        return displays[peer, view]
 
-    def _nodes(self, peer: str, view: View) -> list[tuple[Node, Queues]]:
-        state, loans, found = self.site.engine.state, self.loans.by_row, []
-        known = {*self.site.config.queues}
-        for pool in [state.pools[name] for name in self.pools(view)]:
-            queues_of = cache(partial(self._queues, pool.name))
-            for kind, rows in zip(pool.classes, pool.class_rows, strict=True):
-                known.update(queues := queues_of(kind.queue, kind.max_time_s))
-                if view.queue and view.queue not in queues:
+    async def _nodes(self, state: State, peer: str, view: View, way: ways.Way) -> Shown:
+        loans, known, found = fit.overview(state).loans, {*self.site.config.queues}, []
+        for pool in way.pools:
+            queues_of = cache(partial(self._queues, pool, {kind.queue for kind in pool.classes}))
+            async for node in sliced(node_groups.nodes_of(state, pool)):
+                known.update(queues := queues_of(node.kind.queue, node.kind.max_time_s))
+                if (view.queue and view.queue not in queues) or not self._shares_our_disks(pool.name, node.kind):
                     continue
                 if view.queue or view.depth == "totals" or view.is_leased:
                     queues = {NO_QUEUE: queues[view.queue or NO_QUEUE]}
-                for row in rows.tolist() if self._shares_our_disks(pool.name, kind) else ():
-                    loan = loans.get(row)
-                    if not view.is_leased and not loan:
-                        found.append((state.nodes[row], queues))
-                    elif view.is_leased and loan and loan.peer == peer:
-                        found.append((state.nodes[row], {NO_QUEUE: _shorter(queues[NO_QUEUE], _left_s(loan))}))
+                loan = loans.get(node.row)
+                if not view.is_leased and not loan:
+                    found.append((node, queues))
+                elif view.is_leased and loan and loan.peer == peer:
+                    found.append((node, {NO_QUEUE: _shorter(queues[NO_QUEUE], _left_s(loan))}))
         if view.queue and view.queue not in known:
             raise InputError(f"it has no queue {view.queue!r}; it has {listed(sorted(known - {NO_QUEUE})) or 'none'}")
         return found
@@ -94,53 +87,74 @@ class Offers:
         connection = self.site.agents.connections.get((pool, kind.name))
         return not (connection and connection.courier and not connection.courier.shares(self.site.engine.paths.state))
 
-    def _queues(self, pool: str, partition: str | None, longest_s: int | None) -> Queues:
-        """Its partition, and each queue of ours whose routes may lead to its pool."""
+    def _queues(self, pool: Pool, partitions: set[str | None], partition: str | None, longest_s: int | None) -> Queues:
+        """Its partition, and each queue of ours that may lead to it. One that is named like a partition means that."""
         config = self.site.config
         found: Queues = dict.fromkeys([NO_QUEUE, partition or NO_QUEUE], longest_s)
+        unbound = {name for route in config.routes.values() for name in route.queues if not pool.terms.is_peer}
         for name, queue in config.queues.items():
-            routes = [each for each in config.routes.values() if name in each.named_queues()]
-            if not routes or any(each.refuse is None and pool in (each.pools or [pool]) for each in routes):
+            if name not in partitions - {partition, *unbound} and ways.leads_to(self.site, name, pool):
                 found[name] = _shorter(longest_s, queue.limits.time)
         return found
 
-    def _classes(self, nodes: list[tuple[Node, Queues]]) -> tuple[list[Stock], dict[str, set[int]]]:
+    async def _classes(self, way: ways.Way, nodes: Shown) -> tuple[list[Stock], dict[str, set[int]]]:
+        """Leased nodes that are alike may differ in how long they are had for."""
         stocks, rows = dict[str, Stock](), dict[str, set[int]]()
-        for node, queues in nodes:
-            name, host = f"{node.pool}/{host_name(node.kind.name)}", host_name(node.name)
-            if node.row not in self._published or self._published[node.row][0] is not node:
-                self._published[node.row] = node, *self._publish(node, stocks[name].kind.ad if name in stocks else None)
-            _, shared, own = self._published[node.row]
-            if name not in stocks:
-                stocks[name] = Stock(replace(node.kind, name=name, ad=shared, nodes={}), 1, queues)
-            stocks[name].kind.nodes[host] = own
-            stocks[name].count = len(stocks[name].kind.nodes)
-            rows.setdefault(host, set()).add(node.twins[0])
+        pools, lots = {each.name: each for each in way.pools}, dict[object, tuple[Pool, Queues, list[Node]]]()
+        async for node, queues in sliced(nodes):
+            lots.setdefault((node.pool, *queues.items()), (pools[node.pool], queues, []))[2].append(node)
+            rows.setdefault(host_name(node.name), set()).update(node.twins[:1])
+        for pool, queues, lot in lots.values():
+            async for group in node_groups.grouped(self.site, pool, lot):
+                name = f"{pool.name}/{group.kind.name}"
+                name += f"-{len(stocks) + 1}" * (name in stocks)  # A host may have several agents.
+                hosts = {host: _for_a_peer(own) async for host, own in sliced(group.kind.nodes.items())}
+                kind = replace(group.kind, name=name, ad=_for_a_peer(group.kind.ad), nodes=hosts)
+                stocks[name] = Stock(kind, len(hosts), queues)
         return list(stocks.values()), rows
 
-    def _publish(self, node: Node, shared: Ad | None) -> tuple[Ad, Ad]:
-        config = self.site.config.pools[node.pool]
-        own = ads.node_differences(node.kind, node.name, config.site_ad(), config.requirements)
-        return shared or _for_a_peer(self.site.assessor.class_ad(node.pool, node.kind)), _for_a_peer(own)
-
-    def free(self, display: Display) -> tuple[dict[str, tuple[int, Amounts]], Totals]:
-        state = self.site.engine.state
-        table, found, cpus, busy = state.nodes, {}, 0, 0
-        is_open = (table.up & ~table.barred).tolist()
+    async def report(self, state: State, peer: str, view: View, way: ways.Way, jobs: list[NativeJob]) -> Report:
+        display = await self.display(state, peer, view, way)
+        table, found, cpus, up_cpus, queued = state.nodes, Free(), 0, 0, self._queued(state, display, way)
+        open_rows = np.zeros(len(table), np.bool_)
+        for pool in way.pools:
+            open_rows[pool.rows] = prospects.are_open(state, pool, pool.rows, np.array([time.time()]))[0]
+        is_open, sizes = open_rows.tolist(), table.total["cpus"].tolist()
         free = {name: np.clip(column, 0, table.total[name]).tolist() for name, column in table.free.items()}
-        sizes = table.total["cpus"].tolist()
-        for name, rows in display.rows.items():
-            cpus += sum(sizes[row] for row in rows)
-            if up := [row for row in rows if is_open[row]]:
-                found[name] = (len(up), {each: sum(column[row] for row in up) for each, column in free.items()})
-                busy += sum(sizes[row] for row in up) - found[name][1]["cpus"]
-        queued = 0
-        for shape in state.waiting.values():
-            queued += tasks.waiting_count(state, shape, MAX_COUNTED - queued)
-        return found, Totals(cpus, sum(amounts["cpus"] for _, amounts in found.values()), busy, queued)
+        async for name, rows in sliced(display.rows.items()):
+            lots: dict[tuple[int, int], list[int]] = {}  # Nodes with as many free cores and GPUs share out the rest.
+            for row in rows:
+                cpus += sizes[row]
+                if is_open[row]:
+                    up_cpus += sizes[row]
+                    lots.setdefault((free["cpus"][row], free["gpus"][row] if "gpus" in free else 0), []).append(row)
+            for _, lot in sorted(lots.items(), reverse=True):
+                amounts = {each: sum(map(column.__getitem__, lot)) // len(lot) for each, column in free.items()}
+                found.setdefault(name, []).append((len(lot), amounts))
+        free_cpus = sum(count * amounts["cpus"] for each in found.values() for count, amounts in each)
+        return Report(display.offer.digest, Totals(cpus, free_cpus, up_cpus - free_cpus, queued), found, jobs)
+
+    def _queued(self, state: State, display: Display, way: ways.Way) -> int:
+        """The tasks that wait for these nodes, here or in a pool's own queue."""
+
+        def is_rival(key: str) -> bool:
+            return bool(fit.reach(state, state.shapes[key]).bits & display.bits)
+
+        if way.onward and way.onward.adapter.report:
+            queued = way.onward.adapter.report.totals.queued_tasks
+        else:
+            queued = sum(len(each) for pool in way.pools for key, each in pool.pending.items() if is_rival(key))
+        for key in filter(is_rival, state.waiting):
+            queued += tasks.waiting_count(state, state.waiting[key], MAX_COUNTED - queued)
+        return min(queued, MAX_COUNTED)
 
 
-def _sizes(nodes: list[tuple[Node, Queues]]) -> tuple[list[Stock], dict[str, set[int]]]:
+def _are_the_same(these: Shown, those: Shown) -> bool:
+    pairs = zip(these, those, strict=False)
+    return len(these) == len(those) and all(one[0] is other[0] and one[1] == other[1] for one, other in pairs)
+
+
+def _sizes(nodes: Shown) -> tuple[list[Stock], dict[str, set[int]]]:
     """Machines with as many cores and GPUs, and the same queues, are a stock. It has the most of all else."""
     machines: dict[int, tuple[Node, Queues]] = {}
     for node, queues in nodes:
@@ -172,9 +186,7 @@ def _shorter(*limits: float | None) -> int | None:
 
 def _left_s(loan: Loan) -> int:
     """Rounded down by an eighth at most, so that the offer seldom changes."""
-    left_s = max(1, int(loan.ends_at - time.time()))
-    dropped = max(0, left_s.bit_length() - 4)
-    return left_s >> dropped << dropped
+    return node_groups.leading_bits(max(1, int(loan.ends_at - time.time())), 4)
 
 
 def _for_a_peer(ad: Ad) -> Ad:

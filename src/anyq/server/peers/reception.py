@@ -21,24 +21,24 @@ from anyq.server.desk import Desk
 from anyq.server.door import Caller, join
 from anyq.server.engine import forever, log, wait_for
 from anyq.server.guard import Guard
-from anyq.server.peers import identity, messages
+from anyq.server.peers import identity, messages, ways
 from anyq.server.peers.guests import Guests
 from anyq.server.peers.judging import Judge
 from anyq.server.peers.loans import Host, Loans
-from anyq.server.peers.messages import Answer, Invitation, Letter
+from anyq.server.peers.messages import Answer, Invitation, Letter, View
 from anyq.server.peers.offers import Offers
 
 LETTER_S = DEPOT_START_S = 60
 TEND_EVERY_S = 5
 MAX_DEPOTS_EACH = 1000
-SELF = "the pool leads back to this very server, which would be a loop"
+LOOP = "the pool leads back to a server that its jobs have come from, which would be a loop"
 
 
 class Reception:
     def __init__(self, desk: Desk, guard: Guard, audit: AuditLog) -> None:
         self.engine, self.site, self.guard, self._audit = desk.engine, desk.site, guard, audit
         self.loans = Loans(self.engine)
-        self.offers, self.guests = Offers(self.site, self.loans), Guests(desk, self.loans)
+        self.offers, self.guests = Offers(self.site), Guests(desk, self.loans)
         self.seen_at: dict[str, float] = {}
         self._depots: dict[asyncio.StreamWriter, tuple[str, PeerConfig]] = {}
         self._deputies: dict[tuple[str, str], places.Afar] = {}
@@ -93,8 +93,10 @@ class Reception:
                 raise AnyqError("it has withdrawn this server's invitation")
             self.guard.charge(f"peer {peer}")
             letter, self.seen_at[peer] = _read(line), time.time()
-            if letter.instance == self.engine.store.instance:
-                raise AnyqError(SELF)
+            if self.engine.store.instance in letter.senders:
+                raise AnyqError(LOOP)
+            if len(letter.senders) > messages.MAX_LINKS:
+                raise AnyqError(f"a job crosses {messages.MAX_LINKS} links at most")
             value = await self._serve(peer, letter)
             answer = Answer() if isinstance(value, Channel) else Answer(msgspec.Raw(msgspec.json.encode(value)))
         except (InputError, ForbiddenError) as error:  # These concern one job or user, and the rest the whole pool.
@@ -113,30 +115,51 @@ class Reception:
 
     async def _serve(self, peer: str, letter: Letter) -> object:
         match wish := letter.wish:
+            case messages.Trace():
+                return await self._trace(ways.way_of(self.site, peer, wish.view), letter)
             case messages.Describe():
                 await self.site.settled()
-                return self.offers.display(peer, wish.view).offer
+                way = self._way(peer, wish.view, letter)
+                return (await self.offers.display(self.engine.state, peer, wish.view, way)).offer
             case messages.Survey():
                 await self.site.refresh()
                 jobs = await self.guests.listing(peer, letter.tag_prefix)
-                display = self.offers.display(peer, wish.view)
-                free, totals = self.offers.free(display)
-                return messages.Report(display.offer.digest, totals, free, jobs)
+                way = self._way(peer, wish.view, letter)
+                return await self.offers.report(self.engine.state, peer, wish.view, way, jobs)
             case messages.Submit():
-                person = await identity.person_for(self.site, peer, wish.user, wish.view.is_leased)
-                return await self.guests.submit(peer, wish, person, self.offers.pools(wish.view))
+                way = self._way(peer, wish.view, letter)
+                person = await identity.person_for(self.site, peer, wish.user, way.onward.name if way.onward else None)
+                return await self.guests.submit(peer, wish, person, way)
             case messages.History():
                 return await self.guests.history(peer, wish.ids)
             case messages.Cancel():
                 return await self.guests.cancel(peer, wish.user, wish.ids)
             case messages.OpenDepot():
-                return await self._depot(peer, wish.user, letter.tag_prefix)
+                return await self._depot(peer, wish, letter)
 
-    async def _depot(self, peer: str, user: str, tag_prefix: str) -> Channel:
-        account = (await identity.person_for(self.site, peer, user)).user
+    async def _trace(self, way: ways.Way, letter: Letter) -> list[str]:
+        if way.onward is None:
+            return [self.engine.store.instance]
+        with ways.speaking_for(way.onward):
+            return [self.engine.store.instance, *await way.onward.link.trace(letter.senders)]
+
+    def _way(self, peer: str, view: View, letter: Letter) -> ways.Way:
+        """Only if it is the one that the caller has traced, and is open."""
+        way = ways.way_of(self.site, peer, view)
+        if way.onward and (way.onward.pool.problem or not way.onward.pool.is_described):
+            raise AnyqError(f"its peer {way.onward.name}: {way.onward.pool.problem or 'it has not answered yet'}")
+        if letter.servers not in ([], [self.engine.store.instance, *(way.onward.link.servers if way.onward else ())]):
+            raise AnyqError("it leads to another server than before")
+        return way
+
+    async def _depot(self, peer: str, wish: messages.OpenDepot, letter: Letter) -> Channel:
+        account = (await identity.person_for(self.site, peer, wish.user)).user
         if sum(each == peer for each, _ in self._depots.values()) >= MAX_DEPOTS_EACH:
             raise TooManyRequestsError(f"it has {MAX_DEPOTS_EACH:,} depots open for this server, which is the limit")
-        folder = f"peers-{self.engine.store.instance}/{peer}/{tag_prefix}{user}"
+        folder = f"peers-{self.engine.store.instance}/{peer}/{letter.tag_prefix}{wish.user}"
+        if onward := self._way(peer, wish.view, letter).onward:
+            with ways.speaking_for(onward):
+                return await onward.link.depot(account, letter.senders, folder)
         if not self.engine.is_shared:
             where = (sys.executable, f"{self.engine.paths.state}/{folder}", self.site.bundle)
             return await asyncio.to_thread(Channel.through_shell, ["/bin/sh", "-s"], [], *where, DEPOT_START_S)
