@@ -9,6 +9,7 @@ import gc
 import os
 import random
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -94,11 +95,10 @@ def _connect(engine, site, kinds):
         site.agents.connections[key] = Connection(engine, key, 0, Wire(), {}, None)
 
 
-async def _filled(engine, cores):
+async def _filled(engine, cores, poll_s):
     async with asyncio.timeout(PATIENCE_S):
         while len(engine.state.attempts) < cores:
-            await engine.durable()
-            await asyncio.sleep(0.002)
+            await asyncio.sleep(poll_s)
     await engine.durable()
 
 
@@ -118,9 +118,8 @@ async def _refill(engine, cores, chance):
         for attempt in ending:
             end = End(attempt.id, Outcome.EXITED, now - chance.uniform(600, 7000), now, 0)
             lanes.reported(state, (POOL, attempt.node), lanes.Report(ended=[end], closed={attempt.shape: 1}), now)
-    await engine.durable()
+    await _filled(engine, cores, 0)
     taken = time.perf_counter() - start, time.process_time() - cpu_s
-    assert len(state.attempts) == cores
     for number in range(first, state.counters.attempt + 1):
         lanes.reported(state, (POOL, state.attempts[number].node), lanes.Report(started=[(number, now)]), now)
     await engine.durable()
@@ -137,13 +136,14 @@ async def _measure(store, laboratory, watch):
     cores, kinds = laboratory.nodes * CORES, list(laboratory.node_classes())
     async with _serving(store) as (engine, site):  # A new helper, and a state without verdicts.
         await site.matcher.inspect({})
+        sys.setswitchinterval(0.0005)  # These are as in the server.
         gc.freeze()
         gc.set_threshold(*GC_THRESHOLDS)
         with watch.timing("connect the nodes"):
             _connect(engine, site, kinds)
         with watch.timing("fill every core"):
             cycles = asyncio.create_task(engine.run())
-            await _filled(engine, cores)
+            await _filled(engine, cores, 0.005)
         assert len(store.open_attempts()) == cores
         watch.figures["jobs that got a share"] = len(engine.state.attempts_of)
         with engine.changing() as state:

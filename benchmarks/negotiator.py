@@ -19,6 +19,12 @@ NEGOTIATOR_INFORM_STARTD = false
 NEGOTIATOR_MATCHLIST_CACHING = true
 NEGOTIATOR_RESOURCE_REQUEST_LIST_SIZE = 1000
 NEGOTIATOR_PREFETCH_REQUESTS = true
+NEGOTIATOR_NUM_THREADS = $(DETECTED_CORES)
+NEGOTIATOR_PRE_JOB_RANK =
+NEGOTIATOR_POST_JOB_RANK =
+NEGOTIATOR_MAX_TIME_PER_SCHEDD = 1200
+NEGOTIATOR_MAX_TIME_PER_SUBMITTER = 1200
+NEGOTIATOR_MAX_TIME_PER_PIESPIN = 1200
 NEGOTIATOR_DEBUG =
 MAX_NEGOTIATOR_LOG = 0
 NEGOTIATOR_INTERVAL = 3600
@@ -34,9 +40,9 @@ SCHEDD_INTERVAL = 30
 @contextlib.contextmanager
 def idle_pool(laboratory):
     """It has no node and no negotiator."""
-    groups = [f"group{each}" for each in range(GROUPS)]
+    groups = [f"group{each}" for each in range(min(GROUPS, laboratory.users))]
     config = TUNING + f"GROUP_NAMES = {', '.join(groups)}\nGROUP_ACCEPT_SURPLUS = true\n"
-    config += "".join(f"GROUP_QUOTA_{each} = {laboratory.nodes // GROUPS}\n" for each in groups)
+    config += "".join(f"GROUP_QUOTA_{each} = {laboratory.nodes // len(groups)}\n" for each in groups)
     with testbed.started("htcondor", config) as bed:
         for daemon in ("negotiator", "startd"):
             bed.run("condor_off", "-fast", "-daemon", daemon, root=True)
@@ -97,10 +103,7 @@ def _count(bed, *selection):
 
 
 def cycle(laboratory):
-    """Figures by name. A cycle gives each node one match, so twice as many jobs as nodes are enough.
-
-    The negotiator gives a schedd 120 s of a cycle, as it does by default, and may then have made fewer matches.
-    """
+    """Figures by name. A cycle gives each node one match, so twice as many jobs as nodes are enough."""
     workload = list(laboratory.workload())
     each = max(1, min(2 * laboratory.nodes, MOST_PER_OWNER) // len(workload))
     # The schedd tries to claim what it is given. The nodes' address is ours, and refuses it.

@@ -107,6 +107,10 @@ def test_generated_ads(seed):
         job = ad(chance)
         for variant in (job, job | {"Memory": "64"}, job | {"Memory": "1"}):
             matches += agree(matcher, variant, nodes)
+        name, row = chance.choice(sorted(nodes[0])), chance.randrange(25)  # As when an agent reports a change.
+        nodes[row] = nodes[row] | {name: str(turn % 3)}
+        matcher.nodes.update(25, [], [NodeGroup({}, [row], {name: [str(turn % 3)]})])
+        agree(matcher, job, nodes)
         nodes[turn % 25] = ad(chance)
         matcher.nodes.update(25, [turn % 25], [NodeGroup(nodes[turn % 25], [turn % 25])])
     assert 50 < matches < 2500

@@ -46,18 +46,22 @@ class Holdings(Struct, kw_only=True):
 
 
 def lane_of(state: State, agent: Agent, shape: Shape, now: float) -> Lane:
-    if shape.key not in agent.lanes:
+    if (lane := agent.lanes.get(shape.key)) is None:
         pool, need = state.pools[agent.node.pool], fit.need_on_agent(state, shape, agent.node)
-        load = load_of([need] * (fit.layout(shape.demand, pool).pieces if shape.may_span else 1))
-        agent.lanes[shape.key] = Lane(agent, shape, need, tasks.claim_in(pool, shape, load), now)
-    return agent.lanes[shape.key]
+        is_usual = need is shape.need and not shape.takes_all and not shape.demand.is_pilot
+        pieces = fit.layout(shape.demand, pool).pieces if shape.may_span else 1
+        load = shape.load if is_usual else load_of([need] * pieces)
+        lane = agent.lanes[shape.key] = Lane(agent, shape, need, tasks.claim_in(pool, shape, load), now)
+    return lane
 
 
 def book(state: State, lane: Lane, now: float) -> None:
     """After its slots have changed."""
     shape = lane.shape
-    suspended = sum(each.suspended_at is not None for each in lane.preempted.values()) if lane.preempted else 0
-    claimed, held = max(0, lane.slots - len(lane.preempted)), max(0, lane.slots - suspended)
+    claimed = held = lane.slots
+    if lane.preempted:
+        suspended = sum(each.suspended_at is not None for each in lane.preempted.values())
+        claimed, held = max(0, lane.slots - len(lane.preempted)), max(0, lane.slots - suspended)
     state.books.set(lane.claim, claimed, held, now, lane.slots - held)
     if lane.slots:
         shape.lanes[lane], state.holders[shape.key] = None, shape
@@ -98,7 +102,8 @@ def open_slots(state: State, lane: Lane, count: int, now: float) -> None:
 def give(state: State, lane: Lane, job: Job, count: int, now: float, peers: Collection[Agent] = ()) -> None:
     """A task that has `peers` holds its share of their nodes too, from the same moment and until it is over."""
     attempts = tasks.assign(state, job, lane.shape, count, *lane.agent.key, now)
-    lane.attempts.update({attempt.id: attempt for attempt in attempts})
+    for attempt in attempts:
+        lane.attempts[attempt.id] = attempt
     lane.agent.idle_since = None
     if peers or lane.shape.whole_node:
         needs = {peer: fit.need_on_agent(state, lane.shape, peer.node) for peer in (lane.agent, *peers)}

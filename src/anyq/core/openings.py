@@ -201,10 +201,11 @@ class Openings:
         return self._on_agents(job, shape, self.table.while_free(ordered, shape.need))
 
     def _on_agents(self, job: Job, shape: Shape, rows: Iterable[int]) -> Iterator[Place]:
+        free = self.table.free["cpus"]
         for row in rows:
             node = self.table[row]
             pool, need = self.state.pools[node.pool], shape.need_on(node.kind)
-            while room := self.room_on_agent(job, shape, pool, row, need):
+            while free.item(row) > 0 and (room := self.room_on_agent(job, shape, pool, row, need)):
                 yield pool, [(row, need)], room
 
     def _anywhere(self, job: Job, shape: Shape, ordered: Numbers) -> Iterator[Place]:

@@ -173,7 +173,7 @@ class Pass:
             if pool.terms.forwards:
                 forwarding.send(state, pool, job, shape, holding, self.now)
             else:
-                self._start_on_agents(job, shape, [row for row, _ in holding], count)
+                self._start_on_agents(job, shape, holding, count)
             left -= count
         return True
 
@@ -187,10 +187,13 @@ class Pass:
         gap_s = terms.rules.gap_s(shape.demand, forecast.past(state, shape), False)
         return shape.demand.request.get("time_s", math.inf), gap_s
 
-    def _start_on_agents(self, job: Job, shape: Shape, rows: list[int], count: int) -> None:
+    def _start_on_agents(self, job: Job, shape: Shape, holding: placement.Holding, count: int) -> None:
         state, now = self.state, self.now
-        first, *peers = agents = [state.agent_at(row) for row in rows]
-        for agent in agents if state.reserved else ():
+        first, peers = (
+            state.agent_at(holding[0][0]),
+            [state.agent_at(row) for row, _ in holding[1:]] if shape.may_span else [],
+        )
+        for agent in (first, *peers) if state.reserved else ():
             reservations.used(
                 state, agent.node.row, job, shape, fit.need_on_agent(state, shape, agent.node), count, now
             )

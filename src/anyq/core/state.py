@@ -123,11 +123,11 @@ class Shape:
     def need_on(self, kind: NodeClass, need: Amounts | None = None) -> Amounts:
         """What one task, or the piece `need` of it, holds on a node of this kind."""
         need = need or self.need
+        if not self.takes_all:
+            return need
         if self.whole_node:
             return {**need, **kind.capacity}
-        if self.demand.request.get("whole_memory") and "memory_mib" in kind.capacity:
-            return {**need, "memory_mib": kind.capacity["memory_mib"]}
-        return need
+        return {**need, "memory_mib": kind.capacity["memory_mib"]} if "memory_mib" in kind.capacity else need
 
 
 class Lane:

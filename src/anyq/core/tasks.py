@@ -115,22 +115,23 @@ def claim_in(pool: Pool, shape: Shape, load: Load) -> Claim:
 
 
 def assign(state: State, job: Job, shape: Shape, count: int, pool: str, node: str | None, now: float) -> list[Attempt]:
-    queued, key, first = job.queued[shape.key], shape.key, state.counters.attempt + 1
-    attempts = {
-        number: Attempt(number, job.id, position, key, pool, node, now)
-        for number, position in enumerate(ranges.take(queued, count), first)
-    }
+    queued, key, number, outbox = job.queued[shape.key], shape.key, state.counters.attempt, state.outbox
+    attempts, of_job = {}, state.attempts_of.get(job.id) or state.attempts_of.setdefault(job.id, {})
+    for position in ranges.take(queued, count):
+        number += 1
+        attempts[number] = Attempt(number, job.id, position, key, pool, node, now)
     if not queued:
         del job.queued[key]
-    state.counters.attempt += len(attempts)
+    state.counters.attempt = number
     job.active += len(attempts)
-    job.displaced = max(0, job.displaced - len(attempts))
-    state.attempts.update(attempts)
-    state.attempts_of.setdefault(job.id, {}).update(attempts)
+    if job.displaced:
+        job.displaced = max(0, job.displaced - len(attempts))
+    state.attempts |= attempts
+    of_job |= attempts
     if node is not None:
         state.attempts_on.setdefault((pool, node), {}).update(attempts)
-    state.outbox.attempts.update(attempts)
-    state.outbox.jobs[job.id] = job
+    outbox.attempts |= attempts
+    outbox.jobs[job.id] = job
     return list(attempts.values())
 
 

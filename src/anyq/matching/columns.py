@@ -1,6 +1,7 @@
 """Node ads by attribute: for each name, its distinct expressions and which of them every row has."""
 
 from collections.abc import Sequence
+from itertools import chain, count
 
 import numpy as np
 from msgspec import Struct
@@ -36,8 +37,11 @@ class Column:
         return self._code_of[text]
 
     def set_each(self, rows: Rows, texts: Sequence[str]) -> None:
-        codes = {text: self.code(text) for text in dict.fromkeys(texts)}
-        self.codes[rows] = list(map(codes.__getitem__, texts))
+        if new := [text for text in dict.fromkeys(texts) if text not in self._code_of]:
+            self._code_of.update(zip(new, count(len(self.texts))))
+            self.texts += new
+            self._reads = None
+        self.codes[rows] = list(map(self._code_of.__getitem__, texts))
 
     def forget_unused(self) -> None:
         used = np.union1d(self.codes, [0])
@@ -64,7 +68,9 @@ class Columns:
         self._kinds: dict[tuple[str, ...], tuple[Rows, Rows]] = {}
 
     def update(self, size: int, cleared: list[int], groups: list[NodeGroup]) -> None:
-        self._kinds.clear()
+        changed = {name.lower() for each in groups for name in chain(each.template, each.varying, *each.own.values())}
+        is_same_rows = size == self.size and not cleared
+        self._kinds = {names: each for names, each in self._kinds.items() if is_same_rows and changed.isdisjoint(names)}
         self.version += 1
         if size > self.size:
             self.present = np.pad(self.present, (0, size - self.size))
@@ -92,6 +98,10 @@ class Columns:
 
     def _column(self, name: str) -> Column:
         return self.by_name.get(name.lower()) or self.by_name.setdefault(name.lower(), Column(self.size))
+
+    def has_kinds(self, names: tuple[str, ...], kind: Rows) -> bool:
+        """Whether what `kinds` once said still holds."""
+        return names in self._kinds and self._kinds[names][1] is kind
 
     def kinds(self, names: tuple[str, ...]) -> tuple[Rows, Rows]:
         """One row of each kind that these attributes tell apart, and every row's kind."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from anyq.adtext import quote
 from anyq.limits import MAX_EXPRESSION_CHARS
 from anyq.matching.clauses import MAX_NESTING, SCOPES, attributes, is_literal, is_one_expression, nesting, reads, split
-from anyq.matching.columns import Column, Columns
+from anyq.matching.columns import Column, Columns, Rows
 from anyq.matching.messages import (
     Clause,
     Compare,
@@ -42,7 +42,8 @@ GIVING_UP = classad2.ClassAdException  # As the library does where operators or 
 def parse(text: str) -> Any:
     """The library's tree, or None if the text is not an expression."""
     try:
-        return classad2.ExprTree(f"({text}\n)") if is_one_expression(text) and "\0" not in text else None
+        is_whole = is_literal(text) or is_one_expression(text)
+        return classad2.ExprTree(f"({text}\n)") if is_whole and "\0" not in text else None
     except classad2.ClassAdException:
         return None
 
@@ -133,22 +134,26 @@ class Evaluator:
     def __init__(self) -> None:
         self.nodes = Columns()
         self._values: dict[object, dict[tuple[str | None, ...], float]] = {}
+        self._kind_values: dict[Asked, tuple[Values, Mask, Rows]] = {}  # With which are unknown, and rows' kinds.
         self._cached = 0
         self._is_volatile = False
         self._computed: set[str] = set()  # The attributes of the present job that may read others.
         self.forget_nodes()
 
     def forget_nodes(self) -> None:
-        """All this holds only until the nodes change."""
+        """This holds only until the nodes change, but for the values of what reads no attribute that has."""
         self._version = self.nodes.version
         self._closures: dict[str, Closure] = {}
         self._variants: dict[tuple[str, str], list[tuple[str, Mask]]] = {}
         self._clauses: dict[bool, list[tuple[str, Mask]]] = {}
         self._passing: dict[object, Mask] = {}
-        self._kind_values: dict[object, tuple[Values, Mask]] = {}  # By kind of node, and which are yet unknown.
         self._readings: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}  # By text: all names, and the nodes'.
         self._ranks_sent: dict[bytes, int] = {}
-        self._array_bytes = 0
+        kept = {asked: each for asked, each in self._kind_values.items() if self.nodes.has_kinds(asked[4], each[2])}
+        self._array_bytes = sum(500 + 9 * len(values) for values, _, _ in kept.values())
+        if self._array_bytes > MAX_CACHED_ARRAY_BYTES // 2:
+            kept, self._array_bytes = {}, 0
+        self._kind_values = kept
 
     def match(self, question: Match) -> Matched:
         job, explain = {name.lower(): text for name, text in question.job.items()}, question.explain
@@ -286,12 +291,12 @@ class Evaluator:
     def _values_of(self, asked: Asked, volatile: bool, rows: Mask) -> Values:
         text, of_job, job_names, job_texts, node_names = asked
         examples, kind = self.nodes.kinds(node_names)
-        if (found := self._kind_values.get(asked)) is None:
-            found = (np.zeros(len(examples)), np.ones(len(examples), np.bool_))
+        if (found := self._kind_values.get(asked)) is None or found[2] is not kind:
+            found = (np.zeros(len(examples)), np.ones(len(examples), np.bool_), kind)
             if not volatile:
                 self._kind_values[asked] = found
                 self._array_bytes += 500 + 9 * len(examples)
-        values, unknown = found
+        values, unknown, _ = found
         if unknown.any():
             known, job_ad = {} if volatile else self._values.setdefault(asked, {}), None
             wanted = np.zeros(len(examples), np.bool_)

@@ -153,7 +153,9 @@ class Shaper:
             shape = self.engine.state.shapes.get(key) or Shape(key, demand)
         if shape.verdict is None and (demand.requirements or demand.rank or demand.attributes):
             await self.site.settled()  # Without a node to try it on, an expression that is too costly would get in.
-        if not inventory.is_fresh(self.engine.state, shape, time.time()):
+        # One that waits follows the nodes' attributes anyway, so a submission need not wait for that.
+        is_good = inventory.is_current if shape.key in self.engine.state.waiting else inventory.is_fresh
+        if not is_good(self.engine.state, shape, time.time()):
             await self.site.assess(shape)
         return shape
 
