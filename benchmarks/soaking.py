@@ -13,15 +13,23 @@ TASKS = int(os.environ.get("ANYQ_SOAK_TASKS", 1_000_000))
 
 def soak(_rounds):
     """real tasks through relays, among random kills; each must run once, and nothing may keep growing"""
-    with tempfile.TemporaryDirectory(prefix="anyq-benchmark-", dir="/var/tmp") as folder:
-        anyq, start = User(Path(folder), soaking.CONFIG), time.monotonic()
+
+    def tell(found):
+        if found.kills.total() % 20 == 0:
+            print(f"  {found.tasks:,} tasks after {time.monotonic() - start:,.0f} s", flush=True)
+
+    with tempfile.TemporaryDirectory(prefix="anyq-benchmark-", dir="/var/tmp", ignore_cleanup_errors=True) as folder:
+        anyq, start = User(Path(folder), soaking.config(TASKS)), time.monotonic()
         try:
-            kills, peaks = soaking.soak(anyq, TASKS)
-            assert "Traceback" not in anyq.log(), anyq.log()
+            found = soaking.soak(anyq, TASKS, on_progress=tell)
+        except BaseException:
+            print(*anyq.log().splitlines()[-30:], *anyq.lines("said")[-30:], sep="\n")
+            raise
         finally:
             anyq.leave()
-    print(f"  {TASKS:,} tasks ran once each in {time.monotonic() - start:,.0f} s; kills: {dict(kills)}")
+    print(f"  {found.tasks:,} tasks ran once each in {time.monotonic() - start:,.0f} s; kills: {dict(found.kills)}")
+    print(f"  the server gave {found.confirmed:,} as done, and had pruned the others before it was asked")
     print(f"  {'peak in the':42}{'3rd quarter':>12}{'4th quarter':>12}")
-    for name, (before, after) in peaks.items():
+    for name, (before, after) in found.peaks().items():
         print(f"  {name:42}{before:12,.1f}{after:12,.1f}")
-    assert not soaking.still_growing(peaks)
+    assert not found.still_growing(), found.still_growing()

@@ -11,15 +11,43 @@ import socket
 import subprocess
 import sys
 from collections import Counter, deque
+from dataclasses import dataclass, field
 
 import psutil
 
 from tests.system.user import AGENTS, kill
+from tests.testbed import wait_until
 
-CONFIG = AGENTS + "[upkeep]\nkeep_history = 2\n"
 IN_FLIGHT = 3
+TASKS_PER_KILL = 5000
+STALLED_S = 120
 _TASK = 'echo "$ANYQ_TASK_ID" >> "ledger.$ANYQ_JOB_ID"'
-_QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+@dataclass
+class Findings:
+    tasks: int = 0  # Each ran once, by its own account.
+    confirmed: int = 0  # Those that the server gave as done. It had finished and pruned the others before we asked.
+    kills: Counter = field(default_factory=Counter)
+    samples: list = field(default_factory=list)
+
+    def peaks(self):
+        """Of each measure, in the third and in the last quarter."""
+        quarters = self.samples[: len(self.samples) // 2], self.samples[len(self.samples) // 2 :]
+        return {name: [max(each[name] for each in quarter) for quarter in quarters] for name in self.samples[0]}
+
+    def still_growing(self):
+        """At a million tasks, this finds a leak of 25 bytes a task, or of a descriptor in five kills."""
+        return {
+            name: (before, after)
+            for name, (before, after) in self.peaks().items()
+            if after > before * (1.02 if name.endswith("memory, MiB") else 1.1) + 4
+        }
+
+
+def config(tasks):
+    """History is kept for a small part of the run."""
+    return f"{AGENTS}[upkeep]\nkeep_history = {max(2, tasks // 50_000)}\n"
 
 
 class _Cast:
@@ -35,31 +63,46 @@ class _Cast:
             "relay 2": [*relay, right, "--via", top],
         }
         for number, ways in enumerate([(left, right), (right, left), (left,)]):
-            self.commands[f"agent {number}"] = [sys.executable, "-I", "-S", "lab.pyz", f"--name=n{number}", "--cpus=2"]
-            self.commands[f"agent {number}"] += [f"--via={each}" for each in ways]
+            options = [f"--name=n{number}", f"--folder={anyq.root}/agent{number}", *(f"--via={each}" for each in ways)]
+            self.commands[f"agent {number}"] = [sys.executable, "-I", "-S", "lab.pyz", "--cpus=2", *options]
         anyq("token", "relay.pyz", "--relay")
         anyq("token", "lab.pyz")
         for name in self.commands:
             self._start(name)
 
     def _start(self, name):
-        self.processes[name] = subprocess.Popen(self.commands[name], cwd=self.anyq.work, env=self.anyq.env, **_QUIET)
+        with open(self.anyq.work / "said", "a") as said:
+            self.processes[name] = subprocess.Popen(
+                self.commands[name], cwd=self.anyq.work, env=self.anyq.env, stdout=said, stderr=said
+            )
+
+    def check(self):
+        for name, process in self.processes.items():
+            assert process.poll() is None, f"{name} has ended by itself: {self.anyq.lines('said')[-10:]}"
 
     def strike(self, name):
+        self.check()
         if name == "server":
-            self.anyq.kill_server()  # The next command starts another.
+            self.anyq.kill_server()
+            self.anyq("server", "start")
             return
-        assert self.processes[name].poll() is None, f"{name} has ended by itself"
         kill(self.processes[name].pid)
         self.processes[name].wait()
         self._start(name)
 
     def sample(self):
         pids = {"server": self.anyq.server()["pid"]} | {n: self.processes[n].pid for n in ("relay 0", "agent 0")}
-        found = {"store, MiB": sum(each.stat().st_size for each in self.anyq.home.glob("state/*.db*")) / 2**20}
-        for name, pid in pids.items():
-            found[f"{name}, MiB"] = psutil.Process(pid).memory_info().rss / 2**20
-            found[f"{name}, descriptors"] = psutil.Process(pid).num_fds()
+        processes = {name: psutil.Process(pid) for name, pid in pids.items()}
+        (processes["matching helper"],) = processes["server"].children()
+        found = {
+            "store, MiB": _mib(self.anyq.home.glob("state/*.db*")),
+            "the server's whole folder, MiB": _mib(self.anyq.home.rglob("*")),
+            "agent 0's folder, MiB": _mib(self.anyq.root.glob("agent0/**/*")),
+        }
+        for name, process in processes.items():
+            found[f"{name}, memory, MiB"] = process.memory_info().rss / 2**20
+            found[f"{name}, descriptors"] = process.num_fds()
+        found["agent 0's largest spawner, memory, MiB"] = max(_memories_mib(processes["agent 0"].children()), default=0)
         return found
 
     def close(self):
@@ -68,42 +111,71 @@ class _Cast:
             process.wait()
 
 
+def _mib(paths):
+    total = 0
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total / 2**20
+
+
+def _memories_mib(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            yield process.memory_info().rss / 2**20
+
+
 def _victims(chance, names):
     while True:
         yield from chance.sample(names, len(names))
 
 
-def _account_for(anyq, job, size):
-    waited = anyq("wait", "--timeout", 180, job, status=None)
-    assert waited.returncode == 0 or "keep_history" in waited.stderr, waited.stderr
+def _until_under_way(anyq, job, size, part):
+    ledger, whole_bytes = anyq.work / f"ledger.{job}", sum(len(str(number)) + 1 for number in range(1, size + 1))
+    wait_until(lambda: ledger.exists() and ledger.stat().st_size >= part * whole_bytes, STALLED_S)
+
+
+def _is_confirmed(anyq, job):
+    waited = anyq("wait", "--timeout", STALLED_S, job, status=None)
+    assert waited.returncode == 0 or "keep_history" in waited.stderr, waited.stderr + anyq("why", job).stdout
+    return waited.returncode == 0
+
+
+def _check_ledger(anyq, job, size):
     runs = Counter(map(int, anyq.lines(f"ledger.{job}")))
-    assert runs == Counter(range(1, size + 1)), f"job {job}: {[n for n in range(1, size + 1) if runs[n] != 1][:20]}"
+    wrong = {task: runs[task] for task in range(1, size + 1) if runs[task] != 1}
+    assert not wrong and len(runs) == size, f"job {job}, runs by task: {dict(itertools.islice(wrong.items(), 20))}"
 
 
-def soak(anyq, tasks, seed=1):
-    """Assert that each task ran once. Return the kills, and each measure's peaks in the last two quarters."""
-    jobs, chance, kills, samples = max(16, min(400, tasks // 2500)), random.Random(seed), Counter(), []
-    size, unfinished = tasks // jobs, deque()
+def soak(anyq, tasks, seed=1, on_progress=lambda findings: None):
+    """Assert that each task ran once. Each job brings one kill, at a random point of its run."""
+    count, chance, found = max(16, tasks // TASKS_PER_KILL), random.Random(seed), Findings()
+    sizes, unfinished, finished = [(tasks + number) // count for number in range(count)], deque(), []
     with contextlib.closing(_Cast(anyq)) as cast:
         victims = itertools.chain(
-            itertools.islice(_victims(chance, ["server", "server", *cast.commands]), jobs // 2),
+            itertools.islice(_victims(chance, ["server", "server", *cast.commands]), count // 2),
             _victims(chance, ["relay 1", "relay 2", "agent 1", "agent 2"]),
         )
-        for number in range(jobs + IN_FLIGHT):
-            if number < jobs:
-                unfinished.append(anyq.sh(_TASK, "--array", f"1-{size}", "--output", "/dev/null"))
-            if number >= IN_FLIGHT:
-                _account_for(anyq, unfinished.popleft(), size)
-                if number - IN_FLIGHT >= jobs // 2:
-                    samples.append(cast.sample())
-                cast.strike(victim := next(victims))
-                kills[victim.split()[0]] += 1
-    assert (
-        sum(len(anyq.lines(each.name)) for each in anyq.work.glob("ledger.*")) == jobs * size
-    )  # None ran again later.
-    quarters = samples[: len(samples) // 2], samples[len(samples) // 2 :]
-    return kills, {name: [max(each[name] for each in quarter) for quarter in quarters] for name in samples[0]}
-
-
-def still_growing(peaks):
-    return {name: (before, after) for name, (before, after) in peaks.items() if after > 1.1 * before + 4}
+        while sizes or unfinished:
+            while sizes and len(unfinished) < IN_FLIGHT:
+                size = sizes.pop()
+                unfinished.append((anyq.sh(_TASK, "--array", f"1-{size}", "--output", "/dev/null"), size))
+            job, size = unfinished.popleft()
+            _until_under_way(anyq, job, size, chance.random())
+            if len(finished) >= count // 2:
+                found.samples.append(cast.sample())
+            cast.strike(victim := next(victims))
+            found.kills[victim.split()[0]] += 1
+            found.confirmed += size * _is_confirmed(anyq, job)
+            _check_ledger(anyq, job, size)
+            finished.append((job, size))
+            found.tasks += size
+            on_progress(found)
+        cast.check()
+        wait_until(lambda: sum(each["free_cpus"] for each in anyq.json("nodes")) == 6)  # No kill has cost a core.
+    for job, size in finished:  # None ran again later.
+        _check_ledger(anyq, job, size)
+    assert "Traceback" not in (said := anyq.log() + "\n".join(anyq.lines("said"))), said[said.find("Traceback") :][
+        :5000
+    ]
+    return found
