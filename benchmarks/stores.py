@@ -1,9 +1,11 @@
-"""What a store in PostgreSQL costs, beside one in SQLite."""
+"""What a store in PostgreSQL costs, beside one in SQLite, and how soon a standby serves."""
 
 import contextlib
 import os
+import signal
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import psycopg
@@ -11,6 +13,9 @@ import psycopg
 from benchmarks import peers
 from benchmarks.harness import LOCAL, anyq, compare, in_turns, seconds, server
 from benchmarks.local import TASKS, sweep
+from tests import testbed
+from tests.system.pair import Pair
+from tests.system.service import RULE
 
 SCRIPT = Path(__file__).parents[1] / "testbed/postgresql"
 
@@ -30,7 +35,7 @@ def _database():
 
 
 def stores(rounds):
-    """/bin/true tasks a second on each store, and the seconds that it takes to move their records"""
+    """/bin/true tasks a second on each store, the seconds that it takes to move their records, and to take over"""
     moves = []
 
     def on_sqlite():
@@ -48,3 +53,27 @@ def stores(rounds):
     contenders = {"SQLite": on_sqlite, "PostgreSQL": on_postgresql, f"moving {TASKS:,} attempts": lambda: moves[-1]}
     rates = in_turns(contenders, rounds)
     compare("PostgreSQL / SQLite", rates["PostgreSQL"] / rates["SQLite"], "none")
+    _take_overs(rounds)
+
+
+def _take_overs(rounds):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(testbed.started("sudo", RULE))
+        pair, hosts, outages = Pair(stack, stack.enter_context(testbed.started("postgresql"))), ["one", "two"], []
+
+        def take_over(number):
+            active = pair.servers[hosts[0]]
+            outages.append(pair.under_load(partial(active.send_signal, number), *hosts))
+            active.send_signal(signal.SIGCONT)
+            active.wait()
+            pair.start_on(hosts[0])
+            hosts.reverse()
+            return outages[-1].accepted_s
+
+        contenders = {}
+        for how, number in {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP, "stopped": signal.SIGTERM}.items():
+            contenders[f"{how}: a job is accepted after, s"] = partial(take_over, number)
+            contenders[f"{how}: agents are back after, s"] = lambda: outages[-1].rejoined_s
+        in_turns(contenders, rounds)
+        assert sorted(pair.ana.lines("ran")) == sorted(pair.expected)
+    compare("the slowest take-over, s", max(each.rejoined_s for each in outages), "under 10")

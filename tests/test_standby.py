@@ -2,19 +2,29 @@
 
 import asyncio
 import contextlib
+import hashlib
+import itertools
+import os
 import socket
 import ssl
 import threading
+from functools import partial
 
 import pytest
+import uvloop
 
+from anyq.agent import dial, tier
 from anyq.agent.dial import Whereabouts
 from anyq.agent.spool import Spool
+from anyq.client import remote
+from anyq.config.server import ServerConfig
 from anyq.errors import InputError, UnavailableError
-from anyq.paths import Paths
-from anyq.server import duty
+from anyq.paths import OUTAGE_S, Paths
+from anyq.server import dialling, duty, listeners, main, ownership
 from anyq.server.engine import Engine
 from anyq.server.ownership import AlreadyRunning
+from anyq.server.standby import standing_by
+from anyq.store.backend import DatabaseAway
 from anyq.store.database import Store
 from tests import databases
 from tests.signin.certificates import certificate
@@ -109,3 +119,185 @@ def test_a_caller_passes_a_frozen_server_and_leaves_only_such_a_one(tmp_path):
 
     with socket.create_server(("127.0.0.1", 0)) as frozen:
         assert asyncio.run(run(frozen.getsockname())) == [True, False]
+
+
+class _Watched:
+    """A duty row as a standby sees it, on a clock that moves only while the standby sleeps or the database hangs."""
+
+    def __init__(self, monkeypatch, url, hangs_s):
+        self.now, self.hangs_s, self.standby = (
+            100.0,
+            itertools.chain(hangs_s, itertools.repeat(0)),
+            duty.Duty(Paths(), url),
+        )
+        monkeypatch.setattr(duty, "LOOK_EVERY_S", 0.2)
+        monkeypatch.setattr(ownership, "now", lambda: self.now)
+        monkeypatch.setattr(duty, "time", self)
+        monkeypatch.setattr(self.standby.row, "read", partial(self._read, self.standby.row.read))
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def _read(self, read):
+        self.sleep(next(self.hangs_s))
+        return read()
+
+
+@pytest.mark.parametrize("hangs_s", [0, 30])
+def test_a_standby_waits_out_the_holders_trust_and_no_longer_but_blames_it_for_no_hang_of_the_database(
+    url, monkeypatch, hangs_s
+):
+    watched = _Watched(monkeypatch, url, [0, 0, hangs_s])
+    watched.standby.row.read()
+    watched.standby.row.pass_on("", '["elsewhere", 1, 0]')
+    watched.standby.take(stands_by=True)
+    watched.standby.release()
+    assert duty.TRUSTED_S < watched.now - 100 - hangs_s < 5  # Half of the ten seconds are for starting to serve.
+
+
+def test_a_server_that_is_cut_off_from_its_database_answers_nothing_until_it_is_back(url, monkeypatch):
+    """Otherwise its callers would not leave it for the standby."""
+    monkeypatch.setattr(duty, "TRUSTED_S", 0)
+    active, loop, refusals = duty.Duty(Paths(), url), asyncio.new_event_loop(), [DatabaseAway("cut off")] * 3
+    active.take()
+    active.attend(loop, lambda: None)
+
+    def pass_on(*arguments, pass_on=active.row.pass_on):
+        if refusals:
+            loop.call_soon(loop.stop)
+            raise refusals.pop()
+        return pass_on(*arguments)
+
+    monkeypatch.setattr(active.row, "pass_on", pass_on)
+    with contextlib.closing(loop):
+        loop.run_forever()
+    assert not refusals
+    active.release()
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ('listen = "192.0.2.1:7440"', "server.listen: cannot listen on 192.0.2.1:7440"),
+        ('https = { listen = "127.0.0.1", certificate = "/none", key = "/none" }', "cannot use the certificate"),
+        ('socket = "/none/server.sock"', "server.socket: cannot listen"),
+    ],
+)
+def test_a_standby_that_could_not_serve_says_so_at_its_start(tmp_path, monkeypatch, setting, words):
+    monkeypatch.setenv("ANYQ_HOME", str(tmp_path))
+    monkeypatch.setattr(os, "geteuid", lambda: 1)
+    (tmp_path / "anyq.toml").write_text(f"[server]\nshared = true\n{setting}\n")
+    with pytest.raises(InputError, match=words), standing_by(Paths()):
+        pass
+
+
+@pytest.mark.parametrize("is_own_account", [True, False])
+def test_only_the_servers_own_account_may_call_on_behalf_of_a_user(tmp_path, monkeypatch, is_own_account):
+    async def app(scope, _receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": b"for uid %d" % scope["client"][1]})
+
+    async def run():
+        (server,) = listeners.servers(app, print, path := str(tmp_path / "socket"), ServerConfig())
+        server.sockets[0].listen()
+        serving = asyncio.create_task(server.serve(server.sockets))
+        reader, writer = await asyncio.open_unix_connection(path)
+        writer.write(listeners.on_behalf_of(4321) + b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n")
+        answer, server.should_exit = await reader.read(), True
+        writer.close()
+        await serving
+        return answer
+
+    monkeypatch.setattr(os, "geteuid", lambda own=os.geteuid(): own + (not is_own_account))  # noqa: B008
+    assert (b"for uid 4321" if is_own_account else b"400 Bad Request") in asyncio.run(run())
+
+
+def test_a_server_stops_although_a_task_misses_its_cancellation(monkeypatch):
+    async def stubborn():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        await asyncio.Event().wait()
+
+    async def run():
+        task = asyncio.create_task(stubborn())
+        await asyncio.sleep(0)
+        await main.end_other_tasks()
+        assert task.cancelled()
+
+    monkeypatch.setattr(main, "CANCEL_AGAIN_S", 0.01)
+    asyncio.run(run())
+
+
+class _Hosts:
+    """The name anyq.test, with a server that freezes after its first handshake, and a standby."""
+
+    def __init__(self, stack, folder):
+        self.authority, key = certificate(folder, "server")
+        self.pin = hashlib.sha256(ssl.PEM_cert_to_DER_cert(self.authority.read_text())).hexdigest()
+        self._stack, self._tls = stack, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._tls.load_cert_chain(self.authority, key)
+        self._active = stack.enter_context(socket.create_server(("127.0.0.2", 0)))
+        self.port = self._active.getsockname()[1]
+        self.addresses = [("127.0.0.2", self.port), ("127.0.0.3", self.port)]
+
+    def answer_once(self):
+        threading.Thread(target=self._answer, args=[self._active], daemon=True).start()
+
+    def take_over(self):
+        standby = self._stack.enter_context(socket.create_server(self.addresses[1]))
+
+        def serve():
+            while standby.fileno() >= 0:
+                self._answer(standby)
+
+        threading.Thread(target=serve, daemon=True).start()
+
+    def _answer(self, listener):
+        with contextlib.suppress(OSError):
+            self._stack.enter_context(self._tls.wrap_socket(listener.accept()[0], server_side=True))
+
+
+@pytest.fixture
+def hosts(tmp_path, monkeypatch):
+    for module in (dial, dialling):
+        monkeypatch.setattr(module, "DOUBT_S", 0.2)
+    with contextlib.ExitStack() as stack:
+        yield _Hosts(stack, tmp_path)
+
+
+def test_a_link_to_a_peer_follows_its_standby(hosts, monkeypatch):
+    async def addresses(*_):
+        return hosts.addresses
+
+    async def run():
+        hosts.answer_once()
+        reader, _ = await dialler.dial("anyq.test", hosts.port, hosts.pin)
+        next_call = asyncio.create_task(dialler.dial("anyq.test", hosts.port, hosts.pin))
+        await asyncio.sleep(2 * dial.HEAD_START_S)  # So that the standby has most likely refused it once.
+        hosts.take_over()
+        with contextlib.suppress(ConnectionError):
+            assert await reader.read() == b""
+        _, writer = await next_call
+        assert writer.get_extra_info("peername") == hosts.addresses[1]
+        writer.transport.abort()
+
+    monkeypatch.setattr(dialling, "CONNECT_S", 60)
+    monkeypatch.setattr(dialler := dialling.Dialler("the invitation", 60), "_addresses", addresses)
+    uvloop.run(run())
+
+
+def test_a_relay_leaves_a_frozen_server_that_takes_no_more_of_its_bytes(hosts):
+    invitation = {"addresses": hosts.addresses, "pin": hosts.pin}
+    hosts.answer_once()
+    with Whereabouts.of(invitation).connect(60) as connection:
+        hosts.take_over()
+        with pytest.raises(ConnectionError, match="another server has taken over"):
+            tier._Dialled(invitation, connection).send(bytes(2**25))
+
+
+def test_a_new_command_outwaits_the_database_of_a_server_that_is_silent(hosts, monkeypatch):
+    monkeypatch.setattr(remote, "CONNECT_TIMEOUT_S", 2)
+    server = remote.RemoteServer(f"https://127.0.0.2:{hosts.port}", Paths())
+    with pytest.raises(OSError, match="waits for its database"):
+        server.connect()
+    assert server.patience_s == OUTAGE_S

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 BEAT_S = 2  # How often the server shows other hosts that it is alive...
 DEAD_S = 20  # ...and how long after that they may take over.
+OUTAGE_S = 60  # How long a server waits for its database, and its callers for it.
 SHARED_SOCKET = "/run/anyq/server.sock"
 
 

@@ -1,124 +1,55 @@
-"""Two hosts with one store in PostgreSQL. A host here is a namespace with its own name, and an address on loopback."""
+"""Two hosts with one store in PostgreSQL."""
 
 import contextlib
-import json
-import os
 import shutil
 import signal
-import socket
 import subprocess
-import time
 from collections import Counter
 
 import pytest
 
 from tests import databases, testbed
-from tests.signin.certificates import certificate
 from tests.system.conftest import native_queue
-from tests.system.service import ANA, FARM, Service
-from tests.system.user import ANYQ, GATED, LOCAL, batch_pool, pilot_pool, running
+from tests.system.pair import NOTED, Pair, on_host
+from tests.system.user import GATED, LOCAL, batch_pool, pilot_pool, running
 from tests.testbed import wait_until
 
-ADDRESSES = {"one": "127.0.0.2", "two": "127.0.0.3"}
-HOSTS = "127.0.0.1 localhost\n" + "".join(f"{address} anyq.test {host}\n" for host, address in ADDRESSES.items())
-NOTED = 'echo "$ANYQ_JOB_ID.$ANYQ_TASK_ID" >> ran'
-ON_HOST = 'hostname "$1" && mount --bind "$2" /etc/hosts && account=$3 && shift 3 && exec setpriv --reuid "$account" --regid "$account" --clear-groups "$@"'  # noqa: E501
-
-
-def on_host(host, person, *arguments, env=None):
-    (hosts := person.root / f"hosts.{host}").write_text(HOSTS)
-    command = ["unshare", "--uts", "--mount", "sh", "-c", ON_HOST, "-", host, hosts, person.account or "root", ANYQ]
-    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True, "cwd": person.work}
-    return subprocess.Popen([*command, *map(str, arguments)], env=person.env | (env or {}), **options)
-
-
-def output_of(process):
-    with running(process):
-        text = process.communicate(timeout=80)[0]
-    assert process.returncode == 0
-    return text
-
-
-def free_port():
-    with socket.create_server(("127.0.0.2", 0)) as probe:
-        return probe.getsockname()[1]
+TAKE_OVER_S = 10
 
 
 @pytest.fixture
 def pair(postgresql, sudo):
-    """A shared server on two hosts. Its agent and its user know only the name."""
     with contextlib.ExitStack() as stack:
-        site, url = Service(stack, ""), databases.create(postgresql)
-        (door, https), (authority, key) = (free_port(), free_port()), certificate(site.folder, "server")
-        site.server.mkdir(site.server.home / "state")
-        for host, address in ADDRESSES.items():
-            home = site.server.mkdir(site.server.root / host)
-            (home / "state").symlink_to(site.server.home / "state")
-            (home / "anyq.toml").write_text(
-                f'[server]\nshared = true\nsocket = "{site.socket}.{host}"\nstore = "{url}"\nname = "anyq.test"\n'
-                f'listen = "{address}:{door}"\nadministrators = ["{ANA}"]\nrequests_per_second = 0\n'
-                f'https = {{ listen = "{address}:{https}", certificate = "{authority}", key = "{key}" }}\n{FARM}'
-            )
-
-        def start(host):
-            env = {"ANYQ_HOME": str(site.server.root / host)}
-            return stack.enter_context(running(on_host(host, site.server, "server", "start", "--foreground", env=env)))
-
-        site.start_on, site.servers = start, {"one": start("one")}
-        site.ana.env["ANYQ_SERVER"] = site.root.env["ANYQ_SERVER"] = f"{site.socket}.one"
-        wait_until(lambda: os.path.exists(f"{site.socket}.one"))
-        site.servers["two"], site.instance = start("two"), site._instance()
-        site.root("token", invitation := site.root.work / "agent.pyz")
-        stack.enter_context(running(on_host("node", site.root, "agent", invitation, "--folder", site.root.home)))
-        stack.callback(site.root.leave)
-        site.ana.env |= {"ANYQ_TOKEN": site.ana("token", "create").stdout.strip(), "ANYQ_CA_FILE": str(authority)}
-        site.ana.env["ANYQ_SERVER"] = f"https://anyq.test:{https}"
-        site.command = lambda *arguments: on_host("desk", site.ana, *arguments)
-        yield site
+        yield (site := Pair(stack, postgresql))
         assert "Traceback" not in site.server.log()
 
 
 def test_no_task_is_lost_or_run_twice_when_the_server_dies_or_freezes_or_the_database_restarts(pair, postgresql):
-    ana, expected = pair.ana, []
-
-    def status():
-        return json.loads(output_of(pair.command("server", "status", "--json")))
-
-    def submit(tasks, code):
-        job = int(output_of(pair.command("submit", "--array", f"1-{tasks}", "--", "sh", "-c", code)))
-        expected.extend(f"{job}.{task}" for task in range(1, tasks + 1))
-        return job
-
-    def under_load(fault, active, standby):
-        wait_until(lambda: (found := status())["standbys"] == [standby] and found["host"] == active)
-        done = len(ana.lines("ran"))
-        # The last tasks wait, so that the fault cannot come after the job's end.
-        job = submit(300, f"{NOTED}; while [ $ANYQ_TASK_ID -gt 290 -a ! -e go.$ANYQ_JOB_ID ]; do sleep 0.1; done")
-        waiting = pair.command("wait", job)
-        wait_until(lambda: len(ana.lines("ran")) > done + 60)
-        began_at = time.time()
-        fault()
-        ana.write(f"go.{job}", "")
-        later = submit(5, NOTED)
-        took_s = time.time() - began_at
-        output_of(waiting)
-        output_of(pair.command("wait", later))
-        print(f"a new job was accepted after {took_s:.1f} s; all was done after {time.time() - began_at:.1f} s")
+    def survives(fault, active, standby):
+        outage = pair.under_load(fault, active, standby)
+        assert outage.accepted_s - outage.crowded_s < TAKE_OVER_S, outage
 
     def restart_database():
         for verb in ("stop", "start"):
             subprocess.run([testbed.ROOT / "testbed/postgresql", verb, postgresql.folder], check=True)
 
-    under_load(pair.servers["one"].kill, "one", "two")
-    pair.servers["one"], frozen = pair.start_on("one"), pair.servers["two"]
-    under_load(lambda: frozen.send_signal(signal.SIGSTOP), "two", "one")
-    frozen.send_signal(signal.SIGCONT)
-    assert frozen.wait(60) == 1 and "another server has taken over" in pair.server.log()
+    survives(pair.servers["one"].kill, "one", "two")
+    pair.start_on("one")
+    survives(lambda: pair.servers["two"].send_signal(signal.SIGSTOP), "two", "one")
+    pair.servers["two"].send_signal(signal.SIGCONT)
+    assert pair.servers["two"].wait(60) == 1 and "another server has taken over" in pair.server.log()
     pair.start_on("two")
-    under_load(restart_database, "one", "two")
-    assert (status()["host"], pair.servers["one"].poll()) == ("one", None)
-    under_load(pair.servers["one"].terminate, "one", "two")
-    assert Counter(ana.lines("ran")) == Counter(expected)
+    pair.under_load(restart_database, "one", "two")
+    assert (pair.status()["host"], pair.servers["one"].poll()) == ("one", None)
+
+    pair.servers["two"].send_signal(signal.SIGHUP)  # As `systemctl reload` does.
+    on_standby = {"ANYQ_SERVER": f"{pair.socket}.two"}
+    assert pair.bo.json("server", "status", env=on_standby).items() >= {"host": "one", "user": pair.bo.account}.items()
+    assert "only an administrator" in pair.bo("server", "reload", env=on_standby, status=1).stderr
+
+    survives(pair.servers["one"].terminate, "one", "two")
+    assert pair.servers["one"].wait(60) == 0
+    assert Counter(pair.ana.lines("ran")) == Counter(pair.expected)
 
 
 def test_a_deposed_servers_late_submissions_run_nothing_and_its_pilot_follows_the_standby(make_user, slurm, postgresql):

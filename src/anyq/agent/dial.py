@@ -24,6 +24,11 @@ AGAIN_S = 0.5
 DOUBT_S = 2  # After so long without an answer, look whether another server has taken over.
 
 
+class Unanswered(TimeoutError):
+    def __init__(self) -> None:
+        super().__init__("it takes connections but does not answer; it is frozen, or waits for its database")
+
+
 def at_home(path: str) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:
@@ -109,8 +114,9 @@ class Whereabouts:
                     due.pop(target, None)
                     handshake = under_way.pop(target)[0] if target in under_way else self._handshake(target)
                     try:
-                        under_way[target] = (handshake, next(handshake))
-                        self.problems[_shown(target)] = TimeoutError("timed out")
+                        under_way[target] = (handshake, wait := next(handshake))
+                        is_connected = wait[1] == select.POLLIN
+                        self.problems[_shown(target)] = Unanswered() if is_connected else TimeoutError("timed out")
                     except StopIteration as end:
                         return end.value  # type: ignore[no-any-return]
                     except OSError as error:

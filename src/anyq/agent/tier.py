@@ -40,9 +40,16 @@ class _Dialled(Trunk):
         return b"".join(pieces)
 
     def send(self, data: bytes) -> None:
-        self.socket.settimeout(SILENCE_S)
-        self.socket.sendall(data)
-        self.socket.setblocking(False)
+        """A frozen server takes nothing, so the wait for room must notice a take-over too."""
+        rest, moved_at = memoryview(data), time.monotonic()
+        while rest:
+            try:
+                rest, moved_at = rest[self.socket.send(rest) :], time.monotonic()
+            except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+                poller = select.poll()
+                poller.register(self.descriptor, select.POLLOUT)
+                if not poller.poll(1000 * RETRY_S):
+                    self.check(time.monotonic() - moved_at)
 
     def check(self, silent_s: float) -> None:
         if silent_s > SILENCE_S:

@@ -1,6 +1,7 @@
 """`anyq server`."""
 
 import os
+import threading
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -12,6 +13,7 @@ from anyq.client.start import start_server
 from anyq.errors import AnyqError, InputError
 
 STOP_TIMEOUT_S = 60
+SILENT_S = 5
 
 
 def server_options(parser: ArgumentParser) -> None:
@@ -49,7 +51,7 @@ def server(arguments: Namespace) -> int:
     if arguments.action == "start" and arguments.take_over:
         start_server(client.paths, take_over=True).close()
     try:
-        status = client.call("GET", "/server")
+        status = _status(client)
     except NotRunning:
         if arguments.action != "start":
             return _absent(client, arguments)
@@ -78,6 +80,17 @@ def server(arguments: Namespace) -> int:
             | _database(status)
         )
     return 0
+
+
+def _status(client: Client) -> text.Json:
+    """This is what an administrator types when all else hangs."""
+    notice = threading.Timer(SILENT_S, say, ["no answer yet; a server that waits for its database says so in its log"])
+    notice.start()
+    try:
+        status: text.Json = client.call("GET", "/server")
+        return status
+    finally:
+        notice.cancel()
 
 
 def _database(status: text.Json) -> dict[str, str]:

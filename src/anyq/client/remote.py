@@ -8,12 +8,12 @@ import re
 import ssl
 import time
 
-from anyq.agent.dial import Whereabouts
+from anyq.agent.dial import Unanswered, Whereabouts
 from anyq.client import bearer
 from anyq.client.http import Connection
 from anyq.client.named import NamedServer
 from anyq.errors import AnyqError, InputError, SignInError
-from anyq.paths import Paths
+from anyq.paths import OUTAGE_S, Paths
 
 CONNECT_TIMEOUT_S = 20
 TAKE_OVER_S = 10
@@ -54,6 +54,8 @@ class RemoteServer(NamedServer):
                         f"the certificate of {self.address} cannot be trusted: {problem.verify_message.rstrip('.')}. "
                         "If your site has its own authority, set ANYQ_CA_FILE to that authority's certificate."
                     ) from problem
+                if isinstance(problem, Unanswered):
+                    self.patience_s = OUTAGE_S
             raise (error if self.patience_s else list(where.problems.values())[-1]) from None
         peer = connection.getpeername()
         return Connection(connection, self._authority, lambda: where.has_several_hosts() and where.has_left(peer))

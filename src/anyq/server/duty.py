@@ -62,7 +62,9 @@ class Duty:
     def _watch(self, stands_by: bool, by_force: bool, checks_folder: bool) -> None:
         seen, still_since, beats = ("", -1), 0.0, 0
         while True:
+            asked_at = ownership.now()
             holder, beat = found = self.row.read()
+            still_since += ownership.now() - asked_at  # While the database hangs, the holder cannot count either.
             if found != seen:
                 beats = beats + 1 if holder == seen[0] else 0
                 seen, still_since = found, ownership.now()
@@ -134,6 +136,12 @@ class Duty:
 
     def attend(self, loop: asyncio.AbstractEventLoop, on_knock: Callable[[], object]) -> None:
         self._loop, self._on_knock = loop, on_knock
+        self._fall_silent_unless_held(loop)
+
+    def _fall_silent_unless_held(self, loop: asyncio.AbstractEventLoop) -> None:
+        """This blocks the loop, on purpose: callers leave only a server that answers nothing, not even TLS."""
+        if self.is_held():
+            loop.call_later(COUNT_EVERY_S, self._fall_silent_unless_held, loop)
 
     def _ping(self) -> None:
         def answer() -> None:

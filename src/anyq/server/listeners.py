@@ -13,6 +13,7 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from anyq.agent.relay import listening_socket
 from anyq.config.server import Https, ServerConfig
 from anyq.errors import InputError
 from anyq.server.guard import BY_SOCKET
@@ -21,6 +22,8 @@ DEFAULT_HTTPS_PORT = 7443
 MAX_CONNECTIONS_EACH = 1000  # Of one uid, or from one address.
 MAX_HEAD_BYTES = 2**17
 FIRST_REQUEST_S = 30
+
+_ON_BEHALF = b"uid "
 
 Greeter = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
@@ -38,24 +41,35 @@ class _Protocol(HttpToolsProtocol):
         super().connection_made(transport)
         ours = transport.get_extra_info("socket")
         if ours.family == socket.AF_UNIX:
-            _, uid, _ = struct.unpack("iII", ours.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-            self.client = (BY_SOCKET, uid)
-        self._peer = self.client if ours.family == socket.AF_UNIX else self.client and self.client[0]
+            self.client = (BY_SOCKET, uid_at_the_other_end(ours))
         self._head_bytes, self._is_in_head = 0, True
-        self._deadline = self.loop.call_later(FIRST_REQUEST_S, transport.close)
+        self._count(self.client if ours.family == socket.AF_UNIX else self.client and self.client[0])
+
+    def _count(self, peer: object) -> None:
+        self._peer, self._deadline = peer, self.loop.call_later(FIRST_REQUEST_S, self.transport.close)
         self.open[self._peer] = self.open.get(self._peer, 0) + 1
         if self.client == (BY_SOCKET, os.geteuid()):
             self._deadline.cancel()
         elif self.open[self._peer] > MAX_CONNECTIONS_EACH:
-            transport.close()
+            self.transport.close()
 
-    def connection_lost(self, exc: Exception | None) -> None:
+    def _uncount(self) -> None:
         self._deadline.cancel()
         if left := self.open.pop(self._peer) - 1:
             self.open[self._peer] = left
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._uncount()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._greet and data.startswith(_ON_BEHALF) and self.client == (BY_SOCKET, os.geteuid()):
+            line, _, data = data.partition(b"\n")
+            self._uncount()
+            self.client = (BY_SOCKET, int(line.removeprefix(_ON_BEHALF)))
+            self._count(self.client)
+            if not data or self.transport.is_closing():
+                return
         greet, self._greet = self._greet, None
         if greet and data.startswith(b"{"):  # No request begins so. It is an executor or a worker, with its secret.
             self._hand_over(asyncio.StreamReaderProtocol(asyncio.StreamReader(2**20), greet), data)
@@ -79,6 +93,16 @@ class _Protocol(HttpToolsProtocol):
         self._is_in_head = False
         self._deadline.cancel()
         super().on_headers_complete()
+
+
+def uid_at_the_other_end(ours: socket.socket) -> int:
+    _, uid, _ = struct.unpack("iII", ours.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return int(uid)
+
+
+def on_behalf_of(uid: int) -> bytes:
+    """With these first bytes, the server's own account gives a connection to that user."""
+    return b"%b%d\n" % (_ON_BEHALF, uid)
 
 
 class HttpServer(uvicorn.Server):
@@ -110,16 +134,43 @@ class HttpServer(uvicorn.Server):
         yield
 
 
-def servers(app: Any, greet: Greeter, own_path: str, settings: ServerConfig) -> list[HttpServer]:
+def servers(
+    app: Any, greet: Greeter, own_path: str, settings: ServerConfig, public: socket.socket | None = None
+) -> list[HttpServer]:
+    """`public` is the socket that this server has had as a standby, with the callers that wait on it."""
+    if public and not (settings.shared and public.getsockname() == settings.socket):
+        public.close()
+        public = None
     own = socket.socket(socket.AF_UNIX)
     own.bind(own_path)
-    found = [HttpServer(app, greet, [own, _public(settings.socket)] if settings.shared else [own])]
+    found = [HttpServer(app, greet, [own, public or public_socket(settings.socket)] if settings.shared else [own])]
     if settings.https:
         found.append(HttpServer(app, greet, [_on_the_network(settings.https.listen)], settings.https))
     return found
 
 
-def _public(path: str) -> socket.socket:
+def check(settings: ServerConfig) -> None:
+    """Raise InputError unless this host has the addresses and the certificate."""
+
+    async def nobody(_scope: object, *_: object) -> None: ...
+
+    if settings.https:
+        HttpServer(nobody, nobody, [], settings.https)
+    for key, listen in (("listen", settings.listen), ("https.listen", settings.https and settings.https.listen)):
+        try:
+            if listen:
+                listening_socket(_host_and_port(listen)[0].strip("[]"))[0].close()
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise InputError(f"server.{key}: cannot listen on {listen}: {cause}; 0.0.0.0 suits every host") from error
+
+
+def _host_and_port(listen: str) -> tuple[str, str]:
+    host, _, port = listen.rpartition(":") if ":" in listen else (listen, "", "")
+    return host, port
+
+
+def public_socket(path: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     try:
         folder = os.stat(os.path.dirname(path))
@@ -136,7 +187,7 @@ def _public(path: str) -> socket.socket:
 
 
 def _on_the_network(listen: str) -> socket.socket:
-    host, _, port = listen.rpartition(":") if ":" in listen else (listen, "", "")
+    host, port = _host_and_port(listen)
     family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
     try:
         return socket.create_server((host.strip("[]"), int(port or DEFAULT_HTTPS_PORT)), family=family)

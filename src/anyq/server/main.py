@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import signal
+import socket
 import sys
 from functools import partial
 
@@ -13,15 +14,18 @@ import uvloop
 from sqlalchemy.exc import DBAPIError
 
 from anyq import config as configuration
-from anyq.config import Config, LocalConfig
+from anyq.config import Config
 from anyq.errors import AnyqError, InputError
 from anyq.paths import Paths, short_path
-from anyq.server import api, listeners
+from anyq.server import api, listeners, usher
 from anyq.server.duty import Duty
 from anyq.server.engine import Engine, log
 from anyq.server.ownership import Ownership
 from anyq.server.site import Site
+from anyq.server.standby import standing_by
 from anyq.store.database import Store
+
+CANCEL_AGAIN_S = 0.5
 
 GC_THRESHOLDS = (3000, 3, 100)  # With larger young generations, their collection would hold requests up.
 
@@ -35,7 +39,8 @@ def run(take_over: bool, stands_by: bool = False) -> None:
     log.setLevel(logging.INFO)
     config = configuration.read(paths.config)
     try:
-        owner = _take_duty(paths, config, take_over, stands_by) if config.server.store else _own(paths, take_over)
+        with standing_by(paths) if stands_by and config.server.store else contextlib.nullcontext() as public:
+            owner = _take_duty(paths, config, take_over, stands_by) if config.server.store else _own(paths, take_over)
     except DBAPIError as error:
         raise AnyqError(f"cannot use the database: {error.orig}") from error
     try:
@@ -44,7 +49,7 @@ def run(take_over: bool, stands_by: bool = False) -> None:
             engine = Engine(paths, store, owner.is_held)
             if isinstance(owner, Duty):
                 engine.on_deposed = owner.give_up
-            uvloop.run(_serve(engine, owner))
+            uvloop.run(_serve(engine, owner, public))
         finally:
             if not owner.is_held():
                 log.error("another server has taken over")
@@ -69,8 +74,6 @@ def _own(paths: Paths, take_over: bool) -> Ownership:
 
 def _take_duty(paths: Paths, config: Config, take_over: bool, stands_by: bool) -> Duty:
     duty = Duty(paths, config.server.store or "")
-    if stands_by and not config.server.shared and any(isinstance(each, LocalConfig) for each in config.pools.values()):
-        log.warning("the tasks of a local pool stay out of contact while the server is on another host")
     duty.take(stands_by, by_force=take_over)
     duty.keep_beating(_vanish)
     return duty
@@ -86,7 +89,7 @@ def _open(paths: Paths, url: str | None) -> Store:
     return store
 
 
-async def _serve(engine: Engine, owner: Ownership | Duty) -> None:
+async def _serve(engine: Engine, owner: Ownership | Duty, public: socket.socket | None) -> None:
     site, loop = Site(engine), asyncio.get_running_loop()
     knocked = partial(loop.call_soon_threadsafe, site.knocked)
     if isinstance(owner, Duty):
@@ -100,13 +103,14 @@ async def _serve(engine: Engine, owner: Ownership | Duty) -> None:
     try:
         await site.start()
         site.door.name = site.config.server.name
+        site.door.roles[usher.ROLE] = partial(usher.receive, site.door)
         if site.door.name:
             await site.door.open()
         agents = await site.agents.listen(short_path(folder, "agents.sock"))
         cycles = asyncio.create_task(engine.run())
         cycles.add_done_callback(lambda _: engine.stopping.set())
         own_path = short_path(folder, "server.sock")
-        servers = listeners.servers(api.create(engine, site), site.door.greet, own_path, site.config.server)
+        servers = listeners.servers(api.create(engine, site), site.door.greet, own_path, site.config.server, public)
         serving = asyncio.gather(*(each.serve(each.sockets) for each in servers))
         loop.add_signal_handler(signal.SIGHUP, lambda: engine.in_background(_reload(site)))
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -131,7 +135,16 @@ async def _serve(engine: Engine, owner: Ownership | Duty) -> None:
             cycles.cancel()
     finally:
         await site.stop()
+        await end_other_tasks()
     log.info("stopped")
+
+
+async def end_other_tasks() -> None:
+    """A task may miss a cancellation, as in Python 3.11's `wait_for`. The process would stay, and keep the store."""
+    while others := asyncio.all_tasks() - {asyncio.current_task()}:
+        for each in others:
+            each.cancel()
+        await asyncio.wait(others, timeout=CANCEL_AGAIN_S)
 
 
 async def _reload(site: Site) -> None:

@@ -1,10 +1,8 @@
 """Calls to a peer, under TLS. Its certificate must be the one that its invitation names."""
 
 import asyncio
-import hashlib
 import os
 import socket
-import ssl
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -14,9 +12,9 @@ from anyq.agent.relay import Stream
 from anyq.config.peers import PeerPoolConfig
 from anyq.core.model import digest_of
 from anyq.errors import InputError
-from anyq.limits import MAX_REQUEST_BYTES
 from anyq.pools.adapter import JobRefused, PoolFull, PoolUnreachable
 from anyq.server.channel import Channel
+from anyq.server.dialling import Dialler
 from anyq.server.door import join
 from anyq.server.engine import Engine
 from anyq.server.handover import tag_prefix
@@ -24,7 +22,6 @@ from anyq.server.peers.messages import PROTOCOL, Answer, Invitation, Letter, Ope
 
 Value = TypeVar("Value")
 
-CONNECT_S = 10
 _PROBLEMS = {"refused": JobRefused, "full": PoolFull, "failed": PoolUnreachable}
 
 
@@ -46,9 +43,7 @@ class Link:
     def __init__(self, engine: Engine, name: str, config: PeerPoolConfig) -> None:
         self.engine, self.name, self.config = engine, name, config
         self.view = View(config.depth, config.queue, config.system, config.leased)
-        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._context.check_hostname, self._context.verify_mode = False, ssl.CERT_NONE  # The pin does instead.
-        self._last_address: tuple[str, int] | None = None
+        self._dialler = Dialler(config.invitation, config.command_timeout)
 
     @property
     def servers(self) -> list[str]:
@@ -107,35 +102,9 @@ class Link:
             raise _PROBLEMS[answer.problem](answer.words)
         return answer
 
-    async def _addresses(self, invitation: Invitation) -> list[tuple[str, int]]:
-        """A name may lead to a server and its standbys. The one that answered last comes first."""
+    async def _dial(self, invitation: Invitation) -> Stream:
         (host, port), stated = invitation.addresses[0], self.config.server_address
         if stated:
             name, _, number = stated.rpartition(":") if ":" in stated else (stated, "", "")
             host, port = name.strip("[]"), int(number or port)
-        try:
-            found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError) as error:
-            raise PoolUnreachable(f"{host}: {_cause(error)}") from error
-        return sorted({(str(each[4][0]), port) for each in found}, key=lambda each: (each != self._last_address, each))
-
-    async def _dial(self, invitation: Invitation) -> Stream:
-        problems = []
-        for host, port in await self._addresses(invitation):
-            try:
-                async with asyncio.timeout(min(CONNECT_S, self.config.command_timeout)):
-                    stream = await asyncio.open_connection(host, port, ssl=self._context, limit=MAX_REQUEST_BYTES)
-            except (OSError, OverflowError) as error:
-                problems.append(f"{host}:{port}: {_cause(error)}")
-                continue
-            certificate = stream[1].get_extra_info("ssl_object").getpeercert(True)
-            if hashlib.sha256(certificate or b"").hexdigest() == invitation.pin:
-                self._last_address = (host, port)
-                return stream
-            stream[1].transport.abort()
-            problems.append(f"{host}:{port} is not the server that wrote {self.config.invitation}")
-        raise PoolUnreachable("; ".join(problems))
-
-
-def _cause(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error) or "no answer"
+        return await self._dialler.dial(host, port, invitation.pin)
