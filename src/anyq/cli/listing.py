@@ -57,17 +57,16 @@ def _print_jobs(lines: Iterable[Sequence[Any]], with_owners: bool) -> None:
     )
     all_alike = cache(lambda state, size: text.tally({state: size}))
     alike = map(all_alike, states, sizes)
-    text.print_columns(
-        {
-            "ID": map(str, ids),
-            **({"OWNER": owners} if with_owners else {}),
-            "NAME": names,
-            "STATE": states,
-            "TASKS": [text.tally(mixed) if mixed else plain for mixed, plain in zip(counts, alike, strict=True)],
-            "SUBMITTED": map(cache(text.moment), submitted),
-            "TIME": [text.duration(start, end) if start else "-" for start, end in zip(started, ended, strict=True)],
-        }
-    )
+    columns: dict[str, Iterable[object]] = {
+        "ID": map(str, ids),
+        **({"OWNER": owners} if with_owners else {}),
+        "NAME": names,
+        "STATE": states,
+        "TASKS": [text.tally(mixed) if mixed else plain for mixed, plain in zip(counts, alike, strict=True)],
+        "SUBMITTED": map(cache(text.moment), submitted),
+        "TIME": [text.duration(start, end) if start else "-" for start, end in zip(started, ended, strict=True)],
+    }
+    text.print_columns(columns.items())
 
 
 def show_options(parser: ArgumentParser) -> None:

@@ -25,11 +25,12 @@ def print_json(content: object) -> None:
 
 
 def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    print_columns(dict(zip(heads, zip(*rows, strict=True) if rows else [()] * len(heads), strict=True)))
+    print_columns(zip(heads, zip(*rows, strict=True) if rows else [()] * len(heads), strict=True))
 
 
-def print_columns(columns: dict[str, Iterable[object]]) -> None:
-    padded = [_padded(head, list(values)) for head, values in columns.items()]
+def print_columns(columns: Iterable[tuple[str, Iterable[object]]]) -> None:
+    """Each with its head."""
+    padded = [_padded(head, list(values)) for head, values in columns]
     print("\n".join(map(str.rstrip, map("  ".join, zip(*padded, strict=True)))))
 
 

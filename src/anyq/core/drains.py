@@ -13,7 +13,8 @@ from anyq.core.state import Purpose, State
 def order(state: State, drains: list[Drain], lifted: list[tuple[str, str]], now: float) -> None:
     """A node can have many windows. An order replaces one that begins when it does, or that also has no end."""
     replaced = {(each.pool, each.node, each.ends_at and each.begins_at) for each in drains}
-    kept = [each for each in state.counters.drains if (each.pool, each.node) not in lifted]
+    freed = set(lifted)
+    kept = [each for each in state.counters.drains if (each.pool, each.node) not in freed]
     kept = [each for each in kept if (each.pool, each.node, each.ends_at and each.begins_at) not in replaced]
     state.counters.drains, state.drains_due_at, state.outbox.has_counters = kept + drains, 0, True
     review(state, now)

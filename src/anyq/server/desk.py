@@ -5,6 +5,7 @@ import os
 import time
 from contextlib import AbstractContextManager
 from typing import Literal
+from weakref import WeakValueDictionary
 
 import numpy as np
 from msgspec.structs import replace
@@ -41,7 +42,7 @@ class Desk(Shaper):
     def __init__(self, engine: Engine, site: Site) -> None:
         super().__init__(engine, site)
         self.keeper, self.scribe = Keeper(site), Scribe(engine, site.homes)
-        self._retrying = asyncio.Lock()
+        self._retrying = WeakValueDictionary[int, asyncio.Lock]()  # By job.
         self._ends_with_login = ends_with_login()
 
     def _admit(self, shaped: Shaped) -> None:
@@ -213,7 +214,8 @@ class Desk(Shaper):
             stated = Demand(group=demand.group, checker=demand.checker)
             charging.choose_group(config, self.whose(stated, await rights.owner_now(demand)))
         if verb == "retry":
-            async with self._retrying:  # Failed tasks are looked up in the store, and must be taken only once.
+            lock = self._retrying.setdefault(number, asyncio.Lock())
+            async with lock:  # Failed tasks are looked up in the store, and must be taken only once.
                 await engine.durable()
                 return await self._act(verb, number, tasks, force, by)
         return await self._act(verb, number, tasks, force, by)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from typing import Annotated, Literal, TypedDict
 
 import msgspec
@@ -22,7 +23,7 @@ from anyq.server.roster import JOBS_PER_PAGE, JobRecord, Roster, overseen
 from anyq.server.signin.person import Person
 from anyq.server.site import Site
 from anyq.server.slicing import change_each
-from anyq.server.web import AnyRequest, Reply, body, note, reply
+from anyq.server.web import AnyRequest, Reply, body, long_reply, note, reply
 
 MAX_NAMED, MAX_TARGETS = 200_000, 200
 
@@ -178,10 +179,11 @@ class _Clerk:
         await self.engine.durable()
         return None
 
-    def nodes(self) -> list[NodeRecord]:
+    def nodes(self) -> Iterator[NodeRecord]:
         state = self.engine.state
         table, pools = state.nodes, list(state.public_pools())
-        return [
+        found = [(pool, list(pool.classes), list(pool.class_rows)) for pool in pools]
+        return (
             {
                 "name": host_name(name),
                 "partition": kind.queue or pool.name,
@@ -195,10 +197,10 @@ class _Clerk:
                 "features": kind.ad.get("Features", "").strip('"'),
                 "max_time_s": kind.max_time_s,
             }
-            for pool in pools
-            for kind, rows in zip(pool.classes, pool.class_rows, strict=True)
+            for pool, kinds, their_rows in found
+            for kind, rows in zip(kinds, their_rows, strict=True)
             for name, row in zip(kind.nodes, rows.tolist(), strict=True)
-        ]
+        )
 
 
 def routes(engine: Engine, site: Site, desk: Desk) -> list[HTTPRouteHandler]:
@@ -221,7 +223,7 @@ def routes(engine: Engine, site: Site, desk: Desk) -> list[HTTPRouteHandler]:
     async def imitated_nodes() -> Reply:
         """List every node, once for each of its partitions."""
         await site.refresh()
-        return reply(clerk.nodes())
+        return await long_reply(clerk.nodes())
 
     @get("/imitated/pools", opt={"scope": "read", "gives": list[str]})
     async def imitated_pools() -> Reply:

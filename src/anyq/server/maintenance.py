@@ -64,10 +64,13 @@ async def carry_out(engine: Engine, wish: DrainWish) -> list[Json]:
         orders = [] if wish.undo else [Drain(pool=pool, node=node, **terms) for pool, node in hosts]  # type: ignore[arg-type]
         drains.order(state, orders, hosts if wish.undo else [], now)
     await engine.durable()
-    return [each for each in (lifted if wish.undo else listing(engine.state)) if (each["pool"], each["node"]) in hosts]
+    named = set(hosts)
+    return [each for each in (lifted if wish.undo else listing(engine.state)) if (each["pool"], each["node"]) in named]
 
 
 def listing(state: State) -> list[Json]:
+    if not state.counters.drains:
+        return []
     now, running, forwarded = time.time(), Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for attempt in [
         each for each in state.attempts.values() if each.started_at and (each.job > 0 or each.pool.endswith(QUOTA))

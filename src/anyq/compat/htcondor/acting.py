@@ -7,6 +7,7 @@ import sys
 from anyq.client.api import Client
 from anyq.compat.htcondor.schedd import Queue
 from anyq.compat.htcondor.words import Words, selected_by
+from anyq.compat.orders import refusals
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     Json = dict[str, Any]
 
 _IDLE, _HELD = 1, 5
-_CLUSTERS_PER_REQUEST = 500
 _USAGE = """Usage: {0} [cluster.proc | cluster | user | -constraint <expr>]...
        {0} -all
     This is anyq's {0}."""
@@ -71,14 +71,10 @@ class Action:
         return bool(found)
 
     def _order(self, client: Client, clusters: list[Json]) -> list[int]:
-        """Return the clusters that were refused. The newest go first, or they would take the others' room."""
+        """Return the clusters that were refused."""
         targets = [{"id": each["cluster"], "spans": None if each["is_whole"] else each["spans"]} for each in clusters]
-        refused = []
-        while targets:
-            targets, some = targets[:-_CLUSTERS_PER_REQUEST], targets[-_CLUSTERS_PER_REQUEST:]
-            refusals = client.call("POST", "/imitated/actions", {"verb": self._verb, "targets": some})
-            refused += [each["id"] for each, refusal in zip(some, refusals, strict=True) if refusal == "forbidden"]
-        return refused
+        answers = refusals(client, {"verb": self._verb}, targets)
+        return [each["id"] for each, refusal in zip(targets, answers, strict=True) if refusal == "forbidden"]
 
     def _obstacle(self, client: Client, selection: Json) -> str:
         found = Queue(client, selection | {"with_counts": False}).clusters if self._status else []

@@ -7,6 +7,7 @@ import sys
 from anyq.agent.switches import Switches
 from anyq.client.api import Client
 from anyq.compat.main import Verbatim
+from anyq.compat.orders import refusals
 from anyq.compat.slurm import invocation
 from anyq.compat.slurm.invocation import listed
 from anyq.compat.slurm.listing import Listing
@@ -52,12 +53,12 @@ def main(words: list[str]) -> int:
         targets = _filtered(client, given, list(targets.values()))
     elif not ids:
         raise InputError("No job identification provided")
-    order: dict[str, Any] = {"verb": "cancel", "targets": list(targets.values())}
+    order: dict[str, Any] = {"verb": "cancel"}
     if number != _SIGKILL:
         scope = "all" if "full" in options else "batch" if "batch" in options else "steps"
         order |= {"verb": "signal", "signal": number, "scope": scope}
     status = 0
-    for text, refusal in zip(targets, client.call("POST", "/imitated/actions", order), strict=True):
+    for text, refusal in zip(targets, refusals(client, order, list(targets.values())), strict=True):
         if "verbose" in options:
             print(
                 f"scancel: {'Terminating' if number == _SIGKILL else f'Signal {number} to'} job {text}", file=sys.stderr
