@@ -18,13 +18,13 @@ from anyq.agent.dial import Whereabouts
 from anyq.agent.spool import Spool
 from anyq.client import remote
 from anyq.config.server import ServerConfig
-from anyq.errors import InputError, UnavailableError
+from anyq.errors import AnyqError, InputError, UnavailableError
 from anyq.paths import OUTAGE_S, Paths
 from anyq.server import dialling, duty, listeners, main, ownership
 from anyq.server.engine import Engine
 from anyq.server.ownership import AlreadyRunning
 from anyq.server.standby import standing_by
-from anyq.store.backend import DatabaseAway
+from anyq.store.backend import DatabaseAway, backend_at
 from anyq.store.database import Store
 from tests import databases
 from tests.signin.certificates import certificate
@@ -99,6 +99,27 @@ def test_a_standby_with_a_copy_of_the_state_folder_is_refused(url, tmp_path, mon
         Paths().mark_instance(store.instance)
         with pytest.raises(InputError, match="not a copy of it"):
             duty.Duty(Paths(), url).take(stands_by=True)
+
+
+@pytest.mark.parametrize("password", ["hush@hush", "hush/hush", "@hush"])
+def test_a_password_that_would_be_taken_for_a_host_is_refused_without_showing_it(password):
+    with pytest.raises(InputError, match="write @ as %40") as refusal:
+        backend_at(f"postgresql://anyq:{password}@db.test/anyq")
+    assert "hush" not in str(refusal.value)
+    assert backend_at("postgresql://anyq:a%40b@db.test/anyq?user=a@b").name == "anyq at db.test"
+
+
+@pytest.mark.parametrize(
+    ("statement", "remedy"),
+    [
+        ("CREATE TABLE jobs (x int)", "a database of its own"),
+        ("REVOKE CREATE ON SCHEMA public FROM pg_database_owner, PUBLIC", "must own the database"),
+    ],
+)
+def test_a_database_that_is_not_the_stores_own_is_refused_with_the_remedy(url, statement, remedy):
+    databases.run(url, statement)
+    with pytest.raises(AnyqError, match=f"^cannot open the database: .*{remedy}$"):
+        main._open(Paths(), url)
 
 
 def test_a_caller_passes_a_frozen_server_and_leaves_only_such_a_one(tmp_path):

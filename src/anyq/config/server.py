@@ -32,6 +32,6 @@ class ServerConfig(Struct, kw_only=True, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         if self.store is not None and not self.store.startswith(("postgresql://", "postgres://")):
-            raise ValueError("`store` must be a URL such as postgresql://USER@HOST/DATABASE; leave it out for SQLite")
+            raise ValueError("write `store` as postgresql://USER@HOST/DATABASE, or leave it out for SQLite")
         if self.name is not None and ":" not in (self.listen or ""):
             raise ValueError('with `name`, every host must use one port, so state it: listen = "0.0.0.0:7440"')

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from anyq.agent import processes
 from anyq.errors import InputError
-from anyq.paths import BEAT_S, DEAD_S, Paths
+from anyq.paths import BEAT_S, DEAD_S, OUTAGE_S, Paths
 from anyq.server import ownership
 from anyq.server.engine import log
-from anyq.store.backend import OUTAGE_S, DatabaseAway, backend_at
+from anyq.store.backend import DatabaseAway, backend_at
 from anyq.store.duty import DutyRow
 
 COUNT_EVERY_S, TRUSTED_S, SILENT_S = 0.5, 3, 4

@@ -23,11 +23,12 @@ from anyq.server.engine import Engine, log
 from anyq.server.ownership import Ownership
 from anyq.server.site import Site
 from anyq.server.standby import standing_by
+from anyq.store.backend import cause_of
 from anyq.store.database import Store
 
 CANCEL_AGAIN_S = 0.5
 
-GC_THRESHOLDS = (3000, 3, 100)  # With larger young generations, their collection would hold requests up.
+GC_THRESHOLDS = (3000, 3, 1000)  # With larger young generations, their collection would hold requests up.
 
 
 def run(take_over: bool, stands_by: bool = False) -> None:
@@ -42,7 +43,7 @@ def run(take_over: bool, stands_by: bool = False) -> None:
         with standing_by(paths) if stands_by and config.server.store else contextlib.nullcontext() as public:
             owner = _take_duty(paths, config, take_over, stands_by) if config.server.store else _own(paths, take_over)
     except DBAPIError as error:
-        raise AnyqError(f"cannot use the database: {error.orig}") from error
+        raise AnyqError(f"cannot use the database: {cause_of(error)}") from error
     try:
         store = _open(paths, config.server.store)
         try:
@@ -83,7 +84,7 @@ def _open(paths: Paths, url: str | None) -> Store:
     try:
         store = Store(url or paths.database)
     except DBAPIError as error:
-        raise AnyqError(f"cannot open {'the database' if url else paths.database}: {error.orig}") from error
+        raise AnyqError(f"cannot open {'the database' if url else paths.database}: {cause_of(error)}") from error
     if url:
         paths.mark_instance(store.instance)
     return store

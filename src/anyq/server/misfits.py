@@ -35,7 +35,7 @@ def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str
     if obstacle := fit.pool_obstacle(shape, pool):
         return _pool_obstacle(shape, pool, obstacle)
     if not pool.classes and pool.terms.kind == "agents":
-        return "no agent is connected; `anyq token` writes one for a machine"
+        return "no agent is connected (after a restart, they take seconds to call); `anyq token` writes a new one"
     if not pool.classes and pool.terms.is_peer and pool.is_described and not pool.problem:
         return "the peer has no node for this pool at present"
     if not pool.classes:

@@ -12,7 +12,7 @@ from anyq.errors import AnyqError, InputError
 from anyq.paths import Paths
 from anyq.server.ownership import AlreadyRunning, alone
 from anyq.store import copying
-from anyq.store.backend import backend_at
+from anyq.store.backend import backend_at, cause_of
 from anyq.store.database import Store
 from anyq.store.duty import DutyRow
 
@@ -35,7 +35,7 @@ def move(paths: Paths) -> Moved:
     except AlreadyRunning:
         raise AnyqError("a server is running; stop it before you move its store") from None
     except DBAPIError as error:
-        raise AnyqError(f"the store was not moved: {error.orig}") from error
+        raise AnyqError(f"the store was not moved: {cause_of(error)}") from error
 
 
 def _move(paths: Paths, url: str) -> Moved:

@@ -6,13 +6,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from sqlalchemy import Connection, Engine, Table
+from sqlalchemy.exc import DBAPIError
 
 from anyq.errors import AnyqError, UnavailableError
+from anyq.paths import OUTAGE_S
 
 Result = TypeVar("Result")
 
-OUTAGE_S = 60  # How long a server waits for its database to come back.
 _RETRY_S = 0.2
+_REMEDIES = {  # By SQLSTATE.
+    "42501": "; the role in server.store must own the database",
+    "42P07": "; each store needs a database of its own",
+}
 
 
 class Deposed(AnyqError):
@@ -78,6 +83,11 @@ class Session:
             connection, self._connection = self._connection, None
             connection.invalidate()
             connection.close()
+
+
+def cause_of(error: DBAPIError) -> str:
+    """For a person, and so without the statement."""
+    return str(error.orig).partition("\n")[0] + _REMEDIES.get(getattr(error.orig, "sqlstate", ""), "")
 
 
 def backend_at(place: str) -> Backend:

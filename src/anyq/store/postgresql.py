@@ -1,5 +1,6 @@
 """The store in PostgreSQL."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -43,10 +44,13 @@ class Postgresql:
     begin_reading = "BEGIN ISOLATION LEVEL REPEATABLE READ"
 
     def __init__(self, url: str) -> None:
+        if re.match(r"[^/]*//[^@/]*[@/][^?]+@", url):  # libpq would take part of the password for a host or a name.
+            raise InputError("server.store: in a user's name or a password, write @ as %40 and / as %2F")
         try:
             stated: dict[str, Any] = conninfo_to_dict(url)
         except psycopg.ProgrammingError:  # Its message may quote the password.
-            raise InputError("server.store: write it as postgresql://USER@HOST:PORT/DATABASE?OPTION=VALUE") from None
+            form = "postgresql://USER@HOST:PORT/DATABASE?OPTION=VALUE"
+            raise InputError(f"server.store: write it as {form}, with options that libpq knows") from None
         self._settings: dict[str, Any] = _DEFAULTS | stated | {"client_encoding": "UTF8"}
         self.name = f"{stated.get('dbname', '(default)')} at {stated.get('host', 'the default host')}"
         self.engine = create_engine(
