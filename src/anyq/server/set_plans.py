@@ -11,7 +11,6 @@ from anyq.core.openings import Place
 from anyq.core.state import Pool, Shape, State
 from anyq.core.trial import Trial
 from anyq.errors import ForbiddenError, InputError, UnavailableError
-from anyq.matching.messages import Clause
 from anyq.policy import charging
 from anyq.server import availability_answers as answers
 from anyq.server import explain, misfits, rights
@@ -25,6 +24,7 @@ from anyq.units import show_seconds
 MAX_SHAPES = 200
 MAX_WIDE_TASKS = 200
 MAX_PIECES = 20_000  # A piece is one node, for the tasks of one job.
+_CHANGED = "its nodes have only just changed"
 _INSTEAD = "; `anyq lease create` keeps others"
 
 
@@ -33,7 +33,7 @@ class Wish(Struct):
 
     job: Job
     counts: dict[Shape, int]
-    clauses: dict[Shape, list[Clause]]  # Of those that fit nowhere.
+    misfits: dict[Shape, str]  # Why each of these fits nowhere.
     impediment: str | None
     closed: set[tuple[Shape, str]]  # Pools that have no room, or only such as a job that waits would have first.
 
@@ -82,10 +82,13 @@ async def _wish(desk: Desk, ask: answers.Ask, person: Person) -> Wish:
         if start < at_once:
             counts[shaped.shapes[key]] += (min(stop, at_once) - start) * ask.get("copies", 1)
         start = stop
-    unfit = [shape for shape in list(counts)[:MAX_SHAPES] if not fit.fitting(desk.engine.state, shape).any()]
-    wish = Wish(job, counts, {shape: await desk.explained(shape) for shape in unfit}, _impediment(spec), set())
+    wish = Wish(job, counts, {}, _impediment(spec), set())
     async for shape in sliced(list(counts)[:MAX_SHAPES]):
+        clauses = None if fit.fitting(desk.engine.state, shape).any() else await desk.explained(shape)
         _check_current(state := desk.engine.state, [shape])
+        if clauses is not None:
+            reasons = {each.name: misfits.misfit(state, shape, each, clauses) for each in state.public_pools()}
+            wish.misfits[shape] = _by_pool({name: reason or _CHANGED for name, reason in reasons.items()})
         pools = filter(can_hold, _fitting(state, shape))
         wish.closed |= {(shape, each.name) for each in pools if not explain.starts_now(state, job, shape, each)}
     return wish
@@ -165,17 +168,21 @@ def _open(state: State, wish: Wish, shape: Shape, pools: list[Pool]) -> list[Poo
 
 
 def _reason(state: State, wish: Wish, shape: Shape, hold_s: float | None) -> str:
-    reasons: dict[str, list[str]] = {}
-    fitting = _fitting(state, shape)
-    for pool in fitting or state.public_pools():
-        if not fitting:
-            reason = misfits.misfit(state, shape, pool, wish.clauses.get(shape, [])) or "it has only just changed"
-        elif hold_s and not can_hold(pool):
+    reasons = {}
+    for pool in _fitting(state, shape):
+        if hold_s and not can_hold(pool):
             reason = "only the nodes of local and agents pools can be held" + _INSTEAD * (not pool.terms.is_peer)
         elif (reason := explain.delay(state, wish.job, shape, pool)) == "it has room now":
             reason = _withheld(pool, hold_s)
-        reasons.setdefault(reason, []).append(pool.name)
-    return "; ".join(f"in {misfits.listed(names)}: {reason}" for reason, names in reasons.items()) or "there is no pool"
+        reasons[pool.name] = reason
+    return _by_pool(reasons) or wish.misfits.get(shape) or "no pool fits it"
+
+
+def _by_pool(reasons: dict[str, str]) -> str:
+    pools: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        pools.setdefault(reason, []).append(name)
+    return "; ".join(f"in {misfits.listed(names)}: {reason}" for reason, names in pools.items())
 
 
 def _withheld(pool: Pool, hold_s: float | None) -> str:

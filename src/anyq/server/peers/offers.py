@@ -58,7 +58,7 @@ class Offers:
             offer = Offer([], passed, self.site.config.peers[peer].max_jobs)
             if not (view.queue or view.is_leased or view.depth == "totals" or way.onward):
                 offer.onward_queues = ways.onward_queues(self.site, view)
-            offer.stocks, rows = await self._classes(way, nodes) if view.depth == "classes" else _sizes(nodes)
+            offer.stocks, rows = await (self._classes(way, nodes) if view.depth == "classes" else _sizes(nodes))
             offer.digest = digest_of(msgspec.json.encode([offer, self.site.config.peers[peer]]).decode())
             displays[peer, view] = Display(offer, nodes, rows, bits_of(is_shown))
         return displays[peer, view]
@@ -154,13 +154,14 @@ def _are_the_same(these: Shown, those: Shown) -> bool:
     return len(these) == len(those) and all(one[0] is other[0] and one[1] == other[1] for one, other in pairs)
 
 
-def _sizes(nodes: Shown) -> tuple[list[Stock], dict[str, set[int]]]:
+async def _sizes(nodes: Shown) -> tuple[list[Stock], dict[str, set[int]]]:
     """Machines with as many cores and GPUs, and the same queues, are a stock. It has the most of all else."""
     machines: dict[int, tuple[Node, Queues]] = {}
-    for node, queues in nodes:
-        _lengthen(machines.setdefault(node.twins[0], (node, {}))[1], queues)
+    async for node, queues in sliced(nodes):
+        for row in node.twins[:1]:  # None, if it has left meanwhile.
+            _lengthen(machines.setdefault(row, (node, {}))[1], queues)
     stocks, rows = dict[object, Stock](), dict[str, set[int]]()
-    for row, (node, queues) in machines.items():
+    async for row, (node, queues) in sliced(machines.items()):
         capacity = node.kind.capacity
         if (key := (capacity["cpus"], capacity.get("gpus", 0), *sorted(queues))) not in stocks:
             name = f"{capacity['cpus']}-cores"
