@@ -15,6 +15,7 @@ Scores = NDArray[np.float64]
 UNSTATED = 2**60  # The disk of a node whose pool does not say.
 EVERY_ROW = -1
 LOOK_AHEAD = 1024
+_COLUMNS = ("up", "barred", "leaving", "reserved", "draining", "closes_at", "ends_at", "last_gamble_at", "changed_in")
 
 
 def bits_of(mask: Mask) -> int:
@@ -38,6 +39,8 @@ class NodeTable:
         self.up: Mask = np.zeros(0, np.bool_)
         self.barred: Mask = np.zeros(0, np.bool_)  # Suspected of failing everything, or drained by hand.
         self.leaving: Mask = np.zeros(0, np.bool_)
+        self.reserved: Mask = np.zeros(0, np.bool_)  # These two follow `State.reserved`.
+        self.draining: Mask = np.zeros(0, np.bool_)
         self.busy_hosts: dict[int, str] = {}  # Why each of these scavengers is giving way.
         self.closes_at: Scores = np.zeros(0)  # For maintenance.
         self.stirred = EVERY_ROW  # The rows that may have gained room since the last pass, as bits.
@@ -92,7 +95,7 @@ class NodeTable:
         old, extra = len(self), max(4, len(self) // 4)
         self.nodes += [None] * extra
         self._vacant += reversed(range(old, old + extra))
-        for name in ("up", "barred", "leaving", "closes_at", "ends_at", "last_gamble_at", "changed_in"):
+        for name in _COLUMNS:
             setattr(self, name, np.pad(getattr(self, name), (0, extra)))
         for columns in (self.total, self.free):
             for resource in columns:

@@ -65,11 +65,11 @@ def count_idle(state: State, now: float) -> None:
         if name in state.pools:
             state.ledger(state.pools[name]).drained_core_s += cpus * max(0, now - state.idling_since)
     table, state.idling, state.idling_since = state.nodes, {}, now
-    closing = np.flatnonzero(np.isfinite(table.closes_at) & table.up).tolist() if state.counters.drains else []
-    for row in {*state.reserved, *closing}:
-        free, held = table.free["cpus"].item(row), state.reserved.get(row)
-        arena = next((each for each in state.arenas if each.bits >> row & 1), None) if free > 0 else None
-        if arena and arena.widths and min(arena.widths) <= free and not (held and held[0].purpose is Purpose.PLEDGE):
-            pool = table[row].pool
-            if table[row].twins[0] == row and (held or state.pools[pool].keeps_guarantees):
-                state.idling[pool] = state.idling.get(pool, 0) + free
+    is_kept = table.reserved | (np.isfinite(table.closes_at) & table.up) if state.counters.drains else table.reserved
+    free = table.free["cpus"]
+    for arena in [each for each in state.arenas if each.widths and len(each.mask) == len(table)]:
+        for row in np.flatnonzero(is_kept & arena.mask & (free >= min(arena.widths))).tolist():
+            node, held = table[row], state.reserved.get(row)
+            counts = held[0].purpose is not Purpose.PLEDGE if held else state.pools[node.pool].keeps_guarantees
+            if counts and node.twins[0] == row:
+                state.idling[node.pool] = state.idling.get(node.pool, 0) + free.item(row)

@@ -37,6 +37,7 @@ def configure(state: State, terms: list[PoolTerms]) -> None:
 def set_policy(state: State, terms: SiteTerms, now: float) -> None:
     """Verdicts have the answers to the site's expressions, so they all go out of date."""
     state.reserved, state.books = {}, state.books.under(terms, now)
+    state.nodes.reserved[:] = state.nodes.draining[:] = False
     for shape in state.shapes.values():
         for reservation in shape.reservations:
             if reservation.claim:

@@ -184,9 +184,7 @@ class Openings:
             if self.havens:
                 ordered = np.array(self.havens.packed(shape, ordered.tolist()), np.int64)
             if state.reserved:  # A gap is of use to few, so it goes first.
-                is_unreserved = np.ones(len(table), np.bool_)
-                is_unreserved[np.fromiter(state.reserved, np.int64)] = False
-                ordered = ordered[is_unreserved[ordered].argsort(kind="stable")]
+                ordered = ordered[(~table.reserved[ordered]).argsort(kind="stable")]
         return ordered
 
     def places(self, job: Job, shape: Shape, rows: Numbers) -> Iterator[Place]:

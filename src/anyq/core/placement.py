@@ -45,6 +45,11 @@ def best_first(state: State, shape: Shape, rows: Numbers, delay_s: Scores | None
     return rows[np.lexsort([_narrow(free - free.min()), *delays, *(_standings(state, each)[rows] for each in ranks)])]
 
 
+def roomiest_first(state: State, rows: Numbers) -> Numbers:
+    free = state.nodes.free["cpus"][rows]
+    return rows[_narrow(free.max() - free).argsort(kind="stable")]
+
+
 def _narrow(numbers: Numbers) -> Numbers:
     """NumPy sorts numbers of one or two bytes in linear time."""
     return numbers.astype(np.min_scalar_type(numbers.max()))

@@ -1,19 +1,25 @@
 """Room on agents that is held for tasks that do not fit yet, and what may use it meanwhile."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from anyq.core import fit, forecast, preemption, tasks
+import numpy as np
+
+from anyq.core import fit, forecast, placement, preemption, tasks
 from anyq.core.accounts import PLENTY, load_of
+from anyq.core.capacity import Numbers
 from anyq.core.model import Attempt, Job
 from anyq.core.state import Agent, Purpose, Reservation, Shape, State
 from anyq.nodes import Amounts
 
 MAX_CANDIDATES = 256  # Nodes whose future is worked out for one reservation. Those with the most free cores.
+FEW_CANDIDATES = 24
 REVIEW_S = 60
 DRAINING_SHARE = 0.25
 OVERDUE_S = 48 * 3600  # However the forecasts go, a job that has waited so long is overdue.
+
+Futures = dict[tuple[int, bool, int], forecast.Departures]  # By row, whether they are sure, and its free cores.
 
 
 def hold(state: State, reservation: Reservation, now: float) -> None:
@@ -21,6 +27,7 @@ def hold(state: State, reservation: Reservation, now: float) -> None:
         for other in [each for each in state.reserved.get(row, ())[:1] if each.purpose is not Purpose.PLEDGE]:
             release(state, other, now)
         state.reserved.setdefault(row, []).append(reservation)
+        state.nodes.reserved[row], state.nodes.draining[row] = True, state.reserved[row][0].purpose is Purpose.DRAIN
     shape = reservation.shape
     if reservation.purpose is not Purpose.KEPT:
         shape.reservations.append(reservation)
@@ -35,6 +42,7 @@ def release(state: State, reservation: Reservation, now: float) -> None:
         state.reserved[row].remove(reservation)
         if not state.reserved[row]:
             del state.reserved[row]
+            state.nodes.reserved[row] = state.nodes.draining[row] = False
     if reservation.purpose is not Purpose.KEPT:
         reservation.shape.reservations.remove(reservation)
     if reservation.claim:
@@ -54,22 +62,21 @@ def everything(state: State) -> list[Reservation]:
     return list(dict.fromkeys(each for held in state.reserved.values() for each in held))
 
 
-def review(state: State, bits: int, now: float) -> None:
+def review(state: State, bits: int, now: float) -> Iterator[None]:
     """Before a pass over these rows: let go of what was for the last one only, and of what nobody waits for now."""
-    table, shapes = state.nodes, {}
+    table, by_shape = state.nodes, dict[Shape, list[Reservation]]()
+    is_usable = table.up > (table.barred | table.leaving)
     for each in everything(state):
-        shape = each.shape
-        fits = fit.reach(state, shape).bits
-        if shape.arena is not None and shape.arena.bits & fits and not fits & bits:
+        by_shape.setdefault(each.shape, []).append(each)
+    for shape, own in by_shape.items():
+        yield
+        reach = fit.reach(state, shape)
+        if shape.arena is not None and shape.arena.bits & reach.bits and not reach.bits & bits:
             continue
-        each.spare, each.sure_at, each.has_had_turn = {}, None, False
-        if each.purpose is not Purpose.PASSING and all(
-            fits >> row & 1 and table.up[row] and not table.barred[row] and not table.leaving[row] for row in each.needs
-        ):
-            shapes[shape.key] = shape
-        else:
-            release(state, each, now)
-    for shape in shapes.values():
+        for each in own:
+            each.spare, each.sure_at, each.has_had_turn = {}, None, False
+            if each.purpose is Purpose.PASSING or not all(reach.mask[row] and is_usable[row] for row in each.needs):
+                release(state, each, now)
         trim(state, shape, now)
 
 
@@ -99,9 +106,8 @@ def _is_as_wide(cpus: int, width: int) -> bool:
 
 
 def may_drain_more(state: State, shape: Shape) -> bool:
-    bits, most = shape.reach.bits, state.books.terms.max_draining
-    draining = sum(bits >> row & 1 for row, held in state.reserved.items() if held[0].purpose is Purpose.DRAIN)
-    return draining < (max(1, DRAINING_SHARE * len(shape.reach.agent_rows)) if most is None else most)
+    draining, most = np.count_nonzero(state.nodes.draining & shape.reach.mask), state.books.terms.max_draining
+    return int(draining) < (max(1, DRAINING_SHARE * len(shape.reach.agent_rows)) if most is None else most)
 
 
 def ending(state: State, job: Job | None, shape: Shape, now: float, is_sure: bool) -> Callable[[Attempt], float]:
@@ -112,26 +118,36 @@ def ending(state: State, job: Job | None, shape: Shape, now: float, is_sure: boo
     return lambda attempt: min(ends_at(attempt), preemption.evictable_at(state, job, shape, attempt, now))
 
 
-def ready_times(state: State, job: Job, shape: Shape, rows: list[int], now: float, is_sure: bool) -> dict[int, float]:
+def ready_times(
+    state: State, job: Job, shape: Shape, rows: list[int], now: float, is_sure: bool, known: Futures | None = None
+) -> dict[int, float]:
+    """`known` is good for one pass."""
     when, times = ending(state, job, shape, now, is_sure), {}
+    known = {} if known is None or preemption.may_preempt(state, job, shape) else known
     for row in rows:
-        agent = state.agent_at(row)
+        agent, key = state.agent_at(row), (row, is_sure, state.nodes.free["cpus"].item(row))
         need = fit.need_on_agent(state, shape, agent.node)
-        leaving = forecast.departures(agent, when, now)
-        times[row] = forecast.ready_at(state.nodes.free_on(row, need), need, leaving, now)
+        if key not in known:
+            known[key] = forecast.departures(agent, when, now)
+        times[row] = forecast.ready_at(state.nodes.free_on(row, need), need, known[key], now)
     return times
 
 
-def soonest(state: State, job: Job, shape: Shape, rows: list[int], now: float, is_sure: bool = False) -> list[int]:
+def soonest(
+    state: State, job: Job, shape: Shape, rows: Numbers, now: float, is_sure: bool = False, known: Futures | None = None
+) -> list[int]:
     """The rows, in one pool, on which one task can start first."""
-    free = state.nodes.free["cpus"]
-    if len(rows) > 1:
-        pieces = max(fit.layout(shape.demand, state.pools[name]).pieces for name in {state.nodes[r].pool for r in rows})
-        rows = sorted(rows, key=free.item, reverse=True)[: MAX_CANDIDATES + pieces]
-        times = ready_times(state, job, shape, rows, now, False)
-        sure_times = ready_times(state, job, shape, rows, now, True) if is_sure else times
-        rows.sort(key=lambda row: (sure_times[row], times[row]))
-    return fit.first_gang(state, shape, rows)
+    if len(rows) < 2:
+        return fit.first_gang(state, shape, rows.tolist())
+    pieces, view = 1, fit.overview(state)
+    if shape.may_span:
+        pieces = max(fit.layout(shape.demand, view.pools[each]).pieces for each in np.unique(view.pool_of[rows]))
+    # Where hundreds are being drained, the next best will soon be wanted too.
+    count = pieces + (MAX_CANDIDATES if len(state.reserved) < MAX_CANDIDATES else FEW_CANDIDATES)
+    found: list[int] = placement.roomiest_first(state, rows)[:count].tolist()
+    times = ready_times(state, job, shape, found, now, False, known)
+    sure_times = ready_times(state, job, shape, found, now, True, known) if is_sure else times
+    return fit.first_gang(state, shape, sorted(found, key=lambda row: (sure_times[row], times[row])))
 
 
 def work_out(state: State, reservation: Reservation, now: float) -> None:

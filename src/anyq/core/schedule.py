@@ -123,7 +123,7 @@ def _pass(state: State, now: float) -> Generator[None, None, bool]:
     stirred, table.stirred = EVERY_ROW if is_watchful else table.stirred, 0
     arenas = [each for each in state.arenas if each.bits & stirred or each.batch_pools or each.is_restless]
     if state.reserved:
-        reservations.review(state, sum(each.bits for each in arenas), now)
+        yield from reservations.review(state, sum(each.bits for each in arenas), now)
     if state.vacated:
         reservations.keep_vacated(state, now)
     if not (arenas or state.fed or state.dozing or any(pool.pending for pool in state.batch_pools)):

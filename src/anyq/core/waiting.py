@@ -1,6 +1,7 @@
 """What a job does in its turn when it has no room: it evicts or reserves, and keeps lesser work from its nodes."""
 
 import math
+from collections.abc import Callable
 from itertools import chain
 
 import numpy as np
@@ -22,6 +23,7 @@ class Waiting:
         self.preemptions = 0
         self._searches: dict[str, tuple[int, preemption.Ways]] = {}
         self._served: set[tuple[Reach, object]] = set()  # Sizes for which enough is being drained.
+        self._futures: reservations.Futures = {}
         self._worth_trying: dict[object, set[int]] = {}  # Rows that may have victims, for jobs that are alike.
 
     def _wanted_rows(self, job: Job, shape: Shape) -> Numbers:
@@ -47,6 +49,7 @@ class Waiting:
                 cause = "its group had borrowed the capacity" if victim.is_reclaimed else "it was preempted"
                 cause = "another group's guarantee needed its node" if victim.is_moved else cause
                 lanes.preempt(state, victim.attempt, victim.how, cause + f", for job {job.id}" * (job.id > 0), self.now)
+            self._futures.clear()
             reservations.pledge(state, job, shape, rows, self.now)
             self.preemptions += 1
         return True
@@ -124,8 +127,8 @@ class Waiting:
             if self._drain(job, shape, due_back_at):
                 return True
         elif (is_wide or not rules.drains) and not reach.bits & self.passed_over:
-            rows = [row for row in self._candidates(job, shape) if not _is_held(state.reserved.get(row))]
-            if rows := reservations.soonest(state, job, shape, rows, self.now):
+            candidates = self._candidates(job, shape, lambda held: not _is_held(held))
+            if rows := reservations.soonest(state, job, shape, candidates, self.now, False, self._futures):
                 self._hold(Purpose.PASSING, job, shape, rows, due_back_at)
                 self.passed_over |= reach.bits
         if due_back_at == math.inf:
@@ -137,11 +140,15 @@ class Waiting:
             known[reach.bits] = min(known.get(reach.bits, math.inf), due_back_at)
         return False
 
-    def _candidates(self, job: Job, shape: Shape) -> list[int]:
+    def _candidates(self, job: Job, shape: Shape, may_take: Callable[[list[Reservation]], bool] | None) -> Numbers:
+        """Of the rows that are reserved already, those that `may_take` allows."""
         rows = self._wanted_rows(job, shape)
         if shape.verdict and shape.verdict.drainable is not None:
             rows = rows[shape.verdict.drainable[rows]]
-        return rows.tolist()  # type: ignore[no-any-return]
+        is_open = ~self.state.nodes.reserved
+        if may_take is not None:
+            is_open[[row for row, held in self.state.reserved.items() if may_take(held)]] = True
+        return rows[is_open[rows]]
 
     def _drain(self, job: Job, shape: Shape, due_back_at: float) -> bool:
         state, is_owed = self.state, due_back_at < math.inf
@@ -154,11 +161,11 @@ class Waiting:
             is_owed = state.books.payer(shape.demand).group.entitled(shape.load) > count
         if not is_wanted or not (late or is_owed or self._may_drain_more(shape)):
             return False
-        rows = [row for row in self._candidates(job, shape) if _may_take(state.reserved.get(row), is_owed)]
+        rows = self._candidates(job, shape, _is_without_guarantee if is_owed else None)
         for promised_at in [each.promised_at for each in late] or [math.inf]:
-            if not (best := reservations.soonest(state, job, shape, rows, self.now, is_owed)):
+            if not (best := reservations.soonest(state, job, shape, rows, self.now, is_owed, self._futures)):
                 return False
-            rows.remove(best[0])
+            rows = rows[rows != best[0]]
             reservation = self._hold(Purpose.DRAIN, job, shape, best, due_back_at if is_owed else math.inf)
             reservation.promised_at = promised_at
             reservations.work_out(state, reservation, self.now)
@@ -195,10 +202,10 @@ class Waiting:
         return has_resumed
 
 
-def _may_take(held: list[Reservation] | None, is_owed: bool) -> bool:
+def _is_without_guarantee(held: list[Reservation]) -> bool:
     """A task with a guarantee may take over a node that is being drained for one without."""
-    return not held or (is_owed and held[0].purpose is not Purpose.PLEDGE and held[0].due_back_at == math.inf)
+    return held[0].purpose is not Purpose.PLEDGE and held[0].due_back_at == math.inf
 
 
-def _is_held(held: list[Reservation] | None) -> bool:
-    return bool(held) and any(each.purpose is Purpose.PLEDGE or each.has_had_turn for each in held or ())
+def _is_held(held: list[Reservation]) -> bool:
+    return any(each.purpose is Purpose.PLEDGE or each.has_had_turn for each in held)

@@ -62,7 +62,7 @@ class Shaper:
 
     async def shaped(self, spec: JobSpec, person: Person, is_check: bool = False) -> Shaped:
         """Check a job, and give each of its shapes a verdict. Nothing is kept."""
-        validation.check(spec)
+        await validation.check_aside(spec)
         for name in spec.get("pools", ()):
             if name not in self.site.config.pools:
                 raise InputError(f"there is no pool {name!r}; the pools are {', '.join(self.site.config.pools)}")

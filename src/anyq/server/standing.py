@@ -167,7 +167,7 @@ def _clearing(state: State, job: Job, shape: Shape, now: float) -> str | None:
     if not rows:
         found = openings.Openings(state, now)
         usable = found.permitted(job, shape, shape.reach.agent_rows[found.usable[shape.reach.agent_rows]])
-        rows = reservations.soonest(state, job, shape, usable.tolist(), now)
+        rows = reservations.soonest(state, job, shape, usable, now)
     if len(rows) != 1:
         return None
     there = [each for each, _ in forecast.occupants(state.agent_at(rows[0])) if each]
