@@ -1,5 +1,6 @@
 """The parts of a take-over, without whole servers."""
 
+import argparse
 import asyncio
 import contextlib
 import hashlib
@@ -9,14 +10,17 @@ import socket
 import ssl
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import uvloop
 
 from anyq.agent import dial, tier
+from anyq.agent import main as agent_main
 from anyq.agent.dial import Whereabouts
 from anyq.agent.spool import Spool
-from anyq.client import remote
+from anyq.client import api, remote
+from anyq.client.http import Connection
 from anyq.config.server import ServerConfig
 from anyq.errors import AnyqError, InputError, UnavailableError
 from anyq.paths import OUTAGE_S, Paths
@@ -322,3 +326,25 @@ def test_a_new_command_outwaits_the_database_of_a_server_that_is_silent(hosts, m
     with pytest.raises(OSError, match="waits for its database"):
         server.connect()
     assert server.patience_s == OUTAGE_S
+
+
+def test_a_command_outlasts_a_stopping_server_that_closes_each_connection(monkeypatch):
+    pauses, client = [], api.Client()
+
+    def connect():
+        ours, theirs = socket.socketpair()
+        stack.enter_context(theirs)
+        if sum(pauses) > 3:
+            theirs.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}")
+        theirs.shutdown(socket.SHUT_WR)
+        return Connection(ours)
+
+    monkeypatch.setattr(api, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(client, "_connect", connect)
+    with contextlib.ExitStack() as stack, contextlib.closing(client):
+        assert client.call("GET", "/server") == {}
+
+
+def test_a_bare_port_is_not_taken_for_an_address():
+    with pytest.raises(argparse.ArgumentTypeError, match="is not HOST or HOST:PORT"):
+        agent_main._address("7441")

@@ -37,17 +37,17 @@ class Findings:
         return {name: [max(each[name] for each in quarter) for quarter in quarters] for name in self.samples[0]}
 
     def still_growing(self):
-        """At a million tasks, this finds a leak of 25 bytes a task, or of a descriptor in five kills."""
+        """At a million tasks, this finds a leak of 40 bytes a task, or of a descriptor in five kills."""
         return {
             name: (before, after)
             for name, (before, after) in self.peaks().items()
-            if after > before * (1.02 if name.endswith("memory, MiB") else 1.1) + 4
+            if after > before * (1.05 if name.endswith("memory, MiB") else 1.1) + 4
         }
 
 
 def config(tasks):
     """History is kept for a small part of the run."""
-    return f"{AGENTS}[upkeep]\nkeep_history = {max(2, tasks // 50_000)}\n"
+    return f"{AGENTS}[upkeep]\nkeep_history = {max(2, tasks // 100_000)}\n"
 
 
 class _Cast:

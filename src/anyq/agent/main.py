@@ -59,7 +59,7 @@ def _address(text: str) -> tuple[str, int]:
     found = re.fullmatch(
         r"(?:\[([0-9a-fA-F:.]+)\]|([\w-]{1,63}(?:\.[\w-]{1,63})*\.?))(?::([0-9]{1,5}))?", text, re.ASCII
     )
-    if not found or int(found[3] or 0) > 65535:
+    if not found or text.isdigit() or int(found[3] or 0) > 65535:  # The resolver takes a number for an address.
         import argparse
 
         raise argparse.ArgumentTypeError(f"{text!r} is not HOST or HOST:PORT")

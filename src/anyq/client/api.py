@@ -35,7 +35,7 @@ ANSWER_TIMEOUT_S = 300
 LONGEST_WAIT_S = 60
 MAX_TRIES = 8
 PAGE_SIZE = 1000
-LONGEST_PAUSE_S = 30
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 30
 RESTART_S = 60  # How long a command that is under way waits for a shared server to come back.
 STANDBY_NOTICES_S = 1  # That the active server has been stopped.
 FINAL_STATES = ("done", "failed", "cancelled")
@@ -188,7 +188,9 @@ class Client:
         """Try again if the server goes away, since every route is safe to repeat."""
         if self._asked not in (None, (method, target, content)):
             self.close()
-        for _ in range(MAX_TRIES):
+        for failures in range(MAX_TRIES):
+            if failures > 1:  # A server that is stopping may take connections for a second, only to close them.
+                time.sleep(FIRST_PAUSE_S * 2 ** (failures - 2))
             if self._connection is None:
                 self._connection, self._was_connected = self._connect(), True
             is_asked, self._asked = self._asked is not None, None
