@@ -102,3 +102,11 @@ def test_a_window_admits_what_ends_before_it_and_evicts_a_wrong_guess():
     site.run()
     assert [site.starts(each) for each in (stated, too_long, wrong)] == [[1000], [3 * HOUR], [1000, 3 * HOUR]]
     assert site.core_s(2 * HOUR, 3 * HOUR) == 0
+
+
+def test_no_more_nodes_are_drained_than_a_limit_lets_the_jobs_use():
+    text = nodes(20, 8) + "[users.wide]\nlimits = { cpus = 8 }\n[users.idle]\nlimits = { tasks = 1 }\n"
+    busy = [job for n in range(156) for job in jobs(run_s=HOUR + 37 * n % 900, user="old")]
+    wide = jobs(3, at=10, cpus=8, user="wide")
+    site = played(text, busy, jobs(2, at=5, run_s=9 * HOUR, user="idle"), wide)
+    assert HOUR <= min(site.starts(wide)) <= HOUR + 900

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from anyq.core import preemption
+from anyq.core import broad_havens, preemption
 from anyq.errors import InputError
 from anyq.server import standing
 from tests.simulation.sites import HOUR, Watched, jobs, nodes, played
@@ -15,6 +15,12 @@ FARM = nodes(4, 8, memory="32G")
 WITH_GPUS = nodes(1, 8, "gpu", gpus=2) + nodes(3, 8)
 PREEMPTION = '[preemption]\nby = ["allocation"]\nmin_run = "10m"\n'
 BACK_AT = 5000
+
+
+@pytest.fixture(autouse=True, params=["small", "large"])
+def _way(request, monkeypatch):
+    """Large sites keep nodes clear in another way."""
+    monkeypatch.setattr(broad_havens, "LARGE", 0 if request.param == "large" else broad_havens.LARGE)
 
 
 def policy(a, b=None):
@@ -108,8 +114,10 @@ def test_an_owner_that_keeps_returning_to_a_busy_site_is_never_late(request_, mo
 
 
 def test_the_search_for_victims_does_not_grow_with_the_queue(monkeypatch):
-    searches, rows = [], preemption.Search.rows
-    monkeypatch.setattr(preemption.Search, "rows", lambda self: searches.append(self.now) or rows(self))
+    searches, real = [], preemption.Search.holders
+    monkeypatch.setattr(
+        preemption.Search, "holders", lambda self, kinds: searches.append(self.now) or real(self, kinds)
+    )
     queue = [job for n in range(60) for group in "bc" for job in jobs(at=1, group=group, time_s=2 * HOUR + n)]
     played(nodes(2, 8) + policy("cpus = 8", "cpus = 8") + PREEMPTION, jobs(16, group="c"), queue)
     assert 0 < max(map(searches.count, searches)) < 10

@@ -24,6 +24,7 @@ accounts      who holds how much
 usage         who has used how much
 lines         whose turn it is
 openings      where a task may start
+havens        the nodes that guarantees would come back to; `broad_havens` at a large site
 waiting       what it does when it may not
 forecast      when running tasks will end
 reservations  room that is held for a task

@@ -1,7 +1,7 @@
 """Who holds how much, and has held lately. Tasks, pilots and what groups run directly are all claims here."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from anyq.core.model import PEER, Demand
 from anyq.core.terms import GroupTerms, SiteTerms, Standing
@@ -45,7 +45,7 @@ class Account:
         self.at = 0.0  # ...up to this time.
         self.is_waiting = False
         self.forgone = 1.0  # The part of its allocation that it has not asked for, decaying likewise.
-        self.reserved_cpus = 0
+        self.reserved_cpus = self.reclaimed_cpus = 0  # What is being drained for it, and the part that it is owed.
         self.full_at = 0.0  # When it last had its whole allocation.
         self.owed: dict[float, list[int]] = {}  # By reclaim time: what it and those beneath keep for longer, or may.
 
@@ -133,14 +133,14 @@ class Books:
             self.groups[name] = Account("group", name, group, self.groups.get(name.rpartition(".")[0], self.root))
         for account in self.groups.values():
             self.leaves[account.name] = self._own_part(account)
-        self._guarantors = [each for each in self.groups.values() if each.reclaim_s is not None]
-        self.horizons = sorted({each.reclaim_s or 0 for each in self._guarantors})
+        self.guarantors = [each for each in self.groups.values() if each.reclaim_s is not None]
+        self.horizons = sorted({each.reclaim_s or 0 for each in self.guarantors})
         self._memory_per_core = 0.0
         self.depth = max((len(self._path(leaf, True)) for leaf in self.leaves.values()), default=0)
         self._count_owed()
 
     def _count_owed(self) -> None:
-        self.guaranteed = sorted({resource for each in self._guarantors for resource in each.bounds})
+        self.guaranteed = sorted({resource for each in self.guarantors for resource in each.bounds})
         accounts = dict.fromkeys([self.root, *self.groups.values(), *self.leaves.values()])
         for account in accounts:
             account.owed = {horizon_s: [0, 0, 0] for horizon_s in self.horizons}
@@ -306,19 +306,18 @@ class Books:
             self.payer(demand), load, self.return_s(demand, may_be_evicted), self.memory_return_s(demand)
         )
 
-    def debts(self, payer: Payer, horizon_s: float) -> Iterator[tuple[Account, float, int]]:
-        """The cores and GPUs that each other group could yet ask for. Memory counts as the cores that it goes with."""
-        for account in [each for each in self._guarantors if each not in payer.path]:
-            bounds, cores = account.bounds, float(account.unclaimed(CPUS, horizon_s))
-            if MEMORY in bounds:
-                whole = bounds.get(CPUS) or bounds[MEMORY] * self.cores_per[MEMORY]
-                by_memory = whole * account.unclaimed(MEMORY, horizon_s) / bounds[MEMORY]
-                cores = min(cores, by_memory) if CPUS in bounds else by_memory
-            yield account, cores, account.unclaimed(GPUS, horizon_s)
+    def debt(self, account: Account, horizon_s: float) -> tuple[float, int]:
+        """The cores and GPUs that a guarantor could yet ask for. Memory counts as the cores that it goes with."""
+        bounds, cores = account.bounds, float(account.unclaimed(CPUS, horizon_s))
+        if MEMORY in bounds:
+            whole = bounds.get(CPUS) or bounds[MEMORY] * self.cores_per[MEMORY]
+            by_memory = whole * account.unclaimed(MEMORY, horizon_s) / bounds[MEMORY]
+            cores = min(cores, by_memory) if CPUS in bounds else by_memory
+        return cores, account.unclaimed(GPUS, horizon_s)
 
     def slow_cpus(self, horizon_s: float) -> int:
         """Those that are kept for longer than this, in all pools that keep guarantees."""
-        return self.root.owed[horizon_s][CPUS] - sum(each.unclaimed(CPUS, horizon_s) for each in self._guarantors)
+        return self.root.owed[horizon_s][CPUS] - sum(each.unclaimed(CPUS, horizon_s) for each in self.guarantors)
 
     def cores(self, amounts: list[int] | list[float] | Load) -> float:
         """The dominant resource, as the cores that are the same share of the site."""

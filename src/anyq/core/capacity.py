@@ -47,6 +47,7 @@ class NodeTable:
         self.ends_at: Scores = np.zeros(0)
         self.last_gamble_at: Scores = np.zeros(0)  # Until then it takes tasks of unknown length.
         self.cpus_charged = 0  # Only its changes mean anything.
+        self.touched: set[int] = set()  # Rows whose work has changed, until `broad_havens` has counted them.
         self.releases = 0  # Likewise: how often anything has been given back.
         self.amended: dict[str, dict[int, str]] = {}  # By attribute and row: what the matcher has yet to hear.
         self.amendment = 0  # Counts the lots of those. They outdate verdicts, and nothing else.
@@ -138,6 +139,7 @@ class NodeTable:
         free = self.free
         for row in rows:
             self.cpus_charged += need.get("cpus", 0) * times
+            self.touched.add(row)
             if times < 0:
                 self.stirred |= 1 << row
                 self.releases += 1

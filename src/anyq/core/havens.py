@@ -2,7 +2,7 @@
 
 Work is slow if it cannot be had back within a reclaim time. The books keep enough from it in all, but maybe a core
 here and a core there. So what other groups are owed is also laid on particular nodes, as few as will hold it, and slow
-work gets the rest. It is laid in slices: a core with its part of the node's memory. Nothing is stored between passes.
+work gets the rest. It is laid in slices: a core with its part of the node's memory. Each pass lays it anew.
 """
 
 import numpy as np
@@ -37,9 +37,16 @@ class Tenancy:
             self._tenants[shape] = self.number(books.payer(shape.demand).group) if is_slow else NOBODY
         return self._tenants[shape]
 
+    def forget_shapes(self) -> None:
+        self._tenants = {}
+
     def count(self, row: int) -> None:
-        node = self.state.nodes[row]
-        if (agent := self.state.agents.get((node.pool, node.name))) is None:
+        if self.tenant.item(row) != NOBODY:
+            for own in self.held_by.values():
+                own.pop(row, None)
+            self.held[:, row], self.tenant[row] = 0, NOBODY
+        node = self.state.nodes.nodes[row]
+        if node is None or (agent := self.state.agents.get((node.pool, node.name))) is None:
             return
         work = [(lane.shape, lane.need) for lane in agent.lanes.values() for _ in range(lane.claim.claimed)]
         work += [(self.state.shapes[attempt.shape], need) for attempt, need in agent.guests.values()]
@@ -53,6 +60,34 @@ class Tenancy:
                 self.held_by.setdefault(each, {})[row] = load_of(need for tenant, need in slow if tenant == each)
 
 
+def kept_rows(state: State) -> tuple[Mask, Scores]:
+    """The agents' rows in pools that keep guarantees, and what every row has of each resource."""
+    table, view = state.nodes, fit.overview(state)
+    total = np.array([table.total.get(name, np.zeros(len(table))) for name in RESOURCES[:3]], float)
+    keeps = np.array([each.keeps_guarantees for each in view.pools])[view.pool_of]
+    return view.on_agent & keeps & (total[CPUS] > 0), total
+
+
+def outlasted(state: State, shape: Shape) -> list[float]:
+    """The reclaim times for which it is slow."""
+    return_s = state.books.return_s(shape.demand, True)
+    return [each for each in state.books.horizons if each < return_s and len(shape.reach.agent_rows)]
+
+
+def guaranteed(payer: Payer, shape: Shape) -> int:
+    """How many more of its tasks are."""
+    return max([each.entitled(shape.load) for each in payer.allocated if each.reclaim_s is not None], default=0)
+
+
+def needs_of(state: State, shape: Shape, rows: Numbers) -> Scores:
+    """For each resource, and each of the rows or all alike."""
+    if shape.may_span or shape.takes_all:
+        needs = [load_of([fit.need_on_agent(state, shape, state.nodes[row])])[:3] for row in rows.tolist()]
+    else:
+        needs = [shape.load[:3]]
+    return np.array(needs, float).reshape(-1, 3).T
+
+
 class Havens:
     def __init__(self, state: State, usable: Mask) -> None:
         self.state, self.usable = state, usable
@@ -60,31 +95,28 @@ class Havens:
         self._free: Numbers | None = None  # Cores, when the tenancies were counted.
         self._answers: dict[object, tuple[Numbers, Mask]] = {}
 
-    def _horizons(self, shape: Shape) -> list[float]:
-        return_s = self.state.books.return_s(shape.demand, True)
-        return [each for each in self.state.books.horizons if each < return_s and len(shape.reach.agent_rows)]
-
     def room(self, shape: Shape, row: int) -> int:
         """How many more of its tasks may be on the row."""
-        if not (horizons := self._horizons(shape)) or row in _pledged(shape):
+        if not (horizons := outlasted(self.state, shape)) or row in pledged_to(shape):
             return PLENTY
         return int(self._answer(shape, horizons)[0][row])
 
     def permitted(self, shape: Shape, rows: Numbers) -> Numbers:
         """Those on which a task may start, now or when other slow work has left."""
-        if not len(rows) or not (horizons := self._horizons(shape)):
+        if not len(rows) or not (horizons := outlasted(self.state, shape)):
             return rows
         is_open = self._answer(shape, horizons)[1][rows]
-        return rows[is_open | np.isin(rows, pledged) if (pledged := _pledged(shape)) else is_open]
+        return rows[is_open | np.isin(rows, pledged) if (pledged := pledged_to(shape)) else is_open]
 
-    def packed(self, shape: Shape, rows: list[int]) -> list[int]:
+    def packed(self, shape: Shape, ordered: Numbers) -> Numbers:
         """Slow work joins its group's, and that of different groups is kept apart if one of them has a guarantee.
 
         Only agents' rows change places, and only those that the site ranks alike.
         """
-        if len(rows) < 2 or not (horizons := self._horizons(shape)):
-            return rows
+        if (shape.verdict and shape.verdict.rank is not None) or not (horizons := outlasted(self.state, shape)):
+            return ordered
         self._catch_up()
+        rows = ordered.tolist()
         tenancy, group = self._tenancy(horizons[0]), self.state.books.payer(shape.demand).group
         order = {NOBODY: 2, tenancy.number(group): 0}
         if group.reclaim_s is None:
@@ -93,16 +125,13 @@ class Havens:
         kept = [row for row in rows if self._is_kept[row]]
         kept.sort(key=lambda row: (0 if ranks is None else -ranks[row], order.get(tenancy.tenant.item(row), 3)))
         places = iter(kept)
-        return [next(places) if self._is_kept[row] else row for row in rows]
+        return np.array([next(places) if self._is_kept[row] else row for row in rows], np.int64)
 
     def _catch_up(self) -> None:
         """Within a pass, work only arrives, so the rows that have changed are those with fewer free cores."""
         table = self.state.nodes
         if self._free is None:
-            view = fit.overview(self.state)
-            self._is_kept = view.on_agent & np.array([each.keeps_guarantees for each in view.pools])[view.pool_of]
-            self._total = np.array([table.total.get(name, np.zeros(len(table))) for name in RESOURCES[:3]], float)
-            self._is_kept &= self._total[CPUS] > 0
+            self._is_kept, self._total = kept_rows(self.state)
             self._free = table.free["cpus"].copy()
         elif changed := np.flatnonzero(self._free != table.free["cpus"]).tolist():
             self._free, self._answers = table.free["cpus"].copy(), {}
@@ -128,11 +157,7 @@ class Havens:
     def _work_out(self, shape: Shape, payer: Payer, horizons: list[float]) -> tuple[Numbers, Mask]:
         table, rows = self.state.nodes, shape.reach.agent_rows
         rows = rows[(self._is_kept & self.usable)[rows]]
-        if shape.may_span or shape.takes_all:
-            needs = [load_of([fit.need_on_agent(self.state, shape, table[row])])[:3] for row in rows.tolist()]
-        else:
-            needs = [shape.load[:3]]
-        need = np.array(needs, float).reshape(-1, 3).T
+        need = needs_of(self.state, shape, rows)
         counts, is_open = np.full(len(table), PLENTY), np.ones(len(table), np.bool_)
         is_unwanted = np.ones(len(rows), np.bool_)
         for horizon_s in horizons:
@@ -142,7 +167,7 @@ class Havens:
             counts[rows] = np.minimum(counts[rows], _times(need, left))
             is_unwanted &= ~aside.any(axis=0)
         is_open[rows] = counts[rows] > 0
-        if not any(each.reclaim_s is not None and each.entitled(shape.load) for each in payer.allocated):
+        if not guaranteed(payer, shape):
             is_open[rows] |= is_unwanted
         elif not fit.first_gang(self.state, shape, rows[is_open[rows]].tolist()):
             # It has a guarantee too, and no other place. It spares the nodes that are still whole, if it can.
@@ -156,14 +181,15 @@ class Havens:
         """For each resource and row, what is kept for the groups that the payer is not in."""
         books, total = self.state.books, self._total
         room = (total - tenancy.held) * (self._is_kept & self.usable)
-        slices = _slices(room, total)
+        slices = slices_in(room, total)
         cores, gpus, bare_cores = np.zeros((3, len(slices)))
         ties = (self.state.nodes.free["cpus"], -slices, shape.reach.mask)
         is_fixed = np.zeros(len(slices), np.bool_)  # A node that may not be drained is of little use to wide tasks.
         if shape.verdict and shape.verdict.drainable is not None:
             is_fixed[shape.reach.agent_rows] = ~shape.verdict.drainable[shape.reach.agent_rows]
         homeless = []
-        for account, owed_cores, owed_gpus in books.debts(payer, tenancy.horizon_s):
+        for account in [each for each in books.guarantors if each not in payer.path]:
+            owed_cores, owed_gpus = books.debt(account, tenancy.horizon_s)
             if owed_gpus:
                 usable_gpus = (room[GPUS] - gpus) * (slices - cores > ROUNDING)
                 order = np.lexsort((*ties, -np.minimum(usable_gpus, owed_gpus), is_fixed))
@@ -180,10 +206,7 @@ class Havens:
                 cores, owed_cores = cores + taken, owed_cores - taken.sum()
                 bare_cores += _poured(bare_short_of - taken.sum(), room[CPUS] - slices, homes)
             homeless.append(max(0, owed_cores))
-        in_batch_pools = books.capacity[CPUS] - total[CPUS][self._is_kept].sum()
-        if in_batch_pools:
-            in_batch_pools -= books.slow_cpus(tenancy.horizon_s) - tenancy.held[CPUS].sum()
-        if (owed_cores := sum(homeless) - max(0, in_batch_pools)) > ROUNDING:
+        if (owed_cores := sum(homeless) - elsewhere(self.state, tenancy, self._is_kept)) > ROUNDING:
             order = np.lexsort((*ties, -np.minimum(slices - cores, max(homeless)), is_fixed))
             cores += _poured(owed_cores, slices - cores, order)
         return np.array([cores + bare_cores, cores * total[MEMORY] / np.maximum(total[CPUS], 1), gpus])
@@ -196,20 +219,27 @@ class Havens:
         rows = np.array(sorted(own, key=own.__getitem__, reverse=True))
         total, held = self._total[:, rows], np.array([own[row][:3] for row in rows.tolist()]).T
         widest = np.minimum(total[CPUS], account.allocation.get(CPUS, 0))
-        vacated = _slices(room[:, rows] + held, total)
+        vacated = slices_in(room[:, rows] + held, total)
         if not len(good := np.flatnonzero(vacated + ROUNDING >= widest)):
             return rows[good], widest.max(), 0
-        taken = vacated - _slices(room[:, rows], total)
+        taken = vacated - slices_in(room[:, rows], total)
         return rows[good], (widest - taken)[good[0]], (widest - held[CPUS])[good[0]]
 
 
-def _slices(room: Scores, total: Scores) -> Scores:
+def elsewhere(state: State, tenancy: Tenancy, is_kept: Mask) -> float:
+    """The cores that batch pools which keep guarantees could give back in time."""
+    if not (cores := state.books.capacity[CPUS] - state.nodes.total["cpus"][is_kept].sum()):
+        return 0
+    return max(0, float(cores - state.books.slow_cpus(tenancy.horizon_s) + tenancy.held[CPUS][is_kept].sum()))
+
+
+def slices_in(room: Scores, total: Scores) -> Scores:
     """How many cores each row has room for, each with its part of the memory."""
     by_memory = np.where(total[MEMORY] > 0, total[CPUS] * room[MEMORY] / np.maximum(total[MEMORY], 1), np.inf)
     return np.maximum(np.minimum(by_memory, room[CPUS]), 0)  # type: ignore[no-any-return]
 
 
-def _pledged(shape: Shape) -> list[int]:
+def pledged_to(shape: Shape) -> list[int]:
     return [row for each in shape.reservations if each.purpose is Purpose.PLEDGE for row in each.needs]
 
 

@@ -59,6 +59,7 @@ def book(state: State, lane: Lane, now: float) -> None:
     """After its slots have changed."""
     shape = lane.shape
     claimed = held = lane.slots
+    state.nodes.touched.add(lane.agent.node.row)
     if lane.preempted:
         suspended = sum(each.suspended_at is not None for each in lane.preempted.values())
         claimed, held = max(0, lane.slots - len(lane.preempted)), max(0, lane.slots - suspended)

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from anyq.core import budget, fit, forecast, forwarding, money, pilots, placement, reservations, tasks
+from anyq.core import broad_havens, budget, fit, forecast, forwarding, money, pilots, placement, reservations, tasks
 from anyq.core.accounts import IN_A_PILOT, PLENTY, TASKS, Account, Load, load_of
+from anyq.core.broad_havens import BroadHavens
 from anyq.core.capacity import Mask, Numbers, Scores
 from anyq.core.havens import Havens
 from anyq.core.model import CREW, QUOTA, Job
@@ -39,7 +40,9 @@ class Openings:
             if agent.pilot and agent.pilot.stop:
                 self.usable[agent.node.row] = False
         self.has_deadlines = self.view.has_deadlines or bool(state.counters.drains)
-        self.havens = Havens(state, self.usable) if state.books.horizons else None
+        self.havens: Havens | BroadHavens | None = None
+        if state.books.horizons:
+            self.havens = (BroadHavens if len(self.table) > broad_havens.LARGE else Havens)(state, self.usable)
         self.contested = 0  # The agents' rows that more deserving work is waiting for, as bits.
         self.rationed: set[tuple[Account, int]] = set()  # Limits that more deserving work is waiting under.
         self.due_back_at: dict[int, float] = {}  # By rows: when borrowed capacity there is owed.
@@ -180,11 +183,10 @@ class Openings:
         state, table = self.state, self.table
         delay_s = self.delay_s() if shape.reach.batch_pools or state.clouds else None
         ordered = placement.best_first(state, shape, rows, delay_s)
-        if len(rows) > 1 and not (shape.verdict and shape.verdict.rank is not None):
-            if self.havens:
-                ordered = np.array(self.havens.packed(shape, ordered.tolist()), np.int64)
-            if state.reserved:  # A gap is of use to few, so it goes first.
-                ordered = ordered[(~table.reserved[ordered]).argsort(kind="stable")]
+        if len(rows) > 1 and self.havens:
+            ordered = self.havens.packed(shape, ordered)
+        if len(rows) > 1 and state.reserved and not (shape.verdict and shape.verdict.rank is not None):
+            ordered = ordered[(~table.reserved[ordered]).argsort(kind="stable")]  # A gap is of use to few.
         return ordered
 
     def places(self, job: Job, shape: Shape, rows: Numbers) -> Iterator[Place]:

@@ -149,9 +149,9 @@ class Pass:
             return True
         if reach.batch_pools and self._join_backlogs(job, shape, at_most):
             return True
-        is_rationed = waiting.ration(job, shape)
+        allowed = waiting.ration(job, shape)
         waiting.contest(job, shape)
-        return not is_rationed and waiting.reserve(job, shape, self._has_free(reach, 1))
+        return allowed > 0 and waiting.reserve(job, shape, self._has_free(reach, 1), allowed)
 
     def _start(self, job: Job, shape: Shape, at_most: int) -> bool:
         """Say whether the job got all that it may have in this turn."""
@@ -159,12 +159,15 @@ class Pass:
         shortest = lengths and self.turned_away.get((shape.reach, shape.size))
         if lengths and shortest and lengths[0] >= shortest[0] and lengths[1] >= shortest[1]:
             return False
-        if self.places.get(shape.key, (0,))[0] != job.id:
+        if is_fresh := self.places.get(shape.key, (0,))[0] != job.id:
             self.places[shape.key] = (job.id, self.openings.all_places(job, shape))
         places = self.places[shape.key][1]
         left = tasks.startable(job, shape, min(at_most, self.last_attempt - state.counters.attempt))
         while left:
             if (place := next(places, None)) is None:
+                if self.openings.havens and not is_fresh:  # Others' starts have moved what is kept clear.
+                    del self.places[shape.key]
+                    return self._start(job, shape, left)
                 if lengths:
                     self.turned_away[shape.reach, shape.size] = lengths
                 return False

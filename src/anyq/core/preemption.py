@@ -1,7 +1,7 @@
 """Who may evict whom, and the cheapest way to make room for one task."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
 
 from msgspec import Struct
@@ -169,6 +169,37 @@ def unpledged(state: State, agent: Agent, names: Amounts) -> Amounts:
     return free
 
 
+def _any_attempt(shape: Shape) -> Attempt | None:
+    return next((each for lane in shape.lanes for each in lane.attempts.values()), None)
+
+
+def holder_kinds(state: State) -> list[list[Shape]]:
+    """The shapes that have slots. Others' jobs have the same grounds against all in one list."""
+    if has_own_rules(state):
+        return [[each] for each in state.holders.values()]
+    kinds: dict[object, list[Shape]] = {}
+    for shape in state.holders.values():
+        demand, payer, attempt = shape.demand, state.books.payer(shape.demand), _any_attempt(shape)
+        terms = (demand.preemptible, demand.flavour, demand.is_pilot, shape.whole_node, *map(bool, shape.load))
+        kinds.setdefault((payer.group, payer.priority, attempt and state.jobs[attempt.job].nice, terms), []).append(
+            shape
+        )
+    return list(kinds.values())
+
+
+def rows_of(state: State, holders: Iterable[Shape]) -> list[int]:
+    """First those with the work of the lowest rank, and of that the newest, since a search may not get to them all."""
+    lanes = []
+    for shape in holders:
+        rank = (not shape.demand.nice, state.books.payer(shape.demand).priority)
+        for lane in shape.lanes:
+            lanes.append((rank, -lane.moved_at, lane.agent.node.row))
+            for attempt in lane.attempts.values() if "nodes" in shape.demand.request else ():
+                peers = (state.agents.get((attempt.pool, name)) for name in attempt.holding())
+                lanes += [(rank, -lane.moved_at, each.node.row) for each in peers if each]
+    return list(dict.fromkeys(row for _, _, row in sorted(lanes)))
+
+
 class Search:
     """The ways to make room for one job's tasks, cheapest first. Each is carried out before the next is found."""
 
@@ -187,23 +218,26 @@ class Search:
             self.grounds[key] = _ground(self.state, self.job, self.shape, other, self.state.shapes[key[0]], self.now)
         return self.grounds[key]
 
-    def rows(self) -> set[int]:
-        """Those that have something that the job may evict, or that is leaving anyway."""
-        found, is_last_call = set(), self._is_last_call()
-        for other in self.state.holders.values():
-            if self._may_concern(other) or (is_last_call and _may_move(self.state, self.shape, other)):
-                for lane in other.lanes:
-                    found.add(lane.agent.node.row)
-                    for attempt in lane.attempts.values() if "nodes" in lane.shape.demand.request else ():
-                        peers = (self.state.agents.get((attempt.pool, name)) for name in attempt.holding())
-                        found.update(each.node.row for each in peers if each)
+    def holders(self, kinds: Iterable[list[Shape]]) -> list[Shape]:
+        """Those that have something that the job may evict, or that is leaving anyway. `kinds` is `holder_kinds`."""
+        owner, is_last_call = self.shape.demand.owner, self._is_last_call()
+        found: list[Shape] = []
+        for alike in kinds:
+            other = next((each for each in alike if each.lanes and each.demand.owner != owner), None)
+            if other is not None and self._may_concern(other):
+                found += alike
+            elif is_last_call or "priority" in self.state.books.terms.preemption.grounds or other is None:
+                found += [each for each in alike if self._is_of_use(each, is_last_call)]
         return found
+
+    def _is_of_use(self, other: Shape, is_last_call: bool) -> bool:
+        is_special = other.demand.owner == self.shape.demand.owner and self._may_concern(other)
+        return is_special or (is_last_call and _may_move(self.state, self.shape, other))
 
     def _may_concern(self, other: Shape) -> bool:
         if "priority" in self.state.books.terms.preemption.grounds and other.demand.owner == self.shape.demand.owner:
             return True
-        attempt = next((each for lane in other.lanes for each in lane.attempts.values()), None)
-        return attempt is not None and self._ground(attempt)[0] < math.inf
+        return (attempt := _any_attempt(other)) is not None and self._ground(attempt)[0] < math.inf
 
     def _victims(self, agent: Agent, moves: bool) -> list[Victim]:
         state, victims = self.state, []

@@ -53,9 +53,11 @@ def release(state: State, reservation: Reservation, now: float) -> None:
 
 def _weigh(state: State, reservation: Reservation, times: int) -> None:
     """What is being drained for somebody counts towards their share, or they would have every node drained."""
+    cpus = times * sum(need["cpus"] for need in reservation.needs.values())
     for account in state.books.payer(reservation.shape.demand).accounts:
         account.churn += 1
-        account.reserved_cpus += times * sum(need["cpus"] for need in reservation.needs.values())
+        account.reserved_cpus += cpus
+        account.reclaimed_cpus += cpus * (reservation.due_back_at < math.inf)
 
 
 def everything(state: State) -> list[Reservation]:

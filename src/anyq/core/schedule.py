@@ -5,6 +5,7 @@ from collections.abc import Generator
 from heapq import heappop
 
 from anyq.core import (
+    broad_havens,
     bursting,
     control,
     crews,
@@ -124,6 +125,8 @@ def _pass(state: State, now: float) -> Generator[None, None, bool]:
     arenas = [each for each in state.arenas if each.bits & stirred or each.batch_pools or each.is_restless]
     if state.reserved:
         yield from reservations.review(state, sum(each.bits for each in arenas), now)
+    if state.books.horizons and len(table) > broad_havens.LARGE:
+        yield from broad_havens.catch_up(state)
     if state.vacated:
         reservations.keep_vacated(state, now)
     if not (arenas or state.fed or state.dozing or any(pool.pending for pool in state.batch_pools)):

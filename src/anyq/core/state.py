@@ -4,7 +4,7 @@ import math
 from collections import Counter, deque
 from enum import Enum
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
@@ -30,6 +30,9 @@ from anyq.core.model import (
 from anyq.core.terms import SiteTerms
 from anyq.core.vms import CloudTerms, Track
 from anyq.nodes import Amounts, NodeClass
+
+if TYPE_CHECKING:
+    from anyq.core.havens import Tenancy
 
 UNKNOWN_RUN_S = float("inf")
 RUNS_KEPT = 8
@@ -319,6 +322,7 @@ class Overview:
         self.has_deadlines = False
         self.time_limits: list[int] = []
         self.loans: dict[int, Loan] = {}  # By row.
+        self.tenancies: dict[float, Tenancy] = {}  # By reclaim time, at a large site.
         self.reaches: dict[object, Reach] = {}
         self.standings: dict[int, tuple[Scores, Numbers]] = {}  # By the identity of ranks: they, and each row's place.
 

@@ -7,13 +7,14 @@ from itertools import chain
 import numpy as np
 
 from anyq.core import fit, lanes, preemption, reservations, tasks
-from anyq.core.accounts import CPUS
+from anyq.core.accounts import CPUS, PLENTY
 from anyq.core.capacity import Numbers, bits_of
 from anyq.core.model import Job, Stop
 from anyq.core.openings import Openings
 from anyq.core.state import Purpose, Reach, Reservation, Shape
 
 MAX_PREEMPTIONS = 500  # Tasks that room is made for in one pass.
+SEARCHED_AT_ONCE = 200  # Nodes. Victims are the cheapest among these, before any others are looked at.
 
 
 class Waiting:
@@ -24,7 +25,9 @@ class Waiting:
         self._searches: dict[str, tuple[int, preemption.Ways]] = {}
         self._served: set[tuple[Reach, object]] = set()  # Sizes for which enough is being drained.
         self._futures: reservations.Futures = {}
-        self._worth_trying: dict[object, set[int]] = {}  # Rows that may have victims, for jobs that are alike.
+        self._kinds: list[list[Shape]] | None = None
+        self._rows_of: dict[tuple[Shape, ...], Numbers] = {}
+        self._worth_trying: dict[object, Numbers] = {}  # Rows that may have victims, for jobs that are alike.
 
     def _wanted_rows(self, job: Job, shape: Shape) -> Numbers:
         rows = shape.reach.agent_rows
@@ -69,15 +72,23 @@ class Waiting:
         alike = (shape.key if preemption.has_own_rules(state) else None, shape.size, shape.reach, *rank)
         search = preemption.Search(state, job, shape, self.now)
         if alike not in self._worth_trying:
-            self._worth_trying[alike] = search.rows()
-        if not (untried := self._worth_trying[alike]):
-            return iter(())
-        rows = [row for row in self._wanted_rows(job, shape).tolist() if row in untried]
-        ways = search.ways(rows)
-        if first := next(ways, None):
-            return chain([first], ways)
-        untried.difference_update(() if shape.may_span else rows)
-        return ways
+            self._kinds = preemption.holder_kinds(state) if self._kinds is None else self._kinds
+            if (holders := tuple(search.holders(self._kinds))) not in self._rows_of:
+                self._rows_of[holders] = np.array(preemption.rows_of(state, holders), np.int64)
+            self._worth_trying[alike] = self._rows_of[holders]
+        if not len(untried := self._worth_trying[alike]):
+            return
+        is_wanted = np.zeros(len(state.nodes), np.bool_)
+        is_wanted[self._wanted_rows(job, shape)] = True
+        rows = untried[is_wanted[untried]]
+        step = max(1, len(rows)) if shape.may_span else SEARCHED_AT_ONCE
+        for first in range(0, len(rows), step):
+            some = rows[first : first + step]
+            ways = search.ways(sorted(some.tolist()))
+            if way := next(ways, None):
+                yield from chain([way], ways)
+            elif not shape.may_span:
+                self._worth_trying[alike] = np.setdiff1d(self._worth_trying[alike], some, assume_unique=True)
 
     def contest(self, job: Job, shape: Shape) -> None:
         openings = self.openings
@@ -88,11 +99,11 @@ class Waiting:
         else:
             openings.contested |= shape.reach.bits
 
-    def ration(self, job: Job, shape: Shape) -> bool:
-        """Say whether a limit or a guarantee keeps it back. If so, smaller tasks must not use up what is freed."""
+    def ration(self, job: Job, shape: Shape) -> int:
+        """How many more tasks limits and guarantees allow. If none, smaller tasks must not use up what is freed."""
         state, books = self.state, self.state.books
         if not books.terms.restrains or any(each.purpose is Purpose.PLEDGE for each in shape.reservations):
-            return False
+            return PLENTY
         payer = books.payer(shape.demand)
         allowed, tightest = books.within_limits(payer, shape.load)
         if tightest and not allowed and shape.load[tightest[1]] <= dict(tightest[0].limits)[tightest[1]]:
@@ -102,9 +113,9 @@ class Waiting:
             if not allowed and not job.nice and payer.group.entitled(shape.load):
                 self.openings.rationed.add((books.root, CPUS))
         reservations.trim(state, shape, self.now, allowed)
-        return not allowed
+        return allowed
 
-    def reserve(self, job: Job, shape: Shape, has_free_cores: bool) -> bool:
+    def reserve(self, job: Job, shape: Shape, has_free_cores: bool, allowed: int) -> bool:
         """Say whether a node was set to drain for it, so that its next task may want another."""
         state, rules, reach = self.state, self.state.books.terms.rules, shape.reach
         due_back_at = preemption.due_back_at(state, job, shape) if state.books.horizons else math.inf
@@ -124,7 +135,7 @@ class Waiting:
         if not (has_free_cores or is_urgent) or job.nice or not len(reach.agent_rows):
             return False
         if is_wide and rules.drains and (len(reach.agent_rows) > 1 or is_urgent) and not shape.may_span:
-            if self._drain(job, shape, due_back_at):
+            if self._drain(job, shape, due_back_at, allowed):
                 return True
         elif (is_wide or not rules.drains) and not reach.bits & self.passed_over:
             candidates = self._candidates(job, shape, lambda held: not _is_held(held))
@@ -150,15 +161,16 @@ class Waiting:
             is_open[[row for row, held in self.state.reserved.items() if may_take(held)]] = True
         return rows[is_open[rows]]
 
-    def _drain(self, job: Job, shape: Shape, due_back_at: float) -> bool:
+    def _drain(self, job: Job, shape: Shape, due_back_at: float, allowed: int) -> bool:
         state, is_owed = self.state, due_back_at < math.inf
         late = [each for each in shape.reservations if each.purpose is Purpose.DRAIN and self.now > each.review_at]
         for each in late:  # Its tasks are outlasting the forecast, so another node may be the better one by now.
             reservations.release(state, each, self.now)
         count = len(shape.reservations)
-        is_wanted = late or tasks.waiting_count(state, shape, count + 1) > count
+        is_wanted = late or tasks.waiting_count(state, shape, min(allowed, count + 1)) > count
         if is_owed:
-            is_owed = state.books.payer(shape.demand).group.entitled(shape.load) > count
+            group = state.books.payer(shape.demand).group
+            is_owed = group.entitled(shape.load) > max(count, group.reclaimed_cpus // shape.load[CPUS])
         if not is_wanted or not (late or is_owed or self._may_drain_more(shape)):
             return False
         rows = self._candidates(job, shape, _is_without_guarantee if is_owed else None)
