@@ -70,13 +70,28 @@ def disturb(world, chance):
     chance.choices(list(weights), list(weights.values()))[0]()
 
 
+def interrupt(world, chance):
+    """What the server lets happen in the middle of a pass."""
+    what = chance.choices(["nothing", "commit", "match", "submit", "abandon"], [60, 10, 5, 1, 3])[0]
+    if what == "commit":
+        world.commit()
+    elif what == "match":
+        world.match(list(world.state.waiting.values()))
+    elif what == "submit" and len(world.jobs) < 20:
+        world.add((chance.randint(1, 5), world.shape(**chance.choice(REQUESTS))), priority=chance.randrange(3))
+    return what
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_nothing_is_overcommitted_or_doubled_and_all_runs_once_the_faults_end(seed):
     agents = [node_class("a", cpus=4, gpus=1), node_class("b", cpus=2)]
     world = World(agents, [node_class("x", 2, cpus=4), node_class("y", cpus=8, gpus=2)], max_jobs=12)
     chance = random.Random(seed)
+    if seed % 4 > 1:
+        world.interrupt = lambda: interrupt(world, chance)
     for _ in range(600):
         disturb(world, chance)
+    world.interrupt = lambda: None
     world.clusters[0].is_stalled = seed % 2  # Even a pool that never starts anything must not keep work for ever.
     world.clusters[1].is_stalled = False
     for _ in range(400):

@@ -1,6 +1,7 @@
 """The core among imaginary agents and a batch pool, with slow messages, broken links and crashes."""
 
 import collections
+import contextlib
 import copy
 
 import numpy as np
@@ -172,12 +173,16 @@ class World:
         return self.state.jobs.get(number) or copy.deepcopy(self.jobs[number])
 
     def submit(self, *parts, **settings):
+        number = self.add(*parts, **settings)
+        self.cycle()
+        return number
+
+    def add(self, *parts, **settings):
         """Each part is a count and a shape."""
         stops = np.cumsum([count for count, _ in parts]).tolist()
         parts = [(stop, shape) for stop, (_, shape) in zip(stops, parts, strict=True)]
         job = Job(id=0, serial=0, name="job", parts=parts, submitted_at=self.now, **settings)
         control.submit(self.state, job, {parent: self.job(parent) for parent, _ in job.after}, self.now)
-        self.cycle()
         return job.id
 
     def match(self, shapes):
@@ -190,7 +195,17 @@ class World:
     def cycle(self):
         state = self.state
         self.match(inventory.unmatched(state, self.now))
-        schedule.run(state, self.now)
+        with contextlib.closing(schedule.steps(state, self.now)) as steps:
+            for _ in steps:
+                if self.interrupt() == "abandon":
+                    break
+        self.commit()
+
+    def interrupt(self):
+        """Between two steps of a pass."""
+
+    def commit(self):
+        state = self.state
         self.check()
         outbox = state.take_outbox()
         outbox.used = {}

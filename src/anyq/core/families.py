@@ -28,13 +28,13 @@ class Families:
 
     def add(self, table: NodeTable, kind: NodeClass, rows: list[int]) -> None:
         if rows:
-            self._rows.setdefault(_terms(kind), {}).update(dict.fromkeys(rows))
+            self._rows.setdefault(terms_of(kind), {}).update(dict.fromkeys(rows))
         self._table, self._known = table, None
 
     def remove(self, kind: NodeClass, row: int) -> None:
-        del (members := self._rows[_terms(kind)])[row]
+        del (members := self._rows[terms_of(kind)])[row]
         if not members:
-            del self._rows[_terms(kind)]
+            del self._rows[terms_of(kind)]
         self._known = None
 
     def __iter__(self) -> Iterator[Family]:
@@ -43,7 +43,7 @@ class Families:
         return iter(self._known)
 
 
-def _terms(kind: NodeClass) -> object:
+def terms_of(kind: NodeClass) -> object:
     return (kind.queue, kind.charge, kind.lease, kind.max_time_s, kind.max_nodes, kind.ad.get("ContainerRuntimes"))
 
 

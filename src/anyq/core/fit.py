@@ -11,6 +11,7 @@ from anyq import images
 from anyq.core import loans
 from anyq.core.accounts import RESOURCES, load_of
 from anyq.core.capacity import UNSTATED, Mask, Node, Numbers, bits_of
+from anyq.core.families import terms_of
 from anyq.core.model import Demand, PoolTerms
 from anyq.core.state import Overview, Pool, Reach, Shape, State
 from anyq.core.vms import CloudTerms
@@ -137,6 +138,16 @@ def class_obstacle(demand: Demand, pool: Pool, kind: NodeClass) -> Obstacle | No
     if kind.max_nodes is not None and demand.request.get("nodes", 1) > kind.max_nodes:
         return Obstacle("nodes", demand.request["nodes"], kind.max_nodes)
     return None
+
+
+def class_obstacles(demand: Demand, pool: Pool) -> list[Obstacle | None]:
+    """For each of the pool's classes. Thousands of agents have only a few sizes."""
+    known: dict[object, Obstacle | None] = {}
+    names = (*demand.total(), "memory_mib")
+    keys = [(terms_of(kind), *map(kind.capacity.get, names)) for kind in pool.classes]
+    for key, kind in dict(zip(keys, pool.classes, strict=True)).items():
+        known[key] = class_obstacle(demand, pool, kind)
+    return [known[key] for key in keys]
 
 
 def _least(demand: Demand, plan: Layout) -> Amounts:

@@ -4,7 +4,7 @@ import numpy as np
 
 from anyq import images
 from anyq.core import fit
-from anyq.core.capacity import UNSTATED
+from anyq.core.capacity import UNSTATED, Numbers
 from anyq.core.fit import Obstacle
 from anyq.core.model import CREW, host_name
 from anyq.core.state import Pool, Shape, State
@@ -40,7 +40,7 @@ def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str
         return "the peer has no node for this pool at present"
     if not pool.classes:
         return pool.problem or ("it has no node that you may use" if pool.is_described else "it has not answered yet")
-    obstacles = [fit.class_obstacle(shape.demand, pool, kind) for kind in pool.classes]
+    obstacles = fit.class_obstacles(shape.demand, pool)
     if all(each and each.what == "queue" for each in obstacles):
         known = listed(list(dict.fromkeys(kind.queue for kind in pool.classes if kind.queue))) or "none"
         return f"it has no partition {' or '.join(shape.demand.queues)}; it has {known} (choose one with --queue)"
@@ -49,9 +49,12 @@ def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str
     for each in obstacles:
         if each and each.has >= largest.setdefault(each.what, each).has:
             largest[each.what] = each
+    likeness, said = _likeness(len(state.nodes), clauses), dict[object, str]()
     for kind, rows, obstacle in zip(pool.classes, pool.class_rows, obstacles, strict=True):
         if obstacle is None:
-            reasons.setdefault(_ruled_out(state, shape, pool, rows, clauses), []).append(host_name(kind.name))
+            if (key := likeness.item(rows.item(0)) if len(rows) == 1 else kind.name) not in said:
+                said[key] = _ruled_out(state, shape, pool, rows, clauses)
+            reasons.setdefault(said[key], []).append(host_name(kind.name))
         elif obstacle.what == "container":
             lack = _lack_of_runtime(shape, obstacle, "the node advertises")
             reasons.setdefault(lack, []).append(host_name(kind.name))
@@ -61,6 +64,15 @@ def misfit(state: State, shape: Shape, pool: Pool, clauses: list[Clause]) -> str
         where = f" in partition {' or '.join(shape.demand.queues)}" if "queue" in largest else ""
         return next(iter(reasons)) + where
     return "; ".join(f"on {listed(names)}: {reason}" for reason, names in list(reasons.items())[:MAX_LISTED])
+
+
+def _likeness(size: int, clauses: list[Clause]) -> Numbers:
+    """Equal for the rows that the same clauses rule out."""
+    codes = np.zeros(size, np.int64)
+    for clause in clauses:
+        fails = np.frombuffer(clause.fails.ljust(size, b"\2"), np.uint8)[:size]
+        codes = np.unique(3 * codes + fails, return_inverse=True)[1]
+    return codes
 
 
 def _pool_obstacle(shape: Shape, pool: Pool, obstacle: Obstacle) -> str:

@@ -1,0 +1,91 @@
+"""Who waits for a scheduling pass at a large site."""
+
+import asyncio
+import time
+
+import pytest
+import uvloop
+
+from anyq.core import inventory, lanes, schedule
+from anyq.core.model import PoolTerms
+from anyq.nodes import NodeClass
+from anyq.paths import Paths
+from anyq.server import passes
+from anyq.server.engine import Engine
+from anyq.store.database import Store
+
+
+class Endless:
+    """In place of the core: a pass that goes on until it is told to end."""
+
+    def __init__(self):
+        self.begun, self.closed, self.may_end, self.is_running = 0, 0, False, asyncio.Event()
+
+    def __call__(self, _state, _now):
+        self.begun += 1
+        try:
+            while not self.may_end:
+                self.is_running.set()
+                yield
+        finally:
+            self.closed += 1
+
+
+@pytest.fixture
+def played(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYQ_HOME", str(tmp_path))
+    engine = Engine(Paths(), Store(str(tmp_path / "anyq.db")), lambda: True)
+    inventory.configure(engine.state, [PoolTerms(name="lab", kind="agents")])
+    for name in map(str, range(passes.LARGE + 1)):
+        kind = NodeClass(name=name, capacity={"cpus": 1}, ad={}, nodes={name: {}})
+        lanes.connected(engine.state, "lab", kind, lanes.Holdings(booted_at=0), time.time())
+
+    async def run(story):
+        monkeypatch.setattr(schedule, "steps", core := Endless())
+        cycles = asyncio.create_task(engine.run())
+        engine.wake()
+        await core.is_running.wait()
+        await story(engine, core)
+        cycles.cancel()
+
+    yield lambda story: uvloop.run(run(story))
+    engine.store.close()
+
+
+def test_a_submission_is_committed_in_the_middle_of_a_pass_and_a_report_waits_for_its_end(played):
+    async def story(engine, core):
+        async def passes_before_a_report():
+            await engine.passes.between()
+            return core.begun, core.closed
+
+        report = asyncio.create_task(passes_before_a_report())
+        with engine.adding() as state:
+            state.counters.job, state.outbox.has_counters = 7, True
+        await engine.durable()
+        assert (engine.store.counters().job, core.begun, core.closed, report.done()) == (7, 1, 0, False)
+        core.may_end = True
+        assert await report == (1, 1)
+
+    played(story)
+
+
+def test_another_change_abandons_a_pass_but_not_for_ever(played):
+    async def story(engine, core):
+        for count in range(1, passes.MAX_ABANDONED + 1):
+            await core.is_running.wait()
+            with engine.changing():
+                assert core.begun == core.closed == count
+            core.is_running.clear()
+        schedule.steps = slow
+        await engine.durable()
+        assert steps == [True] * 5
+
+    def slow(_state, _now):
+        schedule.steps = lambda *_: iter(())
+        for _ in range(5):
+            time.sleep(passes.SLICE_S)  # Work, which would otherwise end a slice.
+            steps.append(True)
+            yield
+
+    steps = []
+    played(story)
