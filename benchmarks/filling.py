@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from anyq.core import lanes
+from anyq.core import lanes, schedule
 from anyq.core.model import End, Outcome
 from anyq.paths import Paths
 from anyq.server.connection import Connection
@@ -95,10 +95,10 @@ def _connect(engine, site, kinds):
         site.agents.connections[key] = Connection(engine, key, 0, Wire(), {}, None)
 
 
-async def _filled(engine, cores, poll_s):
+async def _filled(engine, cores):
     async with asyncio.timeout(PATIENCE_S):
         while len(engine.state.attempts) < cores:
-            await asyncio.sleep(poll_s)
+            await asyncio.sleep(0.005)
     await engine.durable()
 
 
@@ -110,16 +110,18 @@ def _start_all(state):
 
 
 async def _refill(engine, cores, chance):
-    """Seconds, and CPU seconds, from the reports of ends until the tasks that follow them are committed."""
+    """Seconds from the reports of ends until the tasks that follow them are assigned, and until that is committed."""
     ending, now = chance.sample(list(engine.state.attempts.values()), ENDING), time.time()
-    first = engine.state.counters.attempt + 1
-    cpu_s, start = time.process_time(), time.perf_counter()
+    first, start = engine.state.counters.attempt + 1, time.perf_counter()
     with engine.changing() as state:
         for attempt in ending:
             end = End(attempt.id, Outcome.EXITED, now - chance.uniform(600, 7000), now, 0)
             lanes.reported(state, (POOL, attempt.node), lanes.Report(ended=[end], closed={attempt.shape: 1}), now)
-    await _filled(engine, cores, 0)
-    taken = time.perf_counter() - start, time.process_time() - cpu_s
+    schedule.run(state, now)
+    decided_s = time.perf_counter() - start
+    assert len(state.attempts) == cores
+    await engine.durable()
+    taken = decided_s, time.perf_counter() - start
     for number in range(first, state.counters.attempt + 1):
         lanes.reported(state, (POOL, state.attempts[number].node), lanes.Report(started=[(number, now)]), now)
     await engine.durable()
@@ -143,7 +145,7 @@ async def _measure(store, laboratory, watch):
             _connect(engine, site, kinds)
         with watch.timing("fill every core"):
             cycles = asyncio.create_task(engine.run())
-            await _filled(engine, cores, 0.005)
+            await _filled(engine, cores)
         assert len(store.open_attempts()) == cores
         watch.figures["jobs that got a share"] = len(engine.state.attempts_of)
         with engine.changing() as state:
@@ -153,7 +155,7 @@ async def _measure(store, laboratory, watch):
         with watch.timing("all passes"):
             passes = [await _refill(engine, cores, chance) for _ in range(PASSES)]
         del watch.figures["all passes, s"], watch.figures["all passes, CPU s"]
-        for unit, values in zip(("ms", "CPU ms"), zip(*passes, strict=True), strict=True):
+        for unit, values in zip(("ms", "committed, ms"), zip(*passes, strict=True), strict=True):
             watch.figures[f"after {ENDING} tasks end, {unit}"] = 1000 * statistics.median(values)
         watch.figures["memory, with the helper's, MiB"] = _resident_mib()
         cycles.cancel()

@@ -24,8 +24,10 @@ def _medians(title, rounds, measure, *arguments):
 def laboratory(rounds):
     """filling 12,500 nodes from 1,000,000 tasks, beside one cycle of condor_negotiator"""
     ours = _medians("anyq", rounds, filling.fill, SITE)
-    theirs = _medians("HTCondor", 1, negotiator.cycle, SITE)
-    compare("times as fast as the negotiator", theirs["one cycle, s"] / ours[FILL], 10)
+    # The negotiator tries every node for each user, so it is also shown at its best.
+    for title, site in [("on the same ads", SITE), ("if all jobs were one user's", replace(SITE, users=1))]:
+        theirs = _medians(f"HTCondor {title}", 1, negotiator.cycle, site)
+        compare(f"times as fast as the negotiator {title}", theirs["one cycle, s"] / ours[FILL], 10)
     compare("a pass, in ms", ours[PASS], "under 20")
 
 
@@ -42,5 +44,5 @@ def growth(_):
     base = _medians("as it is", 1, filling.fill, SITE)
     for title, site, factor in [("ten times", SITE.scaled(10), 10), ("20,000 shapes", replace(SITE, kinds=20_000), 20)]:
         figures = _medians(title, 1, filling.fill, site)
-        for name in (FILL, PASS, MEMORY):
+        for name in ("connect the nodes, s", FILL, PASS, MEMORY):
             compare(f"growth of {name}", figures[name] / base[name], f"at most {factor}")

@@ -27,8 +27,8 @@ def tasks(rounds):
 
     others = {name: functools.partial(apart, measure, PEER_TASKS) for name, measure in peers.ALL.items()}
     rates = in_turns({"anyq": ours, "bare posix_spawn loop": lambda: apart(peers.bare_loop, TASKS), **others}, rounds)
-    compare("anyq / fastest peer", rates["anyq"] / max(rates[name] for name in others), "3 or more")
-    compare("anyq / bare loop", rates["anyq"] / rates["bare posix_spawn loop"], "0.6 or more")
+    compare("anyq / fastest peer", rates["anyq"] / max(rates[name] for name in others), "4 or more")
+    compare("anyq / bare loop", rates["anyq"] / rates["bare posix_spawn loop"], "0.75 or more")
 
 
 def array(rounds):

@@ -127,7 +127,7 @@ class _Site:
                     self.client.submit(spec)
                 taken["listing of 100 jobs" if is_listing else "submission"].append(time.monotonic() - due_at)
         for name, times in taken.items():
-            median, high = (1000 * statistics.quantiles(times, n=100)[each] for each in (49, 98))
+            median, high = (1000 * statistics.quantiles(times, n=100, method="inclusive")[each] for each in (49, 98))
             print(f"  {name}, ms: median {median:.1f}, 99% {high:.1f} (goal: 50), worst {1000 * max(times):.1f}")
         print(f"  {self.fleet(beat=self.beats)['running']:,} tasks are running", flush=True)
 

@@ -43,7 +43,7 @@ class NodeTable:
         self.draining: Mask = np.zeros(0, np.bool_)
         self.busy_hosts: dict[int, str] = {}  # Why each of these scavengers is giving way.
         self.closes_at: Scores = np.zeros(0)  # For maintenance.
-        self.stirred = EVERY_ROW  # The rows that may have gained room since the last pass, as bits.
+        self._stirred, self._stirred_rows = EVERY_ROW, set[int]()
         self.ends_at: Scores = np.zeros(0)
         self.last_gamble_at: Scores = np.zeros(0)  # Until then it takes tasks of unknown length.
         self.cpus_charged = 0  # Only its changes mean anything.
@@ -57,6 +57,21 @@ class NodeTable:
 
     def __len__(self) -> int:
         return len(self.nodes)
+
+    @property
+    def stirred(self) -> int:
+        """The rows that may have gained room since the last pass, as bits."""
+        while self._stirred_rows and self._stirred != EVERY_ROW:
+            self._stirred |= 1 << self._stirred_rows.pop()
+        return self._stirred
+
+    @stirred.setter
+    def stirred(self, bits: int) -> None:
+        self._stirred = bits
+        self._stirred_rows.clear()
+
+    def stir(self, row: int) -> None:
+        self._stirred_rows.add(row)
 
     def __getitem__(self, row: int) -> Node:
         node = self.nodes[row]
@@ -141,7 +156,7 @@ class NodeTable:
             self.cpus_charged += need.get("cpus", 0) * times
             self.touched.add(row)
             if times < 0:
-                self.stirred |= 1 << row
+                self.stir(row)
                 self.releases += 1
             for resource, amount in need.items():
                 if (column := free.get(resource)) is not None:

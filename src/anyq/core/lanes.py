@@ -298,7 +298,7 @@ def disconnected(state: State, key: tuple[str, str]) -> None:
 def reported(state: State, key: tuple[str, str], report: Report, now: float) -> None:
     agent = state.agents[key]
     touched: dict[int, Job] = {}
-    state.nodes.stirred |= 1 << agent.node.row
+    state.nodes.stir(agent.node.row)
     agent.lag_s = agent.lag_s if report.lag_s is None else report.lag_s
     if report.host_busy != state.nodes.busy_hosts.get(agent.node.row):
         _give_way(state, agent, report.host_busy, now)

@@ -6,6 +6,8 @@ import socket
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
+from itertools import count
 from typing import Protocol
 
 import msgspec
@@ -31,6 +33,7 @@ from anyq.server.door import Caller, join
 from anyq.server.engine import Engine, log
 from anyq.server.homes import Homes
 from anyq.server.places import Afar
+from anyq.server.trunk import Branch
 
 Key = tuple[str, str]
 
@@ -118,17 +121,7 @@ class Agents:
                 self._called_at.move_to_end((hello.pool, hello.node))
                 connection.watch(SILENCE_S)
             del line, hello
-            while True:
-                update = _decode_update(await reader.readuntil())
-                connection.heard_at = time.monotonic()
-                if update.report and self.engine.passes.is_under_way:
-                    await self.engine.passes.between()
-                if self.connections.get(key) is not connection or key not in self.engine.state.agents:
-                    break
-                if update.changed:
-                    self.amendments.note(key, update.changed)
-                if update.sequence and (update.report or not connection.answer_at_once(update.sequence)):
-                    self._take(key, connection, update.sequence, update.report)
+            await self._hear(key, connection, reader)
         except Refused as refusal:  # It ends the agent's tasks, which our successor may have given it.
             if self.engine.is_owner() and not writer.is_closing():
                 writer.write(msgspec.json.encode({"refused": str(refusal)}) + b"\n")
@@ -142,6 +135,37 @@ class Agents:
                 connection.close()
                 if self.connections.get(key) is connection:
                     self._lose(key)
+
+    async def _hear(self, key: Key, connection: Connection, reader: asyncio.StreamReader) -> None:
+        transport, shortcut = connection.writer.transport, partial(self._take_news, key, connection)
+        for lines_read in count(2):  # The greeting and the hello have been.
+            if isinstance(transport, Branch):
+                transport.offer_to(shortcut, lines_read)
+            update = _decode_update(await reader.readuntil())
+            connection.heard_at = time.monotonic()
+            if update.report and self.engine.passes.is_under_way:
+                await self.engine.passes.between()
+            if not self._take_update(key, connection, update):
+                return
+
+    def _take_news(self, key: Key, connection: Connection, text: bytes) -> bool:
+        """Anything but one update without a report is left for `_hear`."""
+        try:
+            update = None if b'"report"' in text else _decode_update(text)
+        except msgspec.DecodeError:
+            return False
+        return update is not None and not update.report and self._take_update(key, connection, update)
+
+    def _take_update(self, key: Key, connection: Connection, update: Update) -> bool:
+        """Say whether the connection still counts."""
+        if self.connections.get(key) is not connection or key not in self.engine.state.agents:
+            return False
+        connection.heard_at = time.monotonic()
+        if update.changed:
+            self.amendments.note(key, update.changed)
+        if update.sequence and (update.report or not connection.answer_at_once(update.sequence)):
+            self._take(key, connection, update.sequence, update.report)
+        return True
 
     def _is_overtaken(self, caller: Caller, hello: Hello) -> bool:
         """A relay can hold a greeting back until the agent has called again. It would then disown running tasks."""

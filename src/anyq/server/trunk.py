@@ -120,9 +120,18 @@ class Branch(asyncio.Transport):
         self._tls = trunk.context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         self._holds: dict[str, bool] = {}
         self._excess_bytes = 0
+        self._lines, self._is_whole = 0, True  # That the reader has been given; and whether that was all.
+        self._shortcut: Callable[[bytes], bool] | None = None
         self._reader = asyncio.StreamReader(MAX_REQUEST_BYTES)
         self._protocol = asyncio.StreamReaderProtocol(self._reader, trunk.greet)
         self._protocol.connection_made(self)
+
+    def offer_to(self, shortcut: Callable[[bytes], bool], lines_read: int) -> None:
+        """If nothing is left to read, what comes next goes to `shortcut`, until that declines something.
+
+        Waking a task for each of thousands of heartbeats would cost more than all else.
+        """
+        self._shortcut = shortcut if self._is_whole and lines_read == self._lines else None
 
     def feed(self, data: bytearray) -> None:
         self._incoming.write(data)
@@ -130,7 +139,10 @@ class Branch(asyncio.Transport):
             while self._incoming.pending:
                 if not (text := self._tls.read(_RECORD_BYTES)):
                     raise ConnectionResetError
-                self._reader.feed_data(text)
+                is_whole = text.endswith(b"\n")
+                if not (self._shortcut and is_whole and self._shortcut(text)):
+                    self._shortcut, self._lines, self._is_whole = None, self._lines + text.count(b"\n"), is_whole
+                    self._reader.feed_data(text)
         except ssl.SSLWantReadError:
             pass
         except OSError:
@@ -186,6 +198,6 @@ class Branch(asyncio.Transport):
     abort = close
 
     def lose(self) -> None:
-        self._is_closed = True
+        self._is_closed, self._shortcut = True, None
         del self._trunk.branches[self._number]
         self._protocol.connection_lost(None)
