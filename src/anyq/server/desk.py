@@ -182,10 +182,10 @@ class Desk(Shaper):
         """Assess the shape when pools have had a moment to answer, and return the clauses that rule nodes out."""
         await self.site.settled()
         if shape.demand.folder is not None:
-            await self.site.assess(shape)
+            await self.site.verdicts.assess(shape)
             await self.site.probed(shape.demand.runs_as)
         self.engine.wake()
-        return await self.site.assess(shape, explain=True)
+        return await self.site.verdicts.assess(shape, explain=True)
 
     def _warnings(self, job: Job) -> list[str]:
         warnings, stated = [], self.site.config.server.logout_ends_processes

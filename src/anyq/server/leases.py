@@ -78,7 +78,7 @@ class Leases:
         shape, _ = await self.desk.routed(
             replace(self.desk.whose(where, person), pools=[name], request=request, is_pilot=True)
         )
-        clauses, state = await self.site.assess(shape, explain=True), self.engine.state
+        clauses, state = await self.site.verdicts.assess(shape, explain=True), self.engine.state
         pool = state.pools[name]
         if not fit.fitting(state, shape)[pool.rows].any():
             problem = AnyqError if pool.has_flavours and not pool.classes else InputError

@@ -14,7 +14,8 @@ LARGE = 500  # Nodes, or waiting shapes.
 SLICE_S = 0.002
 REST_S, RESTS_FOR_S = 0.002, 0.02  # After a request, since the threads that work for it need the interpreter too.
 LET_IN_AT_ONCE = 20
-SETTLE_S, LONGEST_SETTLE_S = 0.05, 2.0  # Nodes come and go in crowds, and each makes the next pass begin afresh.
+# Nodes come and go in crowds, and each makes the next pass begin afresh. So it waits for a quiet moment.
+QUIET_S, CROWD_QUIET_S, LONGEST_SETTLE_S = 0.05, 0.5, 2.0
 MAX_ABANDONED = 5  # In a row. The next runs to its end, or the last in line might never have a turn.
 
 
@@ -25,7 +26,7 @@ class Passes:
         self._began: tuple[int, int] = (0, 0)  # The nodes' version, and the last attempt.
         self._abandoned = 0
         self._requested_at = 0.0
-        self._version, self._moved_at, self._unsettled_at = 0, 0.0, 0.0
+        self._version, self._moved_at, self._unsettled_at, self._quiet_s = 0, 0.0, 0.0, QUIET_S
         self._held: deque[asyncio.Future[None]] = deque()
 
     @property
@@ -60,8 +61,10 @@ class Passes:
         """For how much longer the next pass waits for more nodes to come or go."""
         now = time.monotonic()
         if self._version != state.nodes.version and len(state.nodes) > LARGE:
+            is_crowd = now - self._moved_at < 2 * CROWD_QUIET_S
+            self._quiet_s = min(CROWD_QUIET_S, 1.2 * self._quiet_s) if is_crowd else QUIET_S
             self._version, self._moved_at, self._unsettled_at = state.nodes.version, now, self._unsettled_at or now
-        return max(0, min(self._moved_at + SETTLE_S, self._unsettled_at + LONGEST_SETTLE_S) - now)
+        return max(0, min(self._moved_at + self._quiet_s, self._unsettled_at + LONGEST_SETTLE_S) - now)
 
     def advance(self, state: State) -> None:
         """By one slice. Those who have waited for the last pass come before the next."""

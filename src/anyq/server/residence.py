@@ -94,7 +94,7 @@ class Residence:
             request = {"cpus": 1, "memory_mib": MEMORY_MIB, "time_s": wish["time_s"]}
             demand = Demand(owner=self.site.owner, pools=[pool], request=request)  # type: ignore[arg-type]
             shape, handover = await self.desk.shape(demand), self.site.drivers[pool].handover
-            nodes = handover.nodes_of(self.site.rows_for(shape, pool))
+            nodes = handover.nodes_of(self.site.verdicts.rows_for(shape, pool))
             if not nodes:
                 raise JobRefused("no node allows a job of that length")
             tag = f"{prefix}{os.urandom(4).hex()}"

@@ -156,7 +156,7 @@ class Shaper:
         # One that waits follows the nodes' attributes anyway, so a submission need not wait for that.
         is_good = inventory.is_current if shape.key in self.engine.state.waiting else inventory.is_fresh
         if not is_good(self.engine.state, shape, time.time()):
-            await self.site.assess(shape)
+            await self.site.verdicts.assess(shape)
         return shape
 
     async def _evaluated(self, demand: Demand) -> Demand:

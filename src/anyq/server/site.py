@@ -1,14 +1,11 @@
-"""The configured pools at work: a driver for each batch pool, an agent for each local one, and their verdicts."""
+"""The configured pools at work: a driver for each batch pool, and an agent for each local one."""
 
 import asyncio
 import contextlib
 import os
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
-from itertools import islice
-from operator import itemgetter
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,18 +18,14 @@ from anyq.clouds import registry as clouds
 from anyq.config import AgentsConfig, BatchConfig, Config, LocalConfig
 from anyq.config.clouds import CloudConfig
 from anyq.config.peers import PeerPoolConfig
-from anyq.core import fit, inventory, usage
-from anyq.core.capacity import Mask
-from anyq.core.model import Attempt, Demand, public_name
-from anyq.core.state import Outbox, Shape, State, Verdict
+from anyq.core import inventory, usage
+from anyq.core.model import Attempt, public_name
+from anyq.core.state import Outbox
 from anyq.core.terms import SiteTerms
 from anyq.errors import AnyqError, InputError
-from anyq.matching.matcher import ExpressionTooCostly
-from anyq.matching.messages import Clause
 from anyq.policy import charging, terms
-from anyq.policy.assessor import VOLATILE_VERDICT_S, Assessor
+from anyq.policy.assessor import Assessor
 from anyq.pools import registry
-from anyq.pools.adapter import JobRefused
 from anyq.pools.runner import LocalRunner
 from anyq.server import bundle, logs, sharing
 from anyq.server.agents import Agents
@@ -44,12 +37,11 @@ from anyq.server.engine import Engine, forever, log, wait_for
 from anyq.server.herald import Herald
 from anyq.server.homes import Homes
 from anyq.server.local_agents import LocalAgents
-from anyq.server.misfits import listed
 from anyq.server.peers.driver import PeerDriver
 from anyq.server.signin.checks import SignIn
+from anyq.server.verdicts import Verdicts
 
 SETTLE_S = 5.0
-MATCH_TOGETHER_S, MATCHED_AT_ONCE = 3.0, 20  # A submission may have to wait for so many.
 AGENT_RESTART_S = 1.0
 
 
@@ -69,10 +61,10 @@ class Site:
         self.drivers: dict[str, Driver] = {}
         self.clouds: dict[str, CloudDriver] = {}
         self.herald = Herald(engine, lambda: self.config)
-        self.judges: list[Callable[[Shape, Verdict], Awaitable[Verdict]]] = []  # Each may amend a verdict.
+        self.verdicts = Verdicts(self)
         self.loops: list[asyncio.Task[None]] = []
         self._local_agents = LocalAgents(engine, self.bundle)
-        self._agents_changed, self._matching_due = asyncio.Event(), asyncio.Event()
+        self._agents_changed = asyncio.Event()
         self._looked_for_wants_at = 0.0
         engine.outlets += [self.agents, self]
 
@@ -105,7 +97,7 @@ class Site:
             Path(self.engine.paths.shared_mark).touch()
         self.signin.configure(self.config.signin)
         self.engine.load()
-        self.loops += [forever("local agents", self._keep_agents), forever("matching", self._keep_matched)]
+        self.loops += [forever("local agents", self._keep_agents), forever("matching", self.verdicts.keep_matched)]
 
     async def stop(self) -> None:
         for loop in self.loops:
@@ -203,7 +195,7 @@ class Site:
             actions.append(partial(self.herald.hear, list(outbox.jobs.values())))
         now = time.time()
         if self.engine.state.questions or inventory.may_be_unmatched(self.engine.state, now):
-            self._matching_due.set()
+            self.verdicts.are_due.set()
         if abs(now - self._looked_for_wants_at) > 0.4:
             self._looked_for_wants_at = now
             for driver in self.drivers.values():
@@ -229,129 +221,12 @@ class Site:
             driver.want_survey()
         await asyncio.gather(*(wait_for(driver.surveyed, 3) for driver in idle))
 
-    async def assess(self, shape: Shape, explain: bool = False) -> list[Clause]:
-        """Give the shape its verdict, and return the clauses that rule nodes out if asked to."""
-        state = self.engine.state
-        verdict, clauses = await self.assessor.verdict(state, shape, time.time(), explain)
-        verdict = await self._judged(state, shape, verdict)
-        if state is not self.engine.state:
-            return []
-        self._give(shape, verdict)
-        return clauses
-
-    async def _judged(self, state: State, shape: Shape, verdict: Verdict) -> Verdict:
-        """Of no use if the engine has another state by then."""
-        if state is not self.engine.state:
-            return verdict
-        is_local = not shape.demand.is_staged and not shape.demand.is_pilot
-        if is_local and (refusals := self._keep_to_shared_folders(shape.demand, verdict.matches)):
-            verdict = replace(verdict, refusals=refusals, expires_at=time.time() + VOLATILE_VERDICT_S)
-        if shape.whole_node:
-            verdict.refusals.update(self._keep_to_unshared_machines(verdict.matches))
-        for judge in self.judges:
-            verdict = await judge(shape, verdict)
-        return verdict
-
-    def _give(self, shape: Shape, verdict: Verdict) -> None:
-        inventory.matched(self.engine.state, shape, verdict)
-        for name in self.drivers:
-            try:
-                self.native_script(shape, name, "job")
-            except JobRefused as error:
-                verdict.refusals[name] = str(error)
-                fit.reconsider(self.engine.state, shape)
-
-    def _keep_to_shared_folders(self, demand: Demand, matches: Mask) -> dict[str, str]:
-        """Rule out the nodes that are not seen to share the folder, and say which pools that leaves none."""
-        state, verdicts = self.engine.state, dict[str, list[bool | None]]()
-        folder = demand.folder
-        for name in self.drivers:
-            if courier := self.courier_of(name, demand.runs_as):
-                verdicts[name] = [folder is not None and courier.shares(folder)]
-        verdicts |= {name: [False] for name in self.clouds}
-        if not self.agents.has_couriers():
-            return self._folder_refusals(verdicts)
-        for key, connection in self.agents.connections.items():
-            if (
-                key[0] in self.config.pools
-                and key in state.agents
-                and (row := state.agents[key].node.row) < len(matches)
-            ):
-                courier = connection.courier
-                verdicts.setdefault(key[0], []).append(
-                    courier is None or (folder is not None and courier.shares(folder))
-                )
-                matches[row] &= bool(verdicts[key[0]][-1])
-        return self._folder_refusals(verdicts)
-
-    @staticmethod
-    def _folder_refusals(verdicts: dict[str, list[bool | None]]) -> dict[str, str]:
-        words = "the job relies on its folder, which this pool {} share; name its files with --input and --fetch"
-        return {
-            name: words.format("has not been seen to" if None in found else "does not")
-            for name, found in verdicts.items()
-            if not any(found)
-        }
-
-    def _keep_to_unshared_machines(self, matches: Mask) -> dict[str, str]:
-        """Each pool has its own agent, and one cannot keep another's tasks off a machine that they share."""
-        agents = {key: each for key, each in self.engine.state.agents.items() if key[0] in self.config.pools}
-        local = [(name, self.host) for name, pool in self.config.pools.items() if isinstance(pool, LocalConfig)]
-        pools_on: dict[str, list[str]] = {}
-        for pool, host in sorted({*agents, *local}):
-            pools_on.setdefault(host, []).append(pool)
-        refusals, has_own = {}, {pools[0] for pools in pools_on.values() if len(pools) == 1}
-        for (pool, host), agent in agents.items():
-            if len(pools_on[host]) > 1 and agent.node.row < len(matches):
-                matches[agent.node.row] = False
-                refusals[pool] = f"the job needs a whole node, and {host} is shared by pools {listed(pools_on[host])}"
-        return {pool: words for pool, words in refusals.items() if pool not in has_own}
-
     async def probed(self, user: str) -> None:
         """Give questions about shared folders a moment to be answered."""
         couriers = {self.courier_of(name, user) for name in self.drivers} | {
             each.courier for key, each in self.agents.connections.items() if key[0] in self.config.pools
         }
         await asyncio.gather(*(courier.probed(SETTLE_S) for courier in couriers if courier))
-
-    def rows_for(self, shape: Shape, pool: str) -> list[int]:
-        rows = self.engine.state.pools[pool].rows
-        return rows[fit.fitting(self.engine.state, shape)[rows]].tolist()  # type: ignore[no-any-return]
-
-    def native_script(self, shape: Shape, pool: str, name: str) -> str | None:
-        driver, rows = self.drivers.get(pool), self.rows_for(shape, pool)
-        if driver is None or not rows:
-            return None
-        return driver.adapter.script(driver.handover.request(0, name, shape.demand, driver.handover.nodes_of(rows)))
-
-    async def _keep_matched(self) -> None:
-        await wait_for(self._matching_due, None)
-        while unsettled_s := self.engine.passes.unsettled_s(self.engine.state):
-            await asyncio.sleep(unsettled_s)
-        state = self.engine.state
-        shapes = deque(_owners_in_turn(inventory.unmatched(state, time.time())))
-        while shapes and state is self.engine.state:
-            await self._match_some(state, shapes)
-        if self.engine.state.questions:
-            await self.assessor.rule(self.engine.state)
-            self.engine.wake()
-
-    async def _match_some(self, state: State, shapes: deque[Shape]) -> None:
-        """Verdicts are given together, or whoever is matched first would take all of an empty site."""
-        found, deadline = [], time.monotonic() + MATCH_TOGETHER_S
-        while shapes and time.monotonic() < deadline and state is self.engine.state:
-            some = list(islice(shapes, MATCHED_AT_ONCE))
-            try:
-                for verdict, _ in await self.assessor.verdicts(state, some, time.time()):
-                    found.append((shapes[0], await self._judged(state, shapes[0], verdict)))
-                    shapes.popleft()
-            except ExpressionTooCostly as error:
-                with self.engine.changing() as present:
-                    inventory.unmatchable(present, shapes.popleft(), str(error), time.time())
-        for shape, verdict in found if state is self.engine.state else ():
-            if not inventory.is_fresh(state, shape, time.time()):
-                self._give(shape, verdict)
-        self.engine.wake()
 
     async def _keep_agents(self) -> None:
         pools = self.config.pools
@@ -422,12 +297,3 @@ class Site:
         if name not in self.drivers or (ssh := self.drivers[name].ssh) is None:
             raise InputError(f"there is no pool {name!r} that is reached by ssh")
         return {"host": self.host, "argv": ssh.login_command()}
-
-
-def _owners_in_turn(shapes: list[Shape]) -> list[Shape]:
-    """If there is no time to match all before a pass, everybody has something in it."""
-    by_owner: dict[str, list[Shape]] = {}
-    for shape in shapes:
-        by_owner.setdefault(shape.demand.owner, []).append(shape)
-    numbered = ((number, shape) for own in by_owner.values() for number, shape in enumerate(own))
-    return [shape for _, shape in sorted(numbered, key=itemgetter(0))]

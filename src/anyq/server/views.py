@@ -160,7 +160,9 @@ class Views:
                     "reason": misfit or explain.delay(state, job, shape, pool),
                     "start_in_s": explain.start_in_s(state, job, shape, pool),
                     "mode": None if misfit else mode,
-                    "native_script": self.site.native_script(shape, pool.name, name or "") if is_forwarded else None,
+                    "native_script": self.site.verdicts.native_script(shape, pool.name, name or "")
+                    if is_forwarded
+                    else None,
                 }
             )
         return prospects

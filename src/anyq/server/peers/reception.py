@@ -44,7 +44,7 @@ class Reception:
         self._deputies: dict[tuple[str, str], places.Afar] = {}
         self._due, self._config = asyncio.Event(), self.site.config
         self.site.door.roles["peer"] = self._receive
-        self.site.judges.append(Judge(self.site, self.loans))
+        self.site.verdicts.judges.append(Judge(self.site, self.loans))
         self.site.loops.append(forever("peers", self._tend))
         self.engine.outlets.append(self)
 
