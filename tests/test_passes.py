@@ -1,17 +1,18 @@
 """Who waits for a scheduling pass at a large site."""
 
 import asyncio
+import threading
 import time
 
 import pytest
 import uvloop
 
 from anyq.core import inventory, lanes, schedule
-from anyq.core.model import PoolTerms
+from anyq.core.model import Attempt, PoolTerms
 from anyq.nodes import NodeClass
 from anyq.paths import Paths
 from anyq.server import passes
-from anyq.server.engine import Engine
+from anyq.server.engine import COMMITTED_AT_ONCE, Engine
 from anyq.store.database import Store
 
 
@@ -45,7 +46,7 @@ def played(tmp_path, monkeypatch):
         cycles = asyncio.create_task(engine.run())
         engine.wake()
         await core.is_running.wait()
-        await story(engine, core)
+        await asyncio.wait_for(story(engine, core), 60)
         cycles.cancel()
 
     yield lambda story: uvloop.run(run(story))
@@ -65,6 +66,27 @@ def test_a_submission_is_committed_in_the_middle_of_a_pass_and_a_report_waits_fo
         assert (engine.store.counters().job, core.begun, core.closed, report.done()) == (7, 1, 0, False)
         core.may_end = True
         assert await report == (1, 1)
+
+    played(story)
+
+
+def test_what_a_pass_decides_during_a_commit_is_committed_too(played, monkeypatch):
+    async def story(engine, core):
+        commit, may_finish = engine.store.commit, threading.Event()
+
+        def slow_commit(batch):
+            core.may_end = True
+            may_finish.wait()
+            commit(batch)
+
+        monkeypatch.setattr(engine.store, "commit", slow_commit)
+        engine.state.outbox.attempts = {n: Attempt(n, 1, n, "", "", None, 0) for n in range(COMMITTED_AT_ONCE)}
+        while engine.passes.is_under_way:
+            await asyncio.sleep(0)
+        engine.state.counters.job, engine.state.outbox.has_counters = 7, True  # As its last step might have.
+        may_finish.set()
+        while engine.store.counters().job != 7:
+            await asyncio.sleep(0)
 
     played(story)
 

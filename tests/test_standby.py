@@ -348,3 +348,13 @@ def test_a_command_outlasts_a_stopping_server_that_closes_each_connection(monkey
 def test_a_bare_port_is_not_taken_for_an_address():
     with pytest.raises(argparse.ArgumentTypeError, match="is not HOST or HOST:PORT"):
         agent_main._address("7441")
+
+
+def test_a_client_notices_a_successor_on_the_same_host(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYQ_HOME", str(tmp_path))
+    (paths := Paths()).create()
+    ownership.proclaim(paths)
+    has_gone = paths.watch_owner()
+    assert not has_gone()
+    ownership.proclaim(paths)
+    assert has_gone()

@@ -53,9 +53,16 @@ class Paths:
             return None
 
     def watch_owner(self) -> "Callable[[], bool]":
-        """What tells whether a server on another host has taken over since now."""
-        host = self.owning_host()
-        return lambda: self.owning_host() not in (None, host)
+        """What tells whether another server has taken over since now, on any host."""
+        first = self._owner_stamp()
+        return lambda: self._owner_stamp() not in (None, first)
+
+    def _owner_stamp(self) -> tuple[int, int] | None:
+        try:
+            status = os.lstat(self.owner)
+        except FileNotFoundError:
+            return None
+        return status.st_ino, status.st_mtime_ns
 
     def marked_instance(self) -> str | None:
         try:

@@ -117,6 +117,11 @@ def test_held_room_goes_only_to_the_jobs_that_name_it(mishap):
             agent.disconnect()
     elif mishap:
         site.under()
+    (kept,) = holds.current(site.state, site.now)
+    assert [holds.may_serve(site.state, kept, site.state.shapes[each]) for each in (wide, site.of("bo"))] == [
+        True,
+        False,
+    ]
     assert site.running(rival) == 4
     assert site.running(site.submit((1, wide), redeems=hold)) == 1
     assert site.running(site.submit((3, wide), redeems=hold)) == 1

@@ -5,8 +5,8 @@ import random
 import numpy as np
 
 from anyq.config import AgentsConfig, Config
-from anyq.core import fit, inventory, lanes, placement
-from anyq.core.model import Demand, PoolTerms
+from anyq.core import control, fit, inventory, lanes, placement, schedule
+from anyq.core.model import Demand, Job, PoolTerms
 from anyq.core.state import State, Verdict
 from anyq.matching import ads
 from anyq.matching.columns import Columns
@@ -67,3 +67,18 @@ def test_agents_that_share_a_template_keep_their_own_ads():
     for node in nodes:
         whole = ads.node_ad(node.kind, node.name, "lab", "agents", pool.site_ad(), pool.requirements)
         assert columns.texts(tuple(name.lower() for name in whole), node.row) == tuple(whole.values())
+
+
+def test_a_job_with_a_rank_starts_although_nodes_change_faster_than_they_are_matched():
+    state = site(20)
+    table, shape = state.nodes, state.shape("s", Demand(rank="Load"))
+    verdict = Verdict(table=table, version=table.version, matches=table.up.copy(), rank=np.zeros(len(table)))
+    started = []
+    for has_verdict in (True, False, True):
+        if has_verdict:
+            inventory.matched(state, shape, verdict)
+        table.version += 1
+        control.submit(state, Job(id=0, serial=0, name="", parts=[(1, "s")], submitted_at=0), {}, 0)
+        schedule.run(state, 0)
+        started.append(len(state.attempts))
+    assert started == [1, 1, 3]

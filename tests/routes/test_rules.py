@@ -127,7 +127,7 @@ def test_a_like_job_is_routed_without_the_helper_unless_chance_has_a_say(site, h
     job = {"organisation": "lhcb", "queues": ["spare"], "attributes": {"JobFlavour": '"workday"'}}
     assert by_chance() != by_chance()
     first = route(**job)
-    monkeypatch.setattr(helper[1], "_exchange", None)
+    monkeypatch.setattr(helper[1], "_send", None)
     assert route(**job) == first
 
 

@@ -123,17 +123,34 @@ def review(state: State, now: float) -> None:
             end(state, hold, now)
 
 
+def _meant_for(hold: Hold, shape: Shape) -> list[tuple[int, Berth]]:
+    terms = terms_of(shape.demand)
+    alike = {number for number, each in enumerate(hold.demands) if terms_of(each) == terms}
+    return [(number, berth) for number, berth in enumerate(hold.berths) if berth.count and berth.demand in alike]
+
+
 def berths_for(state: State, hold: Hold, shape: Shape) -> list[tuple[int, list[Agent]]]:
     """By their numbers, those that are for such a task and on nodes that can run it."""
-    terms, table, fits, found = terms_of(shape.demand), state.nodes, fit.fitting(state, shape), []
-    alike = {number for number, each in enumerate(hold.demands) if terms_of(each) == terms}
-    for number, berth in enumerate(hold.berths):
-        if berth.count and berth.demand in alike:
-            agents = [agent for name in berth.nodes if (agent := state.agents.get((berth.pool, name)))]
-            rows = [each.node.row for each in agents]
-            if len(rows) == len(berth.nodes) and all(fits[row] and table.up[row] for row in rows):
-                found.append((number, agents))
+    table, fits, found = state.nodes, fit.fitting(state, shape), []
+    for number, berth in _meant_for(hold, shape):
+        agents = [agent for name in berth.nodes if (agent := state.agents.get((berth.pool, name)))]
+        rows = [each.node.row for each in agents]
+        if len(rows) == len(berth.nodes) and all(fits[row] and table.up[row] for row in rows):
+            found.append((number, agents))
     return found
+
+
+def may_serve(state: State, hold: Hold, shape: Shape) -> bool:
+    """Whether a berth is not known to be of no use. After a restart, its agents are yet to call and be matched."""
+    fits, matched_in = fit.fitting(state, shape), shape.verdict.version if shape.verdict else -1
+
+    def may_fit(agent: Agent | None) -> bool:
+        return agent is None or bool(fits[agent.node.row] or state.nodes.changed_in[agent.node.row] > matched_in)
+
+    return any(
+        all(may_fit(state.agents.get((berth.pool, name))) for name in berth.nodes)
+        for _, berth in _meant_for(hold, shape)
+    )
 
 
 def awaiting(state: State, job: Job, shape: Shape, now: float) -> set[str]:

@@ -99,7 +99,7 @@ def _remove_rows(table: NodeTable, pool: Pool, rows: Numbers) -> None:
 
 
 def matched(state: State, shape: Shape, verdict: Verdict) -> None:
-    old, shape.verdict = shape.verdict, verdict
+    old, shape.verdict, shape.has_new_verdict = shape.verdict, verdict, True
     state.has_node_ranks |= verdict.node_rank is not None
     state.rematch_at = min(state.rematch_at, verdict.expires_at or math.inf)
     if verdict.amendment != state.nodes.amendment:

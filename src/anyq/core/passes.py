@@ -44,6 +44,7 @@ class Pass:
         self.places: dict[str, tuple[int, Iterator[Place]]] = {}  # By shape, for one job.
         self.roomiest: dict[Reach | Arena, tuple[int, int, int]] = {}  # A row, its free cores, and `releases` then.
         self.turned_away: dict[tuple[Reach, object], tuple[float, float]] = {}  # The shortest of each size.
+        self.ranking: set[Shape] = set()
         self.hungry: dict[str, list[Lane]] = {}
         self.stuck: set[tuple[str, str]] = set()  # Shapes, and pools that they cannot leave.
 
@@ -104,7 +105,7 @@ class Pass:
         for turn in turns:
             if turn is not None:
                 job, shape, at_most = turn
-                must_wait = shape.demand.rank and (is_settling or not inventory.is_current(state, shape, 0))
+                must_wait = shape.demand.rank and (is_settling or not self._may_rank(shape))
                 if must_wait or shape.refused:
                     arena.is_restless = True
                 last_attempt = counters.attempt
@@ -115,6 +116,13 @@ class Pass:
                 if not arena.widths or counters.attempt >= self.last_attempt or self._is_over(arena):
                     return
             yield
+
+    def _may_rank(self, shape: Shape) -> bool:
+        """A Rank should see every node. But if nodes change faster than they are matched, each verdict is used once."""
+        if shape.has_new_verdict:
+            shape.has_new_verdict = False
+            self.ranking.add(shape)
+        return shape in self.ranking or inventory.is_current(self.state, shape, 0)
 
     def _has_free(self, rows: Reach | Arena, cpus: int) -> bool:
         """Whether any usable node has so many cores free."""

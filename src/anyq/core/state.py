@@ -104,6 +104,7 @@ class Shape:
         self.turn: Turn | None = None
         self.arena: Arena | None = None
         self.verdict: Verdict | None = None
+        self.has_new_verdict = False  # No pass has gone by it yet.
         self.refused: dict[str, tuple[str, float]] = {}  # By pool: its words when it turned a task down, and when.
         self.reach = NOWHERE
         self.reach_version = -1

@@ -301,6 +301,7 @@ class Engine:
                 await self.passes.give_way()
                 if self.passes.is_under_way and not commit.done():
                     self.passes.advance(self.state)
+                    self._awake.set()  # What it has decided needs a commit of its own.
         finally:
             await commit
 

@@ -146,8 +146,16 @@ def delay(state: State, job: Job, shape: Shape, pool: Pool) -> str:
     elif not budget.allows(state, pool, shape) and not pilots.suits(state, pool, shape, 1, time.time()):
         left_hours = max(0, budget.left_core_s(state, pool)) / 3600
         return f"what is left of its budget, {left_hours:.3g} core-hours, is too little"
+    remarks.append(_holds(state, shape, pool))
     is_told_better = any(remarks) and shape.key in pool.piloted and pool.problem is None
     return "; ".join(filter(None, [None if is_told_better else _delay(state, shape, pool), *remarks]))
+
+
+def _holds(state: State, shape: Shape, pool: Pool) -> str | None:
+    fits = fit.fitting(state, shape)
+    agents = [(state.agents.get(key), held) for key, held in state.held.items() if key[0] == pool.name]
+    cpus = sum(need["cpus"] for agent, held in agents if agent and fits[agent.node.row] for _, need in held)
+    return f"holds keep {show_amount('cpus', cpus)} there for jobs that are yet to come" if cpus else None
 
 
 def _delay(state: State, shape: Shape, pool: Pool) -> str:

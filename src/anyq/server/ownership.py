@@ -36,10 +36,10 @@ def lock_host(paths: Paths, how: int) -> int:
 def proclaim(paths: Paths) -> None:
     """Tell the clients that share the folder that the server is on this host."""
     Path(paths.heartbeat).touch()
-    if paths.owning_host() != (host := os.uname().nodename):
-        Path(new := f"{paths.owner}.{host}").unlink(missing_ok=True)
-        os.symlink(host, new)
-        os.replace(new, paths.owner)
+    host = os.uname().nodename
+    Path(new := f"{paths.owner}.{host}").unlink(missing_ok=True)
+    os.symlink(host, new)
+    os.replace(new, paths.owner)  # Even if it says the same: those who wait for a frozen server watch for a new link.
     Path(paths.contact).unlink(missing_ok=True)
 
 

@@ -20,7 +20,7 @@ def check(engine: Engine, number: int, shaped: Shaped) -> None:
         raise AnyqError(f"hold {number} has expired, or was used up or released; plan again, or submit without it")
     if all(each.owner != owner for each in hold.demands):
         raise ForbiddenError(f"hold {number} is not for you")
-    if any(holds.berths_for(state, hold, shape) for shape in shaped.shapes.values()):
+    if any(holds.may_serve(state, hold, shape) for shape in shaped.shapes.values()):
         return
     ours = holds.terms_of(shaped.first.demand)
     differences = [
@@ -31,4 +31,4 @@ def check(engine: Engine, number: int, shaped: Shaped) -> None:
     if nearest := min(differences, key=len):
         names = ", ".join(_OPTIONS.get(each, each) for each in nearest)
         raise InputError(f"hold {number} is for a job that differs from this one in: {names}")
-    raise AnyqError(f"hold {number} has no room left for this job on nodes that fit it and are in contact")
+    raise AnyqError(f"hold {number} has no room left for this job on nodes that fit it")
