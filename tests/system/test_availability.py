@@ -51,6 +51,7 @@ def test_a_scheduler_looks_plans_holds_and_submits(make_service):
     (farm,) = ana.json("plan", "--redeem", hold, *job)["pools"]
     assert (farm["start_in_s"], farm["reason"]) == (0, f"hold {hold} has room for it")
     assert ana.json("plan", *job)["pools"][0]["start_in_s"] != 0
+    assert "holds keep 4 cores there" in bo("why", theirs).stdout
     ana.until_running(ana.submit("--redeem", hold, *job))
 
     view = bo.json("availability")

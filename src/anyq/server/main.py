@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 from functools import partial
+from typing import Any
 
 import uvloop
 from sqlalchemy.exc import DBAPIError
@@ -92,6 +93,7 @@ def _open(paths: Paths, url: str | None) -> Store:
 
 async def _serve(engine: Engine, owner: Ownership | Duty, public: socket.socket | None) -> None:
     site, loop = Site(engine), asyncio.get_running_loop()
+    loop.set_exception_handler(_unless_a_caller_has_gone)
     knocked = partial(loop.call_soon_threadsafe, site.knocked)
     if isinstance(owner, Duty):
         owner.attend(loop, knocked)
@@ -146,6 +148,13 @@ async def end_other_tasks() -> None:
         for each in others:
             each.cancel()
         await asyncio.wait(others, timeout=CANCEL_AGAIN_S)
+
+
+def _unless_a_caller_has_gone(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """uvloop's TLS may write to a connection that has just closed, and calls that fatal. It is only a hang-up."""
+    is_hang_up = str(context.get("exception")).endswith("the handler is closed")
+    if not (is_hang_up and context["message"] == "Fatal error on SSL protocol"):
+        loop.default_exception_handler(context)
 
 
 async def _reload(site: Site) -> None:
