@@ -124,7 +124,7 @@ def delay(state: State, job: Job, shape: Shape, pool: Pool) -> str:
     if _pilot_has_room(state, shape, pool):
         return f"a {'VM' if pool.has_flavours else 'pilot'} has room now"
     if restraint := standing.restraint(state, shape, pool):
-        return restraint
+        return restraint + _holds(state, shape, pool)
     if pool.has_flavours:
         is_paused = time.time() < state.ledger(pool).paused_until
         remarks = [None if is_paused else cloud_views.delay(state, job, shape, pool), pilot_trouble(state, pool)]
@@ -136,7 +136,7 @@ def delay(state: State, job: Job, shape: Shape, pool: Pool) -> str:
             return standing.held_for_others(state, shape, rows.tolist()) or "its room is wanted by other jobs"
         if _has_room(state, shape, pool) and (rival := _yields_to(state, job, shape, pool)):
             return f"the room that it has is held for job {rival.id}"
-        return _delay(state, shape, pool)
+        return _delay(state, shape, pool) + _holds(state, shape, pool)
     if shape.demand.lease:
         return "the lease has no room, or too little time left"
     remarks = [pilot_trouble(state, pool, job.owner)]
@@ -146,16 +146,15 @@ def delay(state: State, job: Job, shape: Shape, pool: Pool) -> str:
     elif not budget.allows(state, pool, shape) and not pilots.suits(state, pool, shape, 1, time.time()):
         left_hours = max(0, budget.left_core_s(state, pool)) / 3600
         return f"what is left of its budget, {left_hours:.3g} core-hours, is too little"
-    remarks.append(_holds(state, shape, pool))
     is_told_better = any(remarks) and shape.key in pool.piloted and pool.problem is None
     return "; ".join(filter(None, [None if is_told_better else _delay(state, shape, pool), *remarks]))
 
 
-def _holds(state: State, shape: Shape, pool: Pool) -> str | None:
+def _holds(state: State, shape: Shape, pool: Pool) -> str:
     fits = fit.fitting(state, shape)
     agents = [(state.agents.get(key), held) for key, held in state.held.items() if key[0] == pool.name]
     cpus = sum(need["cpus"] for agent, held in agents if agent and fits[agent.node.row] for _, need in held)
-    return f"holds keep {show_amount('cpus', cpus)} there for jobs that are yet to come" if cpus else None
+    return f"; holds keep {show_amount('cpus', cpus)} there for jobs that are yet to come" if cpus else ""
 
 
 def _delay(state: State, shape: Shape, pool: Pool) -> str:
