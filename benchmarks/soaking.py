@@ -28,7 +28,7 @@ def soak(_rounds):
         finally:
             anyq.leave()
     print(f"  {found.tasks:,} tasks ran once each in {time.monotonic() - start:,.0f} s; kills: {dict(found.kills)}")
-    print(f"  the server gave {found.confirmed:,} as done, and had pruned the others before it was asked")
+    print(f"  the server gave {found.confirmed:,} as done; any others it had pruned before it was asked")
     print(f"  {'peak in the':42}{'3rd quarter':>12}{'4th quarter':>12}")
     for name, (before, after) in found.peaks().items():
         print(f"  {name:42}{before:12,.1f}{after:12,.1f}")

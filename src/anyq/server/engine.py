@@ -247,10 +247,10 @@ class Engine:
 
     async def _idle(self) -> None:
         loop, timer = asyncio.get_running_loop(), None
-        if self.passes.is_busy or (self.passes.is_due and not self.passes.unsettled_s(self.state)):
+        if self.passes.is_busy or (self.passes.is_due and not self.passes.delay_s(self.state)):
             self._awake.set()
         elif self.passes.is_due:
-            timer = loop.call_later(self.passes.unsettled_s(self.state) + 0.001, self._awake.set)
+            timer = loop.call_later(self.passes.delay_s(self.state) + 0.001, self._awake.set)
         elif schedule.is_restless(self.state):
             timer = loop.call_later(TICK_S, self._tick)
         await self._awake.wait()

@@ -13,6 +13,7 @@ from anyq.core.state import State
 LARGE = 500  # Nodes, or waiting shapes.
 SLICE_S = 0.002
 REST_S, RESTS_FOR_S = 0.002, 0.02  # After a request, since the threads that work for it need the interpreter too.
+BETWEEN_PASSES_S = 0.03  # A pass over a thousand users costs milliseconds however little it does, so news is gathered.
 LET_IN_AT_ONCE = 20
 # Nodes come and go in crowds, and each makes the next pass begin afresh. So it waits for a quiet moment.
 QUIET_S, CROWD_QUIET_S, LONGEST_SETTLE_S = 0.05, 0.5, 2.0
@@ -25,7 +26,7 @@ class Passes:
         self._steps: schedule.Steps | None = None
         self._began: tuple[int, int] = (0, 0)  # The nodes' version, and the last attempt.
         self._abandoned = 0
-        self._requested_at = 0.0
+        self._requested_at = self._rests_until = 0.0
         self._version, self._moved_at, self._unsettled_at, self._quiet_s = 0, 0.0, 0.0, QUIET_S
         self._held: deque[asyncio.Future[None]] = deque()
 
@@ -66,6 +67,10 @@ class Passes:
             self._version, self._moved_at, self._unsettled_at = state.nodes.version, now, self._unsettled_at or now
         return max(0, min(self._moved_at + self._quiet_s, self._unsettled_at + LONGEST_SETTLE_S) - now)
 
+    def delay_s(self, state: State) -> float:
+        """Until the next pass may begin."""
+        return max(self.unsettled_s(state), self._rests_until - time.monotonic())
+
     def advance(self, state: State) -> None:
         """By one slice. Those who have waited for the last pass come before the next."""
         if self._began[0] != state.nodes.version:
@@ -76,7 +81,7 @@ class Passes:
                     future.set_result(None)
             return
         if self._steps is None:
-            if not self.is_due or self.unsettled_s(state):
+            if not self.is_due or self.delay_s(state):
                 return
             self._unsettled_at = 0
             self._steps, self.is_due = schedule.steps(state, time.time()), False
@@ -87,4 +92,5 @@ class Passes:
             if is_sliced and time.perf_counter() > deadline:
                 return
         self._steps, self._abandoned = None, 0
+        self._rests_until = time.monotonic() + BETWEEN_PASSES_S * (len(state.nodes) > LARGE)
         self.is_due |= state.counters.attempt - self._began[1] >= schedule.most_assigned(state)

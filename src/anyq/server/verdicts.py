@@ -25,7 +25,8 @@ from anyq.server.misfits import listed
 if TYPE_CHECKING:
     from anyq.server.site import Site
 
-MATCH_TOGETHER_S, MATCHED_AT_ONCE = 3.0, 20  # A submission may have to wait for so many.
+MATCH_TOGETHER_S, MATCH_TOGETHER_PER_NODE_S = 3.0, 1e-4
+MATCHED_AT_ONCE = 20  # A submission may have to wait for so many.
 
 
 class Verdicts:
@@ -138,7 +139,7 @@ class Verdicts:
 
     async def _match_some(self, state: State, shapes: deque[Shape]) -> None:
         """Verdicts are given together, or whoever is matched first would take all of an empty site."""
-        found, deadline = [], time.monotonic() + MATCH_TOGETHER_S
+        found, deadline = [], time.monotonic() + MATCH_TOGETHER_S + MATCH_TOGETHER_PER_NODE_S * len(state.nodes)
         while shapes and time.monotonic() < deadline and state is self.engine.state:
             some = list(islice(shapes, MATCHED_AT_ONCE))
             try:
