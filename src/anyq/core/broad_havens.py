@@ -113,14 +113,12 @@ class BroadHavens:
         return is_open | ~self._is_kept[rows]
 
     def _room(self, horizon_s: float) -> _Room:
-        if touched := list(self.state.nodes.touched):
-            for _ in catch_up(self.state):
-                pass
-            for room in self._rooms.values():
-                room.recount(touched)
+        touched = list(self.state.nodes.touched)
+        for _ in catch_up(self.state):
+            pass
+        for room in self._rooms.values() if touched else ():
+            room.recount(touched)
         if horizon_s not in self._rooms:
-            for _ in catch_up(self.state):
-                pass
             tenancy = fit.overview(self.state).tenancies[horizon_s]
             self._rooms[horizon_s] = _Room(tenancy, self._total, self._is_kept & self.usable)
         return self._rooms[horizon_s]

@@ -176,7 +176,8 @@ def run(state: State, now: float) -> float:
     if not firsts and all(job.active or job.is_lease for pool in state.clouds for job in pool.pilots.values()):
         return math.inf
     offers, next_at = {pool: Offer(state, pool, now) for pool in state.clouds}, math.inf
-    for job, shape in sorted(firsts, key=lambda each: lines.place_of(state, each[0], each[1], now)):
+    places = lines.Places(state, now)
+    for job, shape in sorted(firsts, key=lambda each: places.of(*each)):
         own = [offers[pool] for pool in _clouds_for(state, shape)]
         ripe = {each: ripe_at(state, job, shape, each.pool, now) for each in own}
         next_at = min([next_at, *(each for each in ripe.values() if each > now)])

@@ -47,8 +47,8 @@ class NodeTable:
         self.ends_at: Scores = np.zeros(0)
         self.last_gamble_at: Scores = np.zeros(0)  # Until then it takes tasks of unknown length.
         self.cpus_charged = 0  # Only its changes mean anything.
-        self.touched: set[int] = set()  # Rows whose work has changed, until `broad_havens` has counted them.
         self.releases = 0  # Likewise: how often anything has been given back.
+        self.touched: set[int] = set()  # Rows whose work has changed, until `broad_havens` has counted them.
         self.amended: dict[str, dict[int, str]] = {}  # By attribute and row: what the matcher has yet to hear.
         self.amendment = 0  # Counts the lots of those. They outdate verdicts, and nothing else.
         self.version = 0

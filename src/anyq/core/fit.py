@@ -142,11 +142,10 @@ def class_obstacle(demand: Demand, pool: Pool, kind: NodeClass) -> Obstacle | No
 
 def class_obstacles(demand: Demand, pool: Pool) -> list[Obstacle | None]:
     """For each of the pool's classes. Thousands of agents have only a few sizes."""
-    known: dict[object, Obstacle | None] = {}
     names = (*demand.total(), "memory_mib")
     keys = [(terms_of(kind), *map(kind.capacity.get, names)) for kind in pool.classes]
-    for key, kind in dict(zip(keys, pool.classes, strict=True)).items():
-        known[key] = class_obstacle(demand, pool, kind)
+    examples = dict(zip(keys, pool.classes, strict=True))
+    known = {key: class_obstacle(demand, pool, kind) for key, kind in examples.items()}
     return [known[key] for key in keys]
 
 
