@@ -48,28 +48,35 @@ class NativeRequest(Struct, frozen=True, kw_only=True):
 
 
 class NativeState(StrEnum):
-    PENDING = "pending"
-    HELD = "held"
-    RUNNING = "running"  # Also while suspended or cleaning up: its processes may exist.
+    PENDING = "pending"  # For a job that had started: it was requeued, and its processes are gone. So too for HELD.
+    HELD = "held"  # By a person.
+    ERROR = "error"  # The pool, or its site's policy, will not run it until a person acts. It has no processes.
+    RUNNING = "running"
+    SUSPENDED = "suspended"
+    ENDING = "ending"  # Its processes may still exist, and the pool does not yet say how it ended.
     EXITED = "exited"
     TIMED_OUT = "timed out"
     OUT_OF_MEMORY = "out of memory"
-    CANCELLED = "cancelled"
+    CANCELLED = "cancelled"  # By a person, or by us.
     LOST = "lost"  # Preempted, or its node failed.
+    GONE = "gone"  # Only in `history`: the pool has no job of this id, and keeps no record of such an ending.
 
 
-UNENDED = (NativeState.PENDING, NativeState.HELD, NativeState.RUNNING)
+WITH_PROCESSES = (NativeState.RUNNING, NativeState.SUSPENDED, NativeState.ENDING)
+UNENDED = (NativeState.PENDING, NativeState.HELD, NativeState.ERROR, *WITH_PROCESSES)
 
 
 class NativeJob(Struct, frozen=True, kw_only=True):
     id: str
-    tag: str  # Empty in `history` where the pool's records do not keep it.
+    tag: str  # As it is now: people and sites can change it. Empty in `history` where the records do not keep it.
     state: NativeState
     user: str = ""  # Its owner, as the pool vouches. Anybody can copy a tag. May be empty in `history`.
+    folder: str = ""  # Its NativeRequest.folder, if the pool tells. With the tag, this shows up a reused id.
     reason: str = ""  # In the pool's own words.
     exit_code: int | None = None
     signal: int | None = None
     start_at: float | None = None  # The pool's own estimate for a pending job.
+    restarts: int = 0  # How often it has been requeued, where the pool counts that.
 
 
 class DirectJob(Struct, frozen=True, kw_only=True):
@@ -88,6 +95,7 @@ class Adapter(Protocol):
     passed_variables: tuple[str, ...]  # Prefixes of the variables that the system sets for a job and a task must see.
     id_variable: str | None  # The one that holds a native job's id.
     node_variable: str | None  # The one that holds its node's name, where that may differ from the host's.
+    control_commands: tuple[str, ...]  # The clients by which a running job can requeue, hold or cancel itself.
 
     async def describe(self) -> Description:
         """The nodes that this account, or anybody if it serves everyone, may use, even those down just now."""
@@ -108,21 +116,28 @@ class Adapter(Protocol):
     async def submit(self, job: NativeRequest) -> str:
         """Return the native id. May raise JobRefused or PoolFull."""
 
-    async def survey(self) -> list[NativeJob]:
-        """All jobs with our tag prefix that the pool still lists, in one query."""
+    async def survey(self, known: Collection[str] = ()) -> list[NativeJob]:
+        """The listed jobs that have our tag prefix or an id in `known`, in one query. An id may have been reused."""
 
-    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
-        """All users' running jobs that are charged to one of `accounts` and lack our tag prefix, in one query.
+    async def direct_jobs(self, accounts: Collection[str], known: Collection[str] = ()) -> list[DirectJob]:
+        """All users' running jobs that are charged to one of `accounts` and are not in `survey(known)`, in one query.
 
         An account is what NativeRequest.account is passed down as, and comes back spelt as it was asked for. Each
         running task of an array is a job.
         """
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
-        """How jobs that have left the listing ended, in one query. Those that the pool has forgotten are left out."""
+        """How jobs that have left the listing ended, whatever their tags, in one query.
+
+        Those that the pool has forgotten are left out. The only unended state here is ERROR, for a job that was
+        removed in that state or by its site's policy.
+        """
 
     async def cancel(self, ids: Collection[str]) -> None:
-        """One that has already gone is not an error."""
+        """Remove jobs that the caller knows to be ours, without listing any. One that has gone is not an error."""
 
     async def update(self, native_id: str, job: NativeRequest) -> None:
-        """Make a pending job ask for what `job` does, keeping its place. Raises JobRefused if it cannot be done."""
+        """Make a pending job ask for what `job` does, keeping its place. Raises JobRefused if it cannot be done.
+
+        The caller knows that the job is ours and has not passed the gate. No listing is made.
+        """

@@ -46,6 +46,7 @@ class GridEngineAdapter(QueuedAdapter):
     )  # fmt: skip
     id_variable: str | None = "JOB_ID"
     node_variable: str | None = "HOSTNAME"
+    control_commands: tuple[str, ...] = ("qmod", "qdel")
 
     _submit_command = ("qsub", "-terse")
     _submit_verdicts: Verdicts = (
@@ -73,7 +74,7 @@ class GridEngineAdapter(QueuedAdapter):
                 most |= {name: max(n, most.get(name, 0)) for name, n in instance.free(self._site.complexes).items()}
         return free
 
-    async def survey(self) -> list[NativeJob]:
+    async def survey(self, known: Collection[str] = ()) -> list[NativeJob]:
         listing = await output(self._runner, ["qstat", "-xml", "-r", "-s", "prs", "-u", self._owner or "*"])
         with reading("qstat"):
             jobs = await asyncio.to_thread(
@@ -85,7 +86,7 @@ class GridEngineAdapter(QueuedAdapter):
         self._errors = errors
         return [replace(job, reason=errors[job.id] or "in an error state") if job.id in errors else job for job in jobs]
 
-    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
+    async def direct_jobs(self, accounts: Collection[str], known: Collection[str] = ()) -> list[DirectJob]:
         if not accounts:
             return []
         await self._described()

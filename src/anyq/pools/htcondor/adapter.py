@@ -69,6 +69,7 @@ class HTCondorAdapter(ClientAdapter):
     passed_variables: tuple[str, ...] = ("_CONDOR_", "BATCH_SYSTEM", *GPU_VARIABLES)
     id_variable: str | None = ID_VARIABLE
     node_variable: str | None = None
+    control_commands: tuple[str, ...] = ("condor_hold", "condor_rm", "condor_vacate_job")
 
     _description: Description | None = None
     _slots: frozenset[str] = frozenset()
@@ -116,10 +117,10 @@ class HTCondorAdapter(ClientAdapter):
         with reading("condor_submit"):
             return str(re.findall(r"(?m)^(\d+\.\d+) - ", answer)[-1])
 
-    async def survey(self) -> list[NativeJob]:
+    async def survey(self, known: Collection[str] = ()) -> list[NativeJob]:
         return await self._jobs(["condor_q", "-allusers", "-constraint", self._ours], is_in_queue=True)
 
-    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
+    async def direct_jobs(self, accounts: Collection[str], known: Collection[str] = ()) -> list[DirectJob]:
         if not accounts:
             return []
         argv = ["condor_q", "-allusers", "-constraint", f"{CHARGED_FOR_A_SLOT} && !({self._has_tag})"]

@@ -39,6 +39,7 @@ class LsfAdapter(QueuedAdapter):
     passed_variables: tuple[str, ...] = ("LSB_", "LSF_", "LS_", *GPU_VARIABLES)
     id_variable: str | None = "LSB_JOBID"
     node_variable: str | None = None
+    control_commands: tuple[str, ...] = ("brequeue", "bkill", "bmig")
 
     _submit_command = ("env", "LSB_NTRIES=1", "bsub")  # Otherwise it waits at a limit for as long as it takes.
     _submit_verdicts: Verdicts = (
@@ -62,12 +63,12 @@ class LsfAdapter(QueuedAdapter):
             known = ((row, self._hosts[row["host_name"]]) for row in rows if row["host_name"] in self._hosts)
             return {host.name: free for row, host in known if (free := free_amounts(row, host))}
 
-    async def survey(self) -> list[NativeJob]:
+    async def survey(self, known: Collection[str] = ()) -> list[NativeJob]:
         rows = await self._job_rows(BJOBS_FIELDS, "-a", "-u", self._owner or "all")
         with reading("bjobs"):
             return list(filter(self._is_ours, map(listed_job, rows)))
 
-    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
+    async def direct_jobs(self, accounts: Collection[str], known: Collection[str] = ()) -> list[DirectJob]:
         if not accounts:
             return []
         rows = await self._job_rows(DIRECT_FIELDS, "-r", "-u", "all")

@@ -51,6 +51,7 @@ class PbsAdapter(QueuedAdapter):
     passed_variables: tuple[str, ...] = ("PBS_", "NCPUS", "OMP_NUM_THREADS", "TMPDIR", *GPU_VARIABLES)
     id_variable: str | None = "PBS_JOBID"
     node_variable: str | None = None
+    control_commands: tuple[str, ...] = ("qrerun", "qhold", "qdel")
 
     _submit_command = ("qsub",)
     _submit_verdicts: Verdicts = (
@@ -78,7 +79,7 @@ class PbsAdapter(QueuedAdapter):
         ours = {name for each in cluster.classes.values() for name in each.nodes}
         return {name: amounts for name, amounts in free.items() if amounts and name in ours}
 
-    async def survey(self) -> list[NativeJob]:
+    async def survey(self, known: Collection[str] = ()) -> list[NativeJob]:
         if self._owner is None:
             return await self._listed(["qstat", "-f"])
         # With -u, qstat changes to a format that has no room for the tag.
@@ -88,7 +89,7 @@ class PbsAdapter(QueuedAdapter):
             raise PoolUnreachable(f"cannot understand what qselect printed: {listing!r:.200}")
         return await self._jobs(ids, with_history=False)
 
-    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
+    async def direct_jobs(self, accounts: Collection[str], known: Collection[str] = ()) -> list[DirectJob]:
         if not accounts:
             return []
         if self._is_torque is None:

@@ -38,7 +38,7 @@ class QueuedAdapter(ClientAdapter, ABC):
         """`on_every_node`, for several."""
 
     @abstractmethod
-    async def survey(self) -> list[NativeJob]: ...
+    async def survey(self, known: Collection[str] = ()) -> list[NativeJob]: ...
 
     async def describe(self) -> Description:
         self._cluster = await self._discover()

@@ -63,6 +63,7 @@ class SlurmAdapter(ClientAdapter):
     passed_variables: tuple[str, ...] = ("SLURM_", "SLURMD_", *GPU_VARIABLES)
     id_variable: str | None = "SLURM_JOB_ID"
     node_variable: str | None = "SLURMD_NODENAME"
+    control_commands: tuple[str, ...] = ("scontrol", "scancel")
 
     _cluster: Cluster | None = None
 
@@ -105,7 +106,7 @@ class SlurmAdapter(ClientAdapter):
         with reading("sbatch"):
             return str(re.findall(r"(?m)^(\d+)(?:;\S+)?$", answer)[-1])
 
-    async def survey(self) -> list[NativeJob]:
+    async def survey(self, known: Collection[str] = ()) -> list[NativeJob]:
         end = new_terminator()
         columns = ",".join(f"{field}:{end}" for field in SQUEUE_FIELDS)
         squeue = ["squeue", "--noheader", "--all", "--states=all", f"--Format={columns}"]
@@ -114,7 +115,7 @@ class SlurmAdapter(ClientAdapter):
         with reading("squeue"):
             return [job for job in parse_jobs(listing, end, len(SQUEUE_FIELDS)) if self._is_ours(job)]
 
-    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
+    async def direct_jobs(self, accounts: Collection[str], known: Collection[str] = ()) -> list[DirectJob]:
         if not accounts:
             return []
         end = new_terminator()
