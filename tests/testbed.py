@@ -29,6 +29,11 @@ def wait_until(condition, timeout_s=90):
     return value
 
 
+def unavailable(reason):
+    """Skip a test that lacks a program or a privilege, or fail it if ANYQ_REQUIRE_TESTBED is set."""
+    (pytest.fail if os.environ.get("ANYQ_REQUIRE_TESTBED") else pytest.skip)(reason)
+
+
 def as_user(user=USER):
     """Keyword arguments that make `subprocess` run a command as `user`."""
     return {"user": user, "group": pwd.getpwnam(user).pw_gid, "extra_groups": []}
@@ -74,7 +79,7 @@ def _obstacle(system, accounting):
 def started(system, local_conf="", accounting=False):
     """Start a private `system`. Without one the test is skipped, or fails if ANYQ_REQUIRE_TESTBED is set."""
     if obstacle := _obstacle(system, accounting):
-        (pytest.fail if os.environ.get("ANYQ_REQUIRE_TESTBED") else pytest.skip)(obstacle)
+        unavailable(obstacle)
     script = ROOT / "testbed" / system
     with shared_folder(owner="root") as folder, _ports() as port:
         (folder / "port").write_text(str(port))
