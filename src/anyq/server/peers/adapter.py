@@ -40,6 +40,7 @@ class PeerAdapter(ClientAdapter):
     spans_nodes = True
     id_variable: str | None = "ANYQ_JOB_ID"
     node_variable: str | None = NODE_VARIABLE
+    control_commands: tuple[str, ...] = ()
 
     def __init__(self, link: Link, runner: Runner, everyone: bool) -> None:
         super().__init__(runner, "", everyone, Spelling())
@@ -86,7 +87,7 @@ class PeerAdapter(ClientAdapter):
         name, longest_s = f"{kind.name} in {queue}" if queue else kind.name, stock.queues[queue]
         return replace(kind, name=name, ad=ad, nodes=nodes, queue=queue or self.view.queue, max_time_s=longest_s)
 
-    async def survey(self) -> list[NativeJob]:
+    async def survey(self, known: Collection[str] = ()) -> list[NativeJob]:
         self.report = await self._query(messages.Survey(self.view), Report)
         return self.report.jobs
 
@@ -130,7 +131,7 @@ class PeerAdapter(ClientAdapter):
     async def submit(self, job: NativeRequest) -> str:
         return str(await self.link.call(self._submission(job), int))
 
-    async def direct_jobs(self, accounts: Collection[str]) -> list[DirectJob]:
+    async def direct_jobs(self, accounts: Collection[str], known: Collection[str] = ()) -> list[DirectJob]:
         """A peer shows only the jobs that it has been sent."""
         return []
 
