@@ -1,12 +1,12 @@
 """Headless Chromium, and `anyq web` to point it at."""
 
 import contextlib
-import os
 import shutil
 import subprocess
 
-import pytest
 from playwright.sync_api import expect, sync_playwright
+
+from tests import testbed
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 QUIET += ["--disable-background-networking", "--disable-component-update"]
@@ -17,7 +17,7 @@ PATIENCE_MS = 60_000
 def chromium():
     """Playwright runs an event loop meanwhile, so `asyncio.run` fails until this is left."""
     if not (program := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("ANYQ_REQUIRE_TESTBED") else pytest.skip)("needs chromium on PATH")
+        testbed.unavailable("needs chromium on PATH")
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as browser:
         yield browser

@@ -31,8 +31,9 @@ def _unmount(path):
 
 
 def _require(*programs):
-    if os.geteuid() != 0 or not all(shutil.which(program) for program in programs):
-        testbed.unavailable(f"needs root and {', '.join(programs)}: see `testbed/disks install`")
+    testbed.require_namespaces()
+    if not all(shutil.which(program) for program in programs):
+        testbed.unavailable(f"needs {', '.join(programs)}: see `testbed/disks install`")
 
 
 @contextlib.contextmanager

@@ -1,8 +1,5 @@
 import contextlib
 import os
-import pwd
-import subprocess
-import sys
 
 import pytest
 
@@ -10,21 +7,11 @@ from anyq.agent import cgroups
 from anyq.server import bundle
 from tests import testbed
 from tests.agent.rig import Rig
+from tests.testbed import require_accounts as require_accounts
 
 ANA, BO = "tbuser1", "tbuser2"
 TERMS = {"cpus": 2, "memory_mib": 1000, "memory_limit": "hard", "cgroups": True, "pin": False}
 TERMS |= {"max_processes": None, "scavenge": None}
-
-
-def require(is_there, what):
-    if not is_there:
-        (pytest.fail if os.environ.get("ANYQ_REQUIRE_TESTBED") else pytest.skip)(f"needs {what}")
-
-
-def require_accounts():
-    require(os.geteuid() == 0 and {ANA, BO} <= {each.pw_name for each in pwd.getpwall()}, "root and the test accounts")
-    done = subprocess.run(["test", "-x", sys.executable], cwd="/", **testbed.as_user(ANA))
-    require(done.returncode == 0, "a Python that they can run")
 
 
 def require_cgroups(*controllers):

@@ -1,7 +1,6 @@
 """Real Podman and Apptainer, with images made on the spot."""
 
 import contextlib
-import os
 import pwd
 import shutil
 import subprocess
@@ -13,8 +12,6 @@ from anyq.server import bundle
 from tests import testbed
 from tests.agent.rig import PYTHON, Rig
 
-SCRIPT = testbed.ROOT / "testbed" / "container"
-PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 TERMS = {"cpus": 2, "memory_mib": 4096, "memory_limit": "hard", "cgroups": True, "pin": False, "max_processes": 200}
 
 
@@ -30,10 +27,7 @@ class Store:
         self.folder, self.user = folder, user
         self.who = {} if user == "root" else testbed.as_user(user)
         own = folder if user == "root" else folder / user
-        exports = ["bash", "-c", 'eval "$("$0" env "$1")" && env -0', SCRIPT, own]
-        listing = subprocess.run(exports, env={"PATH": PATH}, check=True, capture_output=True, text=True).stdout
-        variables = dict(entry.split("=", 1) for entry in listing.split("\0") if entry)
-        self.env = {name: value for name, value in variables.items() if name not in ("PWD", "SHLVL", "_")}
+        self.env = testbed.environment("container", own)
 
     def containers(self):
         return self.podman("ps", "--all", "--quiet")
@@ -101,17 +95,8 @@ class Node(Rig):
 
 @pytest.fixture(scope="session")
 def images():
-    apptainer = Path(os.environ.get("TESTBED_PREFIX", "/opt/testbed"), "apptainer", "bin", "apptainer")
-    if os.geteuid() != 0 or not (shutil.which("podman") and shutil.which("newuidmap") and apptainer.exists()):
-        give_up = pytest.fail if os.environ.get("ANYQ_REQUIRE_TESTBED") else pytest.skip
-        give_up("needs Podman and Apptainer: on Debian 12, as root, run `testbed/container install`")
-    with testbed.shared_folder(owner="root") as folder:
-        options = {"env": os.environ | {"PATH": PATH}, "check": True}
-        try:
-            subprocess.run([SCRIPT, "start", folder], **options)
-            yield folder
-        finally:
-            subprocess.run([SCRIPT, "stop", folder], **options)
+    with testbed.started("container") as bed:
+        yield bed.folder
 
 
 @pytest.fixture(scope="session")

@@ -2,11 +2,8 @@
 
 import contextlib
 import importlib.util
-import os
 import shutil
 import uuid
-
-import pytest
 
 from tests import testbed
 
@@ -40,6 +37,6 @@ class Realm:
 @contextlib.contextmanager
 def started():
     if not importlib.util.find_spec("gssapi"):
-        (pytest.fail if os.environ.get("ANYQ_REQUIRE_TESTBED") else pytest.skip)("needs the extra `kerberos`")
+        testbed.unavailable("needs the extra `kerberos`")
     with testbed.started("kdc") as bed:
         yield Realm(bed)

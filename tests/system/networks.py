@@ -1,14 +1,16 @@
 """Network namespaces in a star, with links that can be cut. Nothing in them can reach this machine's own network."""
 
 import ctypes
+import os
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import pytest
+from tests import testbed
 
 CLONE_NEWNET = 0x40000000
+IP = "/usr/sbin/ip"
 HUB = "192.0.2.1"
 
 
@@ -16,9 +18,11 @@ class Network:
     """A namespace is a thread's, and so is whatever that thread starts."""
 
     def __init__(self, stack):
+        testbed.require_namespaces()
+        if not os.path.exists(IP):
+            testbed.unavailable(f"needs {IP}")
         self._thread = stack.enter_context(ThreadPoolExecutor(1))
-        if self.inside(ctypes.CDLL(None).unshare, CLONE_NEWNET):
-            pytest.skip("needs a network namespace of its own")
+        assert self.inside(ctypes.CDLL(None).unshare, CLONE_NEWNET) == 0
         self.id = self.inside(threading.get_native_id)
         self.ip("link set lo up")
 
@@ -26,7 +30,7 @@ class Network:
         return self._thread.submit(call, *arguments, **options).result()
 
     def ip(self, command):
-        self.inside(subprocess.run, ["/usr/sbin/ip", *command.split()], check=True)
+        self.inside(subprocess.run, [IP, *command.split()], check=True)
 
     def house(self, *people):
         """All their commands run here, and so does a server that one of those starts."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests import databases
+from tests import databases, testbed
 from tests.signin.certificates import certificate
 from tests.system.service import ANA, FARM, Service
 from tests.system.user import ANYQ, running
@@ -63,6 +63,7 @@ class Pair(Service):
     """Its user, its relay and its agents know only the name. One agent is behind the relay."""
 
     def __init__(self, stack, postgresql):
+        testbed.require_namespaces()
         super().__init__(stack, "")
         self.servers, self.expected, url = {}, [], databases.create(postgresql)
         door, https, relay = (free_port() for _ in range(3))

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from tests import testbed
 from tests.system.user import AGENTS, GATED, agent, running
 from tests.testbed import wait_until
 
@@ -72,7 +73,7 @@ def test_a_node_that_fails_everything_is_quarantined_but_not_for_a_broken_job(ma
 def test_the_one_file_agent_on_a_bare_python_3_9_with_files_staged(make_user):
     python = os.environ.get("ANYQ_OLD_PYTHON") or shutil.which("python3.9")
     if not python or subprocess.run([python, "-c", ""], capture_output=True).returncode:
-        (pytest.fail if os.environ.get("ANYQ_REQUIRE_TESTBED") else pytest.skip)("needs Python 3.9 in ANYQ_OLD_PYTHON")
+        testbed.unavailable("needs Python 3.9 in ANYQ_OLD_PYTHON")
     anyq = make_user(AGENTS)
     anyq("token", "lab.pyz")
     assert (anyq.work / "lab.pyz").stat().st_mode & 0o077 == 0

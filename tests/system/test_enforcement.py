@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 from tests import testbed
-from tests.agent.conftest import require_accounts
 from tests.system.service import ANA, BO, owner_of
 from tests.system.user import AGENTS, ANYQ, GATED, LOCAL, User, agent, running
 from tests.testbed import wait_until
@@ -73,7 +72,6 @@ def test_on_a_shared_server_only_roots_agent_serves_everybody(make_service):
 
 
 def test_roots_agent_stages_the_files_of_a_personal_server():
-    require_accounts()
     with testbed.shared_folder(ANA) as folder:
         anyq = User(folder, AGENTS, account=ANA)
         try:

@@ -1,7 +1,6 @@
 """The systemd units. Their commands and signals are played here, since tests have no systemd to run under."""
 
 import configparser
-import os
 import shlex
 import shutil
 import signal
@@ -9,8 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
+from tests import testbed
 from tests.system.user import AGENTS, ANYQ, GATED, LOCAL, running
 from tests.testbed import ROOT, wait_until
 
@@ -39,7 +37,7 @@ class Service:
 
 def test_systemd_accepts_the_units(tmp_path):
     if not shutil.which("systemd-analyze"):
-        (pytest.fail if os.environ.get("ANYQ_REQUIRE_TESTBED") else pytest.skip)("run `testbed/systemd install`")
+        testbed.unavailable("run `testbed/systemd install`")
     for unit in UNITS.iterdir():  # It checks that each program is installed.
         (tmp_path / unit.name).write_text(unit.read_text().replace("ExecStart=anyq", f"ExecStart={ANYQ}"))
     done = subprocess.run(["systemd-analyze", "verify", *tmp_path.iterdir()], capture_output=True, text=True)

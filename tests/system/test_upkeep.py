@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import databases
+from tests import databases, testbed
 from tests.databases import sqlite_only
 from tests.system.user import GATED, LOCAL, batch_pool, running
 from tests.testbed import wait_until
@@ -166,8 +166,7 @@ def test_a_reload_switches_the_log_to_json(anyq):
 @pytest.fixture
 def small_disk(anyq):
     """The state folder as a tmpfs of its own, which only `anyq`'s commands see. Yields its path for us."""
-    if os.geteuid() != 0:
-        pytest.skip("only root can mount")
+    testbed.require_namespaces()
     state = anyq.mkdir(anyq.home / "state")
     mounting = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs -o size=16m none "$0"; echo; exec cat', state]
     with running(subprocess.Popen(mounting, stdin=subprocess.PIPE, stdout=subprocess.PIPE)) as holder:
