@@ -1,6 +1,5 @@
 """Each user's side of the server: their files on this host, and the credentials that their jobs carry."""
 
-import asyncio
 import socket
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ from anyq.server.channel import Channel, DepotError
 from anyq.server.engine import Engine
 from anyq.server.places import Afar, Here
 from anyq.server.porter import Porter
+from anyq.server.threads import in_own_thread
 from anyq.server.wallet import Wallet
 
 DEPUTY_TIMEOUT_S = 60
@@ -25,7 +25,7 @@ class Home:
     async def call(self, method: str, *arguments: Any) -> Any:
         if isinstance(self.place, Afar):
             return await self.place.call("porter", method, *arguments)
-        return await asyncio.to_thread(getattr(self._porter, method), *arguments)
+        return await in_own_thread(getattr(self._porter, method), *arguments)
 
     async def with_depot(self, depot: Afar, method: str, *arguments: Any) -> Any:
         if isinstance(self.place, Here):
