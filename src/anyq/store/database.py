@@ -69,7 +69,7 @@ class Store:
             "retried": self._sql(
                 attempts.update().values(result=bindparam("r")).where(attempts.c.id == bindparam("i"))
             ),
-            "attempts": self._upsert(attempts, fixed=3),
+            "attempts": self._upsert(attempts, fixed=3, stated=len(Attempt.__struct_fields__)),
             "assigned": self._upsert(attempts, fixed=3, stated=ASSIGNED_FIELDS),
             "usage": self._upsert(usage, fixed=4, adds=True),
             "delivered": self._sql(letters.delete().where(letters.c.id.in_([bindparam("id")]))),
@@ -327,7 +327,7 @@ class Store:
         return [row.owner for row in self._rows(select(letters.c.owner).distinct().order_by(letters.c.owner))]
 
     def _attempts(self, query: Executable) -> list[Attempt]:
-        found = list(itertools.starmap(Attempt, self._rows(query)))
+        found = [Attempt(*row[: len(Attempt.__struct_fields__)]) for row in self._rows(query)]
         for each in found:
             each.stop, each.outcome = _STOPS.get(each.stop), _OUTCOMES.get(each.outcome)
             each.result = _STATES.get(each.result)

@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text, text
 
-VERSION = "0007"
+VERSION = "0008"
 
 Id = BigInteger().with_variant(Integer, "sqlite")  # Only INTEGER makes a key SQLite's row id.
 metadata = MetaData()
@@ -72,6 +72,7 @@ attempts = Table(
     Column("nodes", Text),
     Column("cpu_s", Double),
     Column("peak_mib", Double),
+    Column("file_notes", Text),
     Index("attempts_by_task", "job", "position"),
     Index("attempts_open", "job", "position", sqlite_where=_IS_OPEN, postgresql_where=_IS_OPEN),
     Index("attempts_by_result", "job", "result", "position", sqlite_where=_HAS_RESULT, postgresql_where=_HAS_RESULT),
