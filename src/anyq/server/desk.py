@@ -19,7 +19,7 @@ from anyq.errors import AnyqError, ForbiddenError, InputError, NotFoundError
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
 from anyq.policy import charging
-from anyq.server import misfits, namesakes, redeeming, rights, validation
+from anyq.server import misfits, namesakes, redeeming, repeats, rights, validation
 from anyq.server.credentials import EXPIRED, Keeper
 from anyq.server.edits import apply_edit
 from anyq.server.engine import Engine
@@ -203,7 +203,10 @@ class Desk(Shaper):
             )
         return warnings
 
-    async def act(self, verb: Verb, number: int, tasks: Tasks, force: bool, person: Person) -> dict[str, object]:
+    async def act(
+        self, verb: Verb, number: int, tasks: Tasks, force: bool, person: Person, action: str | None = None
+    ) -> dict[str, object]:
+        """With the same `action`, which is from `repeats.action_id`, it is done only once."""
         engine, config = self.engine, self.site.config
         job = engine.job(number)
         if verb in ("release", "retry") and job.held_by and not rights.is_overseer(config, person, job):
@@ -217,10 +220,12 @@ class Desk(Shaper):
             lock = self._retrying.setdefault(number, asyncio.Lock())
             async with lock:  # Failed tasks are looked up in the store, and must be taken only once.
                 await engine.durable()
-                return await self._act(verb, number, tasks, force, by)
-        return await self._act(verb, number, tasks, force, by)
+                return await self._act(verb, number, tasks, force, by, action)
+        return await self._act(verb, number, tasks, force, by, action)
 
-    async def _act(self, verb: Verb, number: int, tasks: Tasks, force: bool, by: str) -> dict[str, object]:
+    async def _act(
+        self, verb: Verb, number: int, tasks: Tasks, force: bool, by: str, action: str | None
+    ) -> dict[str, object]:
         """`by` is who asks, if that is not the job's owner."""
         engine = self.engine
         job, now = engine.job(number), time.time()
@@ -234,6 +239,8 @@ class Desk(Shaper):
         ]
         for key in job.shapes():
             engine.shape(key)
+        if (count := repeats.tasks_touched(job, action)) is not None:
+            return await self._acted(job, count)
         with engine.changing() as state:
             count = 0
             for span, (failed, retried) in zip(spans, failures, strict=True):
@@ -254,9 +261,14 @@ class Desk(Shaper):
             for span in spans if force else ():
                 given_up = control.give_up(state, job, span, now)
                 count += given_up if verb == "retry" else 0
-        await engine.durable()
+            if count:
+                repeats.record(state, job, action, count)
+        return await self._acted(job, count)
+
+    async def _acted(self, job: Job, count: int) -> dict[str, object]:
+        await self.engine.durable()
         await self.scribe.caught_up(job)
-        return {"id": number, "tasks": count, "state": job.state, "running": job.running, "note": job.note}
+        return {"id": job.id, "tasks": count, "state": job.state, "running": job.running, "note": job.note}
 
     def _graph(self, job: Job) -> Graph:
         """The core has let go of a finished DAG's."""
