@@ -162,6 +162,8 @@ class JobSpec(TypedDict, total=False):
     graph: Graph
     has_log: bool  # Without this, no command's `log` is written.
     environment: dict[str, str]  # Captured, after the format's export rule. Not templates.
+    named_variables: list[str]  # Those that the job asks for by name. Of its secrets, only they go to remote pools.
+    secret_variables: list[str]  # The server moves secrets out of `environment`, and lists their names here.
     umask: int
     script: str
     executables: dict[str, str]  # Scripts by absolute path. If argv[0] has changed since, this text runs instead.
@@ -213,6 +215,7 @@ class Overrides(TypedDict, total=False):
     group: str
     container: str  # Empty: none.
     credentials: list[Credential]
+    variables: list[str]  # NAME or NAME=VALUE.
     retries: int
     growth: float
     lease: int

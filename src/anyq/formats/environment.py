@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from anyq.errors import InputError
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterable, Mapping
+
+    from anyq.spec import JobSpec
 
 _JOB_PREFIXES = ("SLURM_", "SLURMD_", "PBS_", "LSB_", "SGE_O_", "SGE_TASK_", "SGE_STD", "_CONDOR_ANCESTOR_")
 _JOB_VARIABLES = frozenset(
@@ -41,6 +45,34 @@ _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
 def of_a_login(environ: Mapping[str, str]) -> dict[str, str]:
     """For formats that do not export the submitter's environment."""
     return {"PATH": _LOGIN_PATH} | {name: environ[name] for name in _LOGIN_VARIABLES if name in environ}
+
+
+def name_variables(job: JobSpec, names: Iterable[str]) -> None:
+    """Record that the job asks for these by name, so that they reach remote pools even if they are secrets."""
+    if named := {*job.get("named_variables", ()), *names}:
+        job["named_variables"] = sorted(named)
+
+
+def set_variables(job: JobSpec, entries: Iterable[str], environ: Mapping[str, str]) -> None:
+    """Give every task the variables of `--env`, whatever the job's format exports or sets."""
+    given = {}
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if not name:
+            raise InputError("--env: write NAME or NAME=VALUE")
+        if not equals and name not in environ:
+            raise InputError(f"--env: the variable {name} is not set here")
+        given[name] = value if equals else environ[name]
+    if not given:
+        return
+    job["environment"] = job.get("environment", {}) | given
+    name_variables(job, given)
+    for part in job["parts"]:
+        if "inherits" in part:
+            part["inherits"] = sorted({*part["inherits"], *given})
+        for command in (part["command"], *part.get("variants", ())):
+            if "env" in command:
+                command["env"] = {name: value for name, value in command["env"].items() if name not in given}
 
 
 def captured(environ: Mapping[str, str]) -> dict[str, str]:

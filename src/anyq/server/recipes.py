@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any
 
+from anyq import secret_variables
 from anyq.agent.imitations import FIRST_ALIAS as FIRST_ALIAS
 from anyq.agent.recipe import Json, Task
 from anyq.core.graph import Graph, Layout, job_span
@@ -41,6 +42,7 @@ class Cookbook:
         self.id, self.serial, self.revision, self.size = job.id, job.serial, job.revision, job.size
         self.is_array = "indices" in spec or job.size > 1
         self.logs, self.flow = logs, job.flow
+        self.submitted_at = job.submitted_at
         self.last_recipe: tuple[object, str] = (None, "")  # What it was for, and its JSON. Many agents get the same.
 
     @cached_property
@@ -141,6 +143,13 @@ class Cookbook:
             task = task._replace(alias=int(attempt.native_id))
         return recipe, task
 
+    def secret_names(self, position: int, is_remote: bool) -> set[str]:
+        """The secret variables that a task gets."""
+        names = set(self.spec.get("secret_variables", ()))
+        if is_remote:
+            names.difference_update(secret_variables.kept_back(self.spec))
+        return names.intersection(self.spec["parts"][self.part_at(position)].get("inherits", names))
+
     def recipe(self, part: int, forwarded_to: str | None = None) -> Json:
         """`forwarded_to` is the kind of pool, if the task is a native job there."""
         spec, stated = self.spec, self.spec["parts"][part]
@@ -151,6 +160,7 @@ class Cookbook:
         return {
             "job": self.id,
             "alias": alias(self.serial),
+            "submitted_at": self.submitted_at,
             "logs": self.logs,
             "command": stated["command"],
             "environment": environment,

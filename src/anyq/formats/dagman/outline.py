@@ -60,6 +60,7 @@ class Outline:
         self.final: int | None = None
         self.limits: dict[str, int] = {}
         self.variables: dict[str, str] = {}  # Of the environment.
+        self.named_variables: list[str] = []
         self._submission = submission
         self._parents: set[int] = set()
         self._edge_places: list[str] = []
@@ -250,14 +251,17 @@ class Outline:
             self._set(line, scope, stated[0], lambda step: step.node.update({"category": name}))
 
     def _environment(self, line: Line) -> None:
-        """Scripts, and jobs with getenv, have all of the submitter's, so there is nothing to GET."""
+        """Scripts, and jobs with getenv, have all of the submitter's, so GET only names variables."""
         from anyq.formats.htcondor.values import variables
 
         action, *rest = line.rest.split(None, 1) or [""]
         if action.upper() not in ("GET", "SET") or not rest:
             raise usage(line, "ENV GET NAME... or ENV SET NAME=value;...")
+        if action.upper() == "GET":
+            self.named_variables += rest[0].split()
+            return
         try:
-            self.variables |= variables(rest[0]) if action.upper() == "SET" else {}
+            self.variables |= variables(rest[0])
         except ValueError as error:
             raise malformed(line.where, str(error), line.rest) from None
 

@@ -12,7 +12,7 @@ from anyq.formats.dagman.outline import Outline
 from anyq.formats.dagman.scripts import script_command
 from anyq.formats.dagman.sources import Sources, runs_as_it_is
 from anyq.formats.dagman.steps import SETTINGS
-from anyq.formats.environment import captured
+from anyq.formats.environment import captured, name_variables
 from anyq.formats.submission import shown
 from anyq.formats.templates import literal
 from anyq.limits import MAX_DAG_LINKS, MAX_DAG_TASKS
@@ -52,6 +52,7 @@ def read_dag(name: str, text: str, args: list[str], submission: Submission, resu
         job["environment"] = captured(submission.environ)
     for form in forms.all:
         _gather(job, form)
+    name_variables(job, job["environment"].keys() & {*outline.variables, *outline.named_variables})
     Sorter(job, submission.overrides).sort(batches)
     return job
 
@@ -125,6 +126,7 @@ def _take_settings(step: Step, form: Form) -> None:
 def _gather(job: JobSpec, form: Form) -> None:
     form.finish()
     job["environment"] |= form.job["environment"]
+    name_variables(job, form.job.get("named_variables", ()))
     if form.job.get("has_log"):
         job["has_log"] = True
     for path, text in form.job.get("executables", {}).items():

@@ -7,7 +7,7 @@ import time
 
 from anyq.errors import InputError
 from anyq.formats.body import restrict
-from anyq.formats.environment import captured
+from anyq.formats.environment import captured, name_variables
 from anyq.formats.htcondor import values
 from anyq.formats.htcondor.arithmetic import number
 from anyq.formats.htcondor.commands import sort_commands
@@ -110,4 +110,9 @@ class Policy:
         def is_among(name: str, patterns: list[str]) -> bool:
             return any(fnmatchcase(name.lower(), pattern) for pattern in patterns)
 
-        return {name: value for name, value in everything.items() if is_among(name, wanted) > is_among(name, refused)}
+        kept = {
+            name: value for name, value in everything.items() if is_among(name, wanted) and not is_among(name, refused)
+        }
+        specific = [pattern for pattern in wanted if pattern.strip("*")]
+        name_variables(self._job, [name for name in kept if is_among(name, specific)])
+        return kept

@@ -8,7 +8,7 @@ import re
 from anyq.errors import InputError
 from anyq.formats.arrays import array_option
 from anyq.formats.body import MPI_LAUNCHERS, add_software, calls, interpreter, interpreter_words, is_shell, restrict
-from anyq.formats.environment import captured, of_a_login
+from anyq.formats.environment import captured, name_variables, of_a_login
 from anyq.formats.scripts import values
 from anyq.formats.scripts.directives import Directives
 from anyq.formats.scripts.needs import Needs
@@ -113,6 +113,7 @@ class ScriptReader:
                 option.note(f"names {name}, which is not set here")
             else:
                 listed[name] = everything[name] if value is None else value
+        name_variables(self.job, listed)
         return listed
 
     def interpreter(self) -> list[str]:

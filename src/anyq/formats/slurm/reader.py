@@ -74,7 +74,7 @@ class Reader:
         requeues_itself = re.search(r"(?m)^[^#\n]*\bscontrol\s+requeue\b", self._text)
         if requeues_itself and job.get("rerunnable", True) and "own_steps" not in job:
             job.setdefault("native", {}).setdefault("slurm", []).append("--requeue")
-        job["environment"] = exported(directives, submission)
+        job["environment"] = exported(job, directives, submission)
         if programs and "own_steps" not in job:
             job["environment"] = without_imitations(job["environment"])
         hosts = directives.get("nodelist", self._hosts) or directives.get("nodefile", self._hosts_in_file) or []

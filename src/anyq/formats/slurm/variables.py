@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from anyq.formats.environment import captured, of_a_login
+from anyq.formats.environment import captured, name_variables, of_a_login
 from anyq.formats.submission import shown
 from anyq.formats.templates import literal
 
@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from anyq.spec import JobSpec
 
 
-def exported(directives: Directives, submission: Submission) -> dict[str, str]:
+def exported(job: JobSpec, directives: Directives, submission: Submission) -> dict[str, str]:
     everything = captured(submission.environ)
     kept = {name: value for name, value in everything.items() if name.startswith("SLURM_")}
     entries = directives.get("export", _export_entries) or ["ALL"]
     if "export-file" in directives:
-        return kept | _from_export_file(directives, submission)
+        listed = _from_export_file(directives, submission)
+        name_variables(job, listed)
+        return kept | listed
     keywords = {entry.upper() for entry in entries} & {"ALL", "NONE", "NIL"}
     if "ALL" in keywords:
         kept = dict(everything)
@@ -34,6 +36,7 @@ def exported(directives: Directives, submission: Submission) -> dict[str, str]:
             kept[name] = value
         elif name in everything:
             kept[name] = everything[name]
+    name_variables(job, kept.keys() & {entry.partition("=")[0] for entry in entries})
     return kept
 
 
