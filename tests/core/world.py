@@ -37,7 +37,7 @@ class Agent:
 
     def disconnect(self):
         self.is_connected = False
-        lanes.disconnected(self.world.state, self.key)
+        lanes.disconnected(self.world.state, self.key, self.world.now)
 
     def hear(self):
         if not (self.inbox and self.is_connected):

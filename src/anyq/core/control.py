@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from heapq import heappush
 
-from anyq.core import forwarding, health, inventory, lanes, ranges, tasks, usage
+from anyq.core import attempts, forwarding, health, inventory, lanes, ranges, tasks, usage
 from anyq.core.capacity import EVERY_ROW
 from anyq.core.graph import Graph
 from anyq.core.model import CREW, Attempt, End, Job, Outcome, Stop, TaskState
@@ -13,7 +13,7 @@ from anyq.core.state import UNKNOWN_RUN_S, State
 Span = tuple[int, int]
 
 
-def restore(state: State, jobs: Iterable[Job], attempts: Iterable[Attempt], now: float) -> None:
+def restore(state: State, jobs: Iterable[Job], unfinished: Iterable[Attempt], now: float) -> None:
     """Take up unfinished work. The shapes, pools and graphs must be there already."""
     for job in jobs:
         state.jobs[job.id] = job
@@ -24,7 +24,10 @@ def restore(state: State, jobs: Iterable[Job], attempts: Iterable[Attempt], now:
         if job.pilot and job.pilot.pool in state.pools:
             state.pools[job.pilot.pool].pilots[job.id] = job
         tasks.offer(state, job)
-    for attempt in attempts:
+    for attempt in unfinished:
+        if attempts.read_stored_hold(attempt):
+            tasks.mark_held(state.jobs[attempt.job], attempt.position, attempt.position + 1)
+            state.outbox.jobs[attempt.job] = state.jobs[attempt.job]
         state.attempts[attempt.id] = state.attempts_of.setdefault(attempt.job, {})[attempt.id] = attempt
         if _is_forwarded(state, attempt):
             forwarding.adopt(state, state.pools[attempt.pool], attempt, now)
@@ -53,7 +56,8 @@ def retry(state: State, job: Job, span: Span, failed: Ranges, parents: Mapping[i
     again = failed + ranges.remove(job.cancelled, *span)
     if again:
         job.failed -= ranges.size(failed)
-        job.note, job.on_hold, job.touched_after = "", False, state.counters.attempt
+        job.note, job.touched_after = "", state.counters.attempt
+        tasks.unmark_held(job, again)
         _enter(state, job, again, parents, now)
     return ranges.size(again)
 
@@ -63,7 +67,8 @@ def resume(state: State, graph: Graph, span: Span, parents: Mapping[int, Job], n
     job, count = graph.job, graph.resume(span)
     if count:
         state.graphs[job.id] = graph
-        job.note, job.on_hold, job.touched_after = "", False, state.counters.attempt
+        job.note, job.touched_after = "", state.counters.attempt
+        tasks.unmark_held(job, graph.flow.blocked)
         _enter(state, job, [], parents, now)
     return count
 
@@ -85,28 +90,28 @@ def _enter(state: State, job: Job, positions: Ranges, parents: Mapping[int, Job]
 def cancel(state: State, job: Job, span: Span, now: float) -> int:
     idle = tasks.take_idle(job, *span)
     tasks.put(job, TaskState.CANCELLED, idle)
-    attempts = _attempts_in(state, job, span)
-    for attempt in attempts:
+    chosen = _attempts_in(state, job, span)
+    for attempt in chosen:
         job.requeued.discard(attempt.id)
         _stop(state, attempt, Stop.CANCEL)
     state.nodes.stirred = EVERY_ROW  # Room may have been held for them.
-    if idle or attempts:
+    if idle or chosen:
         job.note, job.touched_after = "", state.counters.attempt
         tasks.changed(state, job, now)
-    return ranges.size(idle) + len(attempts)
+    return ranges.size(idle) + len(chosen)
 
 
 def requeue(state: State, job: Job, span: Span, now: float) -> int:
     """End running tasks, and queue them again however they end."""
     running = [each for each in _attempts_in(state, job, span) if each.started_at is not None]
-    attempts = [each for each in running if each.stop is not Stop.CANCEL or each.id in job.requeued]
-    for attempt in attempts:
+    chosen = [each for each in running if each.stop is not Stop.CANCEL or each.id in job.requeued]
+    for attempt in chosen:
         job.requeued = job.requeued or set()
         job.requeued.add(attempt.id)
         _stop(state, attempt, Stop.CANCEL)
-    if attempts:
+    if chosen:
         tasks.changed(state, job, now)
-    return len(attempts)
+    return len(chosen)
 
 
 def abort(state: State, now: float) -> None:
@@ -118,36 +123,54 @@ def abort(state: State, now: float) -> None:
 
 
 def hold(state: State, job: Job, span: Span, now: float, note: str = "") -> int:
-    """Keep tasks from starting. Those that are running go on."""
+    """Keep tasks from starting. Those that are running go on, and are held if they are to run again.
+
+    Return how many of those that wait were not held before.
+    """
     if job.is_finished:
         return 0
-    idle = tasks.unqueue(job, *span)
-    tasks.put(job, TaskState.HELD, idle)
-    if job.flow:
-        idle += (blocked := ranges.without(ranges.within(job.flow.blocked, *span), job.flow.kept))
-        for each in ranges.spans(blocked):
-            ranges.add(job.flow.kept, *each)
-    attempts = [each for each in _attempts_in(state, job, span) if _has_not_begun(each)]
-    for attempt in attempts:
-        _stop(state, attempt, Stop.HOLD)
-    job.on_hold |= span == (0, job.size)
+    held_before = _held_count(state, job, span)
+    if span == (0, job.size):
+        job.on_hold = True
+    else:
+        tasks.mark_held(job, *span)
+    tasks.put(job, TaskState.HELD, tasks.unqueue(job, *span))
+    for attempt in _attempts_in(state, job, span):
+        if attempt.started_at is None:
+            _stop(state, attempt, Stop.RECALL)
     job.note, state.nodes.stirred = note or job.note, EVERY_ROW
     tasks.changed(state, job, now)
-    return ranges.size(idle) + len(attempts)
+    return _held_count(state, job, span) - held_before
 
 
 def release(state: State, job: Job, span: Span, now: float) -> int:
     if job.is_finished:
         return 0
-    held, kept = ranges.remove(job.held, *span), ranges.remove(job.flow.kept, *span) if job.flow else []
-    attempts = [each for each in _attempts_in(state, job, span) if each.stop is Stop.HOLD]
-    for attempt in attempts:
-        _stop(state, attempt, Stop.RECALL)
-    job.on_hold = False
+    count = _held_count(state, job, span)
+    tasks.unmark_held(job, [*span])
+    held = ranges.remove(job.held, *span)
+    if job.flow:
+        ranges.remove(job.flow.kept, *span)
     if not job.held:
         job.note = ""
     _enter(state, job, held, {parent: state.jobs[parent] for parent, _ in job.after}, now)
-    return ranges.size(held + kept) + len(attempts)
+    return count
+
+
+def held_tasks(state: State, job: Job, span: Span) -> Ranges:
+    """With those that are being taken back for a hold, and a DAG's whose turn has not come."""
+    returning = [
+        attempt.position
+        for attempt in _attempts_in(state, job, span)
+        if attempt.started_at is None
+        and attempt.stop is not Stop.CANCEL
+        and job.waiting_state(attempt.position) is TaskState.HELD
+    ]
+    return ranges.within(ranges.union([job.held, job.held_blocked(), ranges.of(returning)]), *span)
+
+
+def _held_count(state: State, job: Job, span: Span) -> int:
+    return ranges.size(held_tasks(state, job, span))
 
 
 def edit(state: State, job: Job, parts: list[tuple[int, str]], now: float) -> None:
@@ -179,8 +202,8 @@ def is_in_contact(state: State, attempt: Attempt) -> bool:
 
 def give_up(state: State, job: Job, span: Span, now: float) -> int:
     """On a person's word, count attempts that are out of contact as lost. What they report later is ignored."""
-    attempts = [each for each in _attempts_in(state, job, span) if not is_in_contact(state, each)]
-    for attempt in attempts:
+    chosen = [each for each in _attempts_in(state, job, span) if not is_in_contact(state, each)]
+    for attempt in chosen:
         if _is_forwarded(state, attempt):
             forwarding.abandon(state, state.pools[attempt.pool], attempt.id, now)
             state.outbox.for_pool(attempt.pool).sweep = True
@@ -190,9 +213,9 @@ def give_up(state: State, job: Job, span: Span, now: float) -> int:
             tasks.give_back(state, attempt, now)
         else:
             tasks.finish(state, attempt, End(attempt.id, Outcome.LOST, detail="given up by its owner"), now)
-    if attempts:
+    if chosen:
         tasks.changed(state, job, now)
-    return len(attempts)
+    return len(chosen)
 
 
 def committed(state: State, jobs: Iterable[Job]) -> None:
@@ -207,10 +230,6 @@ def committed(state: State, jobs: Iterable[Job]) -> None:
 
 def _attempts_in(state: State, job: Job, span: Span) -> list[Attempt]:
     return [each for each in state.attempts_of.get(job.id, {}).values() if span[0] <= each.position < span[1]]
-
-
-def _has_not_begun(attempt: Attempt) -> bool:
-    return attempt.started_at is None and attempt.stop in (None, Stop.RECALL)
 
 
 def _is_forwarded(state: State, attempt: Attempt) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import msgspec
 import numpy as np
 
-from anyq.core import budget, fit, health, inventory, placement, tasks, usage
+from anyq.core import attempts, budget, fit, health, inventory, placement, tasks, usage
 from anyq.core.accounts import RESOURCES
 from anyq.core.model import Attempt, End, Job, Stop
 from anyq.core.placement import Holding
@@ -132,9 +132,9 @@ def adopt(state: State, pool: Pool, attempt: Attempt, now: float) -> Forward:
 
 
 def stop(state: State, attempt: Attempt, why: Stop) -> None:
-    attempt.stop = why
-    state.outbox.attempts[attempt.id] = attempt
-    state.outbox.for_pool(attempt.pool).stop.append(attempt)
+    if attempts.order_stop(attempt, why):
+        state.outbox.attempts[attempt.id] = attempt
+        state.outbox.for_pool(attempt.pool).stop.append(attempt)
 
 
 def reshape(state: State, attempt: Attempt, shape: Shape, now: float) -> None:
@@ -243,8 +243,8 @@ def refused(state: State, pool: Pool, shape: Shape, reason: str, now: float) -> 
         return
     unsent = [each.attempt for each in pool.pending.get(shape.key, {}).values() if each.attempt.native_id is None]
     for attempt in unsent:
-        if attempt.stop is not Stop.CANCEL:
-            stop(state, attempt, Stop.HOLD)
+        tasks.mark_held(state.jobs[attempt.job], attempt.position, attempt.position + 1)
+        stop(state, attempt, Stop.RECALL)
     jobs = [*shape.ready, *(attempt.job for attempt in unsent)]
     tasks.hold_shape(state, shape, jobs, f"pool {pool.name} refused it: {reason}", now)
 

@@ -36,7 +36,9 @@ def task_state(job: Job, position: int) -> TaskState | None:
     if job.flow is None:
         return None
     if ranges.contains(job.flow.blocked, position):
-        return TaskState.CANCELLED if job.is_finished else TaskState.QUEUED
+        if job.is_finished:
+            return TaskState.CANCELLED
+        return TaskState.HELD if ranges.contains(job.flow.kept, position) else job.waiting_state(position)
     if ranges.contains(job.flow.done, position):
         return TaskState.DONE
     return TaskState.FAILED if ranges.contains(job.flow.failed, position) else None
@@ -61,7 +63,7 @@ class Layout:
 
     def first_flow(self, job: Job) -> Flow:
         held = ranges.of(each for node in self.nodes if node.get("hold") for each in range(*job_span(node)))
-        return Flow(blocked=[0, job.size], kept=[0, job.size] if job.on_hold else held)
+        return Flow(blocked=[0, job.size], kept=held)
 
 
 class Graph:

@@ -5,10 +5,11 @@ from collections.abc import Collection
 import msgspec
 from msgspec import Struct
 
-from anyq.core import fit, health, inventory, placement, tasks, usage
+from anyq.core import attempts, fit, health, inventory, placement, tasks, usage
 from anyq.core.accounts import load_of
+from anyq.core.capacity import EVERY_ROW
 from anyq.core.model import CREW, Attempt, End, Job, Outcome, Stop
-from anyq.core.state import UNKNOWN_RUN_S, Agent, Lane, Shape, State
+from anyq.core.state import UNKNOWN_RUN_S, Agent, Lane, Shape, Silence, State
 from anyq.nodes import Amounts, NodeClass
 
 AHEAD_S = 0.25  # Enough work to keep slots busy while a report is committed and answered.
@@ -63,7 +64,10 @@ def book(state: State, lane: Lane, now: float) -> None:
     if lane.preempted:
         suspended = sum(each.suspended_at is not None for each in lane.preempted.values())
         claimed, held = max(0, lane.slots - len(lane.preempted)), max(0, lane.slots - suspended)
-    state.books.set(lane.claim, claimed, held, now, lane.slots - held)
+    if lane.is_charged:
+        state.books.set(lane.claim, claimed, held, now, lane.slots - held)
+    else:
+        state.books.set(lane.claim, 0, 0, now)
     if lane.slots:
         shape.lanes[lane], state.holders[shape.key] = None, shape
     elif shape.lanes.pop(lane, True) is None and not shape.lanes:
@@ -82,12 +86,25 @@ def set_adrift(state: State, attempt: Attempt, now: float) -> None:
     """Charge an attempt whose agent has not called yet. It may have started it meanwhile."""
     for name in tasks.hosts_of(attempt):
         state.attempts_on.setdefault((attempt.pool, name), {})[attempt.id] = attempt
+    state.silences.setdefault((attempt.pool, attempt.node or ""), Silence(now))
     if attempt.pool in state.pools:
         load, is_awake = usage.load_of_attempt(state, attempt), attempt.suspended_at is None
         state.adrift[attempt.id] = tasks.claim_in(state.pools[attempt.pool], state.shapes[attempt.shape], load)
         state.books.set(
             state.adrift[attempt.id], is_awake, is_awake and attempt.started_at is not None, now, not is_awake
         )
+
+
+def stop_charging(state: State, key: tuple[str, str], now: float) -> None:
+    """Give up the claims of the agent's attempts that are in `state.uncharged`. They are made anew if it connects."""
+    for attempt in own_attempts(state, key):
+        if attempt.id in state.uncharged and attempt.id in state.adrift:
+            state.books.set(state.adrift.pop(attempt.id), 0, 0, now)
+    for lane in state.agents[key].lanes.values() if key in state.agents else ():
+        if lane.attempts.keys() <= state.uncharged.keys():
+            lane.is_charged = False
+            book(state, lane, now)
+            state.nodes.stirred = EVERY_ROW
 
 
 def open_slots(state: State, lane: Lane, count: int, now: float) -> None:
@@ -102,21 +119,21 @@ def open_slots(state: State, lane: Lane, count: int, now: float) -> None:
 
 def give(state: State, lane: Lane, job: Job, count: int, now: float, peers: Collection[Agent] = ()) -> None:
     """A task that has `peers` holds its share of their nodes too, from the same moment and until it is over."""
-    attempts = tasks.assign(state, job, lane.shape, count, *lane.agent.key, now)
-    for attempt in attempts:
+    given = tasks.assign(state, job, lane.shape, count, *lane.agent.key, now)
+    for attempt in given:
         lane.attempts[attempt.id] = attempt
     lane.agent.idle_since = None
     if peers or lane.shape.whole_node:
         needs = {peer: fit.need_on_agent(state, lane.shape, peer.node) for peer in (lane.agent, *peers)}
-        for attempt in attempts:
+        for attempt in given:
             attempt.nodes = msgspec.json.encode({each.node.name: need for each, need in needs.items()}).decode()
             for peer in peers:
                 _host(state, peer, attempt, needs[peer])
                 state.attempts_on.setdefault(peer.key, {})[attempt.id] = attempt
     if pilot := lane.agent.pilot:
-        for attempt in attempts:
+        for attempt in given:
             attempt.native_id = pilot.native_id
-    state.outbox.for_agent(lane.agent.key).assign.extend(attempts)
+    state.outbox.for_agent(lane.agent.key).assign.extend(given)
     if lane.surplus > 0:
         state.fed[lane] = None
 
@@ -145,24 +162,40 @@ def recall_surplus(state: State, lane: Lane, count: int) -> None:
         stop(state, attempt, Stop.RECALL)
 
 
-def stop(state: State, attempt: Attempt, why: Stop) -> None:
-    """Ask for an attempt back. It stays where it is until the agent answers, which may be after it reconnects."""
+def stop(state: State, attempt: Attempt, why: Stop) -> bool:
+    """Ask for an attempt back, and say whether that is a new order.
+
+    The attempt stays where it is until the agent answers, which may be after it reconnects.
+    """
+    was_wanted = attempt.stop is None
+    if not attempts.order_stop(attempt, why):
+        return False
+    state.outbox.attempts[attempt.id] = attempt
     agent = state.agents.get((attempt.pool, attempt.node or ""))
     if agent is not None and (lane := _lane_with(agent, attempt)):
-        lane.recalling += attempt.stop is None and attempt.started_at is None
-        orders = state.outbox.for_agent(agent.key)
-        if why is Stop.EVICT:
-            terms = state.books.terms.preemption
-            orders.evict.append((attempt.id, terms.signal, terms.grace_s))
-        else:
-            {Stop.CANCEL: orders.kill, Stop.SUSPEND: orders.suspend}.get(why, orders.recall).append(attempt.id)
-    attempt.stop = why
-    state.outbox.attempts[attempt.id] = attempt
+        if was_wanted and attempt.started_at is None:
+            lane.recalling += 1
+        _send_stop(state, agent, attempt)
+    return True
+
+
+def _send_stop(state: State, agent: Agent, attempt: Attempt) -> None:
+    orders = state.outbox.for_agent(agent.key)
+    if attempt.stop is Stop.EVICT:
+        terms = state.books.terms.preemption
+        orders.evict.append((attempt.id, terms.signal, terms.grace_s))
+    elif attempt.stop is Stop.CANCEL:
+        orders.kill.append(attempt.id)
+    elif attempt.stop is Stop.SUSPEND:
+        orders.suspend.append(attempt.id)
+    else:
+        orders.recall.append(attempt.id)
 
 
 def preempt(state: State, attempt: Attempt, how: Stop, reason: str, now: float) -> None:
+    if not stop(state, attempt, how):
+        return
     attempt.detail = reason
-    stop(state, attempt, how)
     agent = state.agents.get((attempt.pool, attempt.node or ""))
     if agent is not None and attempt.started_at is not None and (lane := _lane_with(agent, attempt)):
         lane.preempted[attempt.id] = attempt
@@ -181,7 +214,7 @@ def _suspended(state: State, lane: Lane, attempt: Attempt, now: float) -> None:
 
 
 def resume(state: State, lane: Lane, attempt: Attempt, now: float) -> None:
-    attempt.stop = attempt.detail = None
+    attempts.lift_stop(attempt, Stop.SUSPEND)
     tasks.resume(state, attempt, now)
     _end_preemption(state, lane, attempt, now)
     orders = state.outbox.for_agent(lane.agent.key)
@@ -223,6 +256,7 @@ def connected(
     if key in state.agents:
         _drop(state, state.agents[key], now)
     state.outbox.agents.pop(key, None)
+    state.silences.pop(key, None)
     placement.release_moves(state)
     if name not in pool.rows_by_name or state.nodes[pool.rows_by_name[name][0]].kind != kind:
         inventory.set_agents_class(state, pool, name, kind)
@@ -252,8 +286,10 @@ def connected(
     for attempt in ours.values():
         if attempt.id in state.adrift:
             state.books.set(state.adrift.pop(attempt.id), 0, 0, now)
+        if attempt.id in has:
+            state.uncharged.pop(attempt.id, None)
         if _gave_way(attempt) and not holdings.host_busy:
-            attempt.stop = attempt.detail = None
+            attempts.lift_stop(attempt, Stop.SUSPEND)
             tasks.resume(state, attempt, now)
         lane = lane_of(state, agent, state.shapes[attempt.shape], now)
         lane.attempts[attempt.id] = attempt
@@ -269,7 +305,7 @@ def connected(
             state.outbox.for_agent(key).resume.append(attempt.id)  # The order did not arrive.
         if attempt.id in has:
             if attempt.stop is not None:
-                stop(state, attempt, attempt.stop)
+                _send_stop(state, agent, attempt)
         elif attempt.assigned_at < holdings.booted_at:
             lost.append(End(attempt.id, Outcome.LOST, detail=f"{name} was restarted"))
         elif attempt.started_at is not None:
@@ -289,10 +325,12 @@ def own_attempts(state: State, key: tuple[str, str]) -> list[Attempt]:
     return [each for each in state.attempts_on.get(key, {}).values() if each.node == key[1]]
 
 
-def disconnected(state: State, key: tuple[str, str]) -> None:
-    """The agent's attempts stay as they are: nothing says that they are over."""
+def disconnected(state: State, key: tuple[str, str], now: float) -> None:
+    """The agent's attempts stay as they are: nothing says that they are over. `contact` watches them."""
     if key in state.agents:
         state.nodes.up[state.agents[key].node.row] = False
+    if key in state.attempts_on:
+        state.silences.setdefault(key, Silence(now))
 
 
 def reported(state: State, key: tuple[str, str], report: Report, now: float) -> None:
@@ -314,9 +352,11 @@ def reported(state: State, key: tuple[str, str], report: Report, now: float) -> 
             tasks.start(state, attempt, at)
     for number in report.suspended:
         attempt = state.attempts.get(number)
-        if attempt and number not in agent.suspended and (lane := _lane_with(agent, attempt)):
-            if report.host_busy and attempt.stop is None:
-                attempt.stop, attempt.detail = Stop.SUSPEND, GAVE_WAY + report.host_busy
+        if attempt is None or attempt.started_at is None or number in agent.suspended:
+            continue
+        if lane := _lane_with(agent, attempt):
+            if report.host_busy and attempts.order_stop(attempt, Stop.SUSPEND):
+                attempt.detail = GAVE_WAY + report.host_busy
             if attempt.stop:
                 _suspended(state, lane, attempt, now)
     for end in report.ended + report.finishing if report.host_busy else ():
@@ -326,7 +366,7 @@ def reported(state: State, key: tuple[str, str], report: Report, now: float) -> 
     ended = _vacate(state, agent, report.ended, now)
     for number in report.returned:
         attempt = state.attempts.get(number)
-        if attempt is not None and (lane := _lane_with(agent, attempt)):
+        if attempt and attempts.allows(attempt, attempts.Event.RETURNED) and (lane := _lane_with(agent, attempt)):
             _leave(state, lane, attempt, now)
             touched[attempt.job] = tasks.give_back(state, attempt, now)
     for shape, count in report.closed.items():
@@ -403,6 +443,7 @@ def remove(state: State, key: tuple[str, str], begun: Collection[int], detail: s
             tasks.changed(state, tasks.give_back(state, attempt, now), now)
         else:
             tasks.changed(state, tasks.finish(state, attempt, End(attempt.id, Outcome.LOST, detail=detail), now), now)
+    state.silences.pop(key, None)
     if agent is not None:
         _drop(state, agent, now)
         placement.release_moves(state)

@@ -134,8 +134,8 @@ class Pilot(Struct, kw_only=True, omit_defaults=True):
     vm: Vm | None = None  # In a cloud, where nothing is forwarded.
 
 
-class _NoDict(dict[int, Any]):
-    def __setitem__(self, key: int, value: Any) -> NoReturn:
+class _NoDict(dict[Any, Any]):
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TypeError("every job shares this one")
 
 
@@ -169,7 +169,8 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     rerunnable: bool = True
     begin_at: float | None = None
     after: Sequence[tuple[int, Condition]] = ()  # Those not yet met.
-    on_hold: bool = False
+    on_hold: bool = False  # All its tasks are held when they would be queued...
+    to_hold: Ranges | None = None  # ...or else these are, wherever they are now.
     held_by: str = ""  # An overseer, whose hold its owner cannot undo.
     pilot: Pilot | None = None
     touched_after: int = 0  # The last attempt, of any job, before its owner last cancelled or retried tasks.
@@ -187,9 +188,11 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     displaced: int = 0  # Tasks that were preempted and have not started again.
     done: int = 0
     failed: int = 0
+    with_file_notes: int = 0  # How many of its attempts have some.
     failures: dict[int, int] = _NO_DICT  # By position, for tasks that will be tried again.
     losses: dict[int, int] = _NO_DICT
     grown: dict[int, str] = _NO_DICT  # Their shape, if it is no longer that of their part.
+    actions: dict[str, int] = _NO_DICT  # The latest that were asked for with a key, and how many tasks each touched.
     requeued: set[int] = _NO_SET  # Attempts that are being ended so that their tasks start afresh.
 
     @property
@@ -225,9 +228,41 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     def part_at(self, position: int) -> int:
         return bisect_right(self.parts, position, key=itemgetter(0))
 
+    def waiting_state(self, position: int) -> TaskState:
+        """What becomes of a task that is to run again."""
+        if self.on_hold or (self.to_hold and ranges.contains(self.to_hold, position)):
+            return TaskState.HELD
+        return TaskState.QUEUED
+
+    def held_blocked(self) -> Ranges:
+        """A DAG's tasks that are held although their turn has not come."""
+        if self.flow is None or self.is_finished:
+            return []
+        if self.on_hold:
+            return list(self.flow.blocked)
+        if not self.flow.kept and not self.to_hold:
+            return []
+        free = ranges.without(self.flow.blocked, ranges.union([self.flow.kept, self.to_hold or []]))
+        return ranges.without(self.flow.blocked, free)
+
+    def idle_sets(self) -> dict[TaskState, list[Ranges]]:
+        """The tasks that have no attempt and have not run to an end, by the state that users see."""
+        sets = {
+            TaskState.QUEUED: list(self.queued.values()),
+            TaskState.HELD: [self.held],
+            TaskState.CANCELLED: [self.cancelled],
+        }
+        if self.flow and self.is_finished:
+            sets[TaskState.CANCELLED].append(self.flow.blocked)
+        elif self.flow:
+            held = self.held_blocked()
+            sets[TaskState.HELD].append(held)
+            sets[TaskState.QUEUED].append(ranges.without(self.flow.blocked, held))
+        return sets
+
     def counts(self) -> dict[TaskState, int]:
         others = {
-            TaskState.HELD: ranges.size(self.held),
+            TaskState.HELD: ranges.size(self.held) + ranges.size(self.held_blocked()),
             TaskState.RUNNING: self.running - self.suspended,
             TaskState.SUSPENDED: self.suspended,
             TaskState.DONE: self.done,
@@ -267,13 +302,15 @@ class Outcome(StrEnum):
     CANCELLED = "cancelled"
     LOST = "lost"  # Not the task's fault.
     EVICTED = "evicted"
+    REQUEUED = "requeued"  # In its batch pool, by itself or by a person.
+    HELD = "held"  # Its batch pool stopped it, and wants a person to act.
 
 
 class Stop(StrEnum):
-    """Why an attempt is being taken back. RECALL and HOLD do not touch one that has started."""
+    """Why an attempt is being taken back. `attempts` has the precedence."""
 
-    RECALL = "recall"
-    HOLD = "hold"
+    RECALL = "recall"  # Only if it has not started.
+    HOLD = "hold"  # Only in stores of schema 0007.
     CANCEL = "cancel"
     EVICT = "evict"
     SUSPEND = "suspend"
@@ -291,6 +328,7 @@ class End(Struct, array_like=True, gc=False):
     detail: str | None = None
     cpu_s: float | None = None  # Measured, over all its processes.
     peak_mib: float | None = None
+    file_notes: str | None = None  # Lines for people, on where outputs were put that would have replaced other files.
 
 
 class Attempt(Struct, gc=False):
@@ -317,6 +355,7 @@ class Attempt(Struct, gc=False):
     nodes: str | None = None  # If it has several or whole ones: `holding` as JSON.
     cpu_s: float | None = None
     peak_mib: float | None = None
+    file_notes: str | None = None
 
     def holding(self) -> dict[str, Amounts]:
         """What it holds, by node."""

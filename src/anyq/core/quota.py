@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from anyq.core import inventory, lanes, money, pilots, reservations, tasks, usage
+from anyq.core import attempts, inventory, lanes, money, pilots, reservations, tasks, usage
 from anyq.core.accounts import RESOURCES
 from anyq.core.model import QUOTA, Attempt, Demand, End, Job, Outcome, Pilot, Stop, TaskState
 from anyq.core.state import Agent, Pool, Purpose, Shape, State
@@ -134,7 +134,8 @@ def reshape(state: State, attempt: Attempt, shape: Shape, now: float) -> None:
     """Move it to another lane, as a VM that nobody is evicting."""
     agent = state.agents[attempt.pool, attempt.node or ""]
     _vacate(state, attempt, now)
-    attempt.shape, attempt.stop, attempt.detail = shape.key, None, None
+    attempt.shape = shape.key
+    attempts.lift_stop(attempt, Stop.EVICT)
     lane = lanes.lane_of(state, agent, shape, now)
     lane.attempts[attempt.id] = state.outbox.attempts[attempt.id] = attempt
     lanes.open_slots(state, lane, 1, now)
@@ -148,8 +149,7 @@ def _vacate(state: State, attempt: Attempt, now: float) -> None:
 
 
 def evict(state: State, attempt: Attempt, reason: str, now: float) -> None:
-    if attempt.stop is None:
-        lanes.preempt(state, attempt, Stop.EVICT, reason, now)
+    lanes.preempt(state, attempt, Stop.EVICT, reason, now)
 
 
 def close(state: State, pool: Pool, job: Job, attempt: Attempt, now: float) -> None:

@@ -144,6 +144,7 @@ class Lane:
         self.attempts: dict[int, Attempt] = {}
         self.recalling = 0
         self.moved_at = now
+        self.is_charged = True  # Not if its agent has been out of contact past all its tasks' time limits.
 
     @property
     def surplus(self) -> int:
@@ -165,6 +166,15 @@ class Agent:
         self.yielding_since = 0.0
         self.idle_since: float | None = None
         self.lag_s = 0.0  # From its report to our answer.
+
+
+class Silence:
+    """How long an agent that has tasks has been out of contact."""
+
+    def __init__(self, since: float) -> None:
+        self.since = since
+        self.watched_s = 0.0
+        self.due_s = 0.0  # When `watched_s` next brings a change.
 
 
 class Forward:
@@ -399,6 +409,9 @@ class State(Struct):
     holders: dict[str, Shape] = {}  # The shapes that have slots on agents.
     books: Books = field(default_factory=lambda: Books(SiteTerms()))
     adrift: dict[int, Claim] = {}  # By attempt: what runs on agents that have not called since the server started.
+    silences: dict[tuple[str, str], Silence] = {}  # By agent's key.
+    silences_reviewed_at: float = 0
+    uncharged: dict[int, float] = {}  # By attempt that is out of contact: when it ceased to be charged.
     run_sums: tuple[float, float] = (0, 0)  # Of all tasks' run times and of their squares, the latest counting most.
     time_scale: float = 1  # From 0 to 1: how long the site's tasks are, against a site of long ones.
     histories: dict[object, History] = {}

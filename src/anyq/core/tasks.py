@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from anyq.core import forecast, ranges, usage
+from anyq.core import attempts, forecast, ranges, usage
 from anyq.core.accounts import IN_A_PILOT, Claim, Load
 from anyq.core.model import CREW, Attempt, End, Job, Outcome, Stop, TaskState
 from anyq.core.ranges import Ranges
@@ -115,33 +115,44 @@ def claim_in(pool: Pool, shape: Shape, load: Load) -> Claim:
 
 
 def assign(state: State, job: Job, shape: Shape, count: int, pool: str, node: str | None, now: float) -> list[Attempt]:
-    queued, key, number, outbox = job.queued[shape.key], shape.key, state.counters.attempt, state.outbox
-    attempts, of_job = {}, state.attempts_of.get(job.id) or state.attempts_of.setdefault(job.id, {})
-    for position in ranges.take(queued, count):
+    """Give the first `count` queued tasks of the shape an attempt each."""
+    return _open(state, job, shape.key, ranges.take(job.queued[shape.key], count), pool, node, now)
+
+
+def assign_again(state: State, earlier: Attempt, now: float) -> Attempt | None:
+    """Give a task that has just been queued again its next attempt, in the same pool. None if it has changed."""
+    job, position = state.jobs[earlier.job], earlier.position
+    if not ranges.remove(job.queued.get(earlier.shape, []), position, position + 1):
+        return None
+    return _open(state, job, earlier.shape, [position], earlier.pool, None, now)[0]
+
+
+def _open(
+    state: State, job: Job, key: str, positions: Iterable[int], pool: str, node: str | None, now: float
+) -> list[Attempt]:
+    number, outbox = state.counters.attempt, state.outbox
+    opened, of_job = {}, state.attempts_of.get(job.id) or state.attempts_of.setdefault(job.id, {})
+    for position in positions:
         number += 1
-        attempts[number] = Attempt(number, job.id, position, key, pool, node, now)
-    if not queued:
+        opened[number] = Attempt(number, job.id, position, key, pool, node, now)
+    if not job.queued[key]:
         del job.queued[key]
     state.counters.attempt = number
-    job.active += len(attempts)
+    job.active += len(opened)
     if job.displaced:
-        job.displaced = max(0, job.displaced - len(attempts))
-    state.attempts |= attempts
-    of_job |= attempts
+        job.displaced = max(0, job.displaced - len(opened))
+    state.attempts |= opened
+    of_job |= opened
     if node is not None:
-        state.attempts_on.setdefault((pool, node), {}).update(attempts)
-    outbox.attempts |= attempts
+        state.attempts_on.setdefault((pool, node), {}).update(opened)
+    outbox.attempts |= opened
     outbox.jobs[job.id] = job
-    return list(attempts.values())
+    return list(opened.values())
 
 
 def start(state: State, attempt: Attempt, at: float) -> None:
-    if attempt.started_at is not None:
-        return
     job = state.jobs[attempt.job]
-    attempt.started_at = at
-    if attempt.stop in (Stop.RECALL, Stop.HOLD):
-        attempt.stop = None
+    attempts.start(attempt, at)
     job.running += 1
     state.outbox.attempts[attempt.id] = attempt
     state.outbox.jobs[job.id] = job
@@ -153,15 +164,17 @@ def start(state: State, attempt: Attempt, at: float) -> None:
 
 def finish(state: State, attempt: Attempt, end: End, now: float) -> Job:
     """Record how an attempt ended, and decide what becomes of its task. The caller tells `changed`."""
+    ended_at = end.ended_at or state.uncharged.get(attempt.id, now)
     if attempt.started_at is None:
-        start(state, attempt, end.started_at or now)
+        start(state, attempt, end.started_at or ended_at)
     if attempt.suspended_at is not None:
-        resume(state, attempt, end.ended_at or now)
+        resume(state, attempt, ended_at)
+    attempts.end(attempt, end, ended_at)
     job = _close(state, attempt, now)
     job.running -= 1
-    attempt.ended_at, attempt.outcome = end.ended_at or now, end.outcome
-    attempt.exit_code, attempt.signal = end.exit_code, end.signal
-    attempt.cpu_s, attempt.peak_mib = end.cpu_s, end.peak_mib
+    if end.file_notes:
+        attempt.file_notes = end.file_notes
+        job.with_file_notes += 1
     attempt.detail = attempt.detail or end.detail if end.outcome is Outcome.EVICTED else end.detail
     state.outbox.attempts[attempt.id] = attempt
     shape, run_s = state.shapes[attempt.shape], attempt.ran_s(now)
@@ -179,7 +192,7 @@ def finish(state: State, attempt: Attempt, end: End, now: float) -> Job:
     graph = state.graphs[job.id] if job.flow else None
     if attempt.id in job.requeued:
         job.requeued.remove(attempt.id)
-        attempt.detail, result = "it was requeued", TaskState.HELD if job.on_hold else TaskState.QUEUED
+        attempt.detail, result = "it was requeued", job.waiting_state(attempt.position)
         put(job, result, [attempt.position, attempt.position + 1])
     elif is_done:
         result = TaskState.DONE
@@ -202,13 +215,12 @@ def finish(state: State, attempt: Attempt, end: End, now: float) -> Job:
 
 
 def suspend(state: State, attempt: Attempt, at: float) -> None:
-    attempt.suspended_at = at
+    attempts.suspend(attempt, at)
     _count_suspended(state, attempt, 1)
 
 
 def resume(state: State, attempt: Attempt, at: float) -> None:
-    attempt.suspended_s += max(0, at - (attempt.suspended_at or at))
-    attempt.suspended_at = None
+    attempts.resume(attempt, at)
     _count_suspended(state, attempt, -1)
 
 
@@ -235,7 +247,14 @@ def _after_mishap(job: Job, attempt: Attempt, retries: int) -> TaskState:
         return TaskState.CANCELLED
     if job.pilot:
         return TaskState.FAILED
-    if attempt.outcome is Outcome.EVICTED:
+    if attempt.outcome is Outcome.HELD:
+        job.note = attempt.detail or ""
+        return TaskState.HELD
+    if attempt.outcome is Outcome.REQUEUED:
+        if not job.rerunnable:
+            job.note = "a task was requeued in its pool, and the job forbids reruns"
+            return TaskState.HELD
+    elif attempt.outcome is Outcome.EVICTED:
         job.displaced += 1
         if not job.rerunnable:
             job.note = f"a task was evicted ({attempt.detail}), and the job forbids reruns"
@@ -254,21 +273,36 @@ def _after_mishap(job: Job, attempt: Attempt, retries: int) -> TaskState:
         job.failures[position] = job.failures.get(position, 0) + 1
         if job.failures[position] > retries:
             return TaskState.FAILED
-    return TaskState.HELD if job.on_hold else TaskState.QUEUED
+    return job.waiting_state(position)
 
 
 def give_back(state: State, attempt: Attempt, now: float) -> Job:
     """Undo an attempt that is known never to have started, and never to start. The caller tells `changed`."""
+    attempts.require(attempt, attempts.Event.RETURNED)
     job = _close(state, attempt, now)
-    job.running -= attempt.started_at is not None
+    if attempt.started_at is not None:
+        job.running -= 1
     state.outbox.attempts.pop(attempt.id, None)
     state.outbox.dropped.append(attempt.id)
-    where = {Stop.CANCEL: TaskState.CANCELLED, Stop.HOLD: TaskState.HELD}.get(attempt.stop or Stop.RECALL)
+    where = job.waiting_state(attempt.position)
     if attempt.id in job.requeued:
         job.requeued.remove(attempt.id)
-        where = None
-    put(job, where or TaskState.QUEUED, [attempt.position, attempt.position + 1])
+    elif attempt.stop is Stop.CANCEL:
+        where = TaskState.CANCELLED
+    put(job, where, [attempt.position, attempt.position + 1])
     return job
+
+
+def mark_held(job: Job, start: int, stop: int) -> None:
+    """From now on these tasks are held whenever they would be queued, however their attempts end."""
+    job.to_hold = job.to_hold or []
+    ranges.add(job.to_hold, start, stop)
+
+
+def unmark_held(job: Job, positions: Ranges) -> None:
+    marked = [0, job.size] if job.on_hold else job.to_hold or []
+    job.on_hold = False
+    job.to_hold = ranges.without(marked, ranges.union([positions])) or None
 
 
 def hosts_of(attempt: Attempt) -> Iterable[str]:
@@ -276,6 +310,8 @@ def hosts_of(attempt: Attempt) -> Iterable[str]:
 
 
 def _close(state: State, attempt: Attempt, now: float) -> Job:
+    if state.uncharged:
+        state.uncharged.pop(attempt.id, None)
     if attempt.id in state.adrift:
         state.books.set(state.adrift.pop(attempt.id), 0, 0, now)
     for name in hosts_of(attempt):
@@ -309,7 +345,10 @@ def advance(state: State, job: Job) -> None:
     graph.advance()
     for span in graph.due:
         kept = ranges.remove(graph.flow.kept, *span)
-        kept = [*span] if job.on_hold else kept
+        if job.on_hold:
+            kept = [*span]
+        elif job.to_hold:
+            kept = ranges.union([kept, ranges.within(job.to_hold, *span)])
         put(job, TaskState.HELD, kept)
         put(job, TaskState.QUEUED, ranges.without([*span], kept))
     graph.due.clear()

@@ -30,10 +30,10 @@ def record(used: Used, payer: Payer, pool: str, load: Load, start: float, end: f
 
 
 def record_attempt(state: State, used: Used, attempt: Attempt, now: float) -> None:
-    start, end = attempt.started_at or 0, attempt.ended_at or now
+    start, end = attempt.started_at or 0, attempt.ended_at or state.uncharged.get(attempt.id, now)
     if end > start:
         payer = state.books.payer(state.shapes[attempt.shape].demand)
-        share = attempt.ran_s(now) / (end - start)
+        share = attempt.ran_s(end) / (end - start)
         record(used, payer, public_name(attempt.pool), load_of_attempt(state, attempt), start, end, share)
 
 

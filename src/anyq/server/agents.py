@@ -100,7 +100,7 @@ class Agents:
         """The agents of these pools will call again, and be taken in afresh."""
         for key in [key for key in self.connections if is_meant(public_name(key[0]))]:
             self.connections.pop(key).close()
-            lanes.disconnected(self.engine.state, key)
+            lanes.disconnected(self.engine.state, key, time.time())
 
     async def serve(self, caller: Caller | None, stream: Stream) -> None:
         if caller is not None and caller.ticket is not None:
@@ -189,7 +189,7 @@ class Agents:
         del self.connections[key]
         self._with_couriers.discard(key)
         with self.engine.changing() as state:
-            lanes.disconnected(state, key)
+            lanes.disconnected(state, key, time.time())
         if isinstance(self.site.config.pools.get(key[0]), AgentsConfig):
             self.departed.add(key)
             self._forget_if_idle(key)

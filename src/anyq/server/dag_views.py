@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TypedDict
 
-from anyq.core import ranges
+from anyq.core import control, ranges
 from anyq.core.graph import has_passed, spans_of, task_state
 from anyq.core.model import Job, TaskState
 from anyq.core.ranges import Ranges
@@ -77,7 +77,8 @@ def _of_the_dag(engine: Engine, book: Cookbook, job: Job) -> Iterator[str]:
     attempts = engine.state.attempts_of.get(job.id, {}).values()
     running = ranges.of(each.position for each in attempts if each.started_at is not None)
     sent = ranges.of(each.position for each in attempts if each.started_at is None)
-    kinds = {"Running": running, "Ready": ranges.union([sent, *job.queued.values()]), "Held": job.held}
+    held = control.held_tasks(engine.state, job, (0, job.size))
+    kinds = {"Running": running, "Ready": ranges.without(ranges.union([sent, *job.queued.values()]), held), "Held": held}
     shown: set[int] = set()
     for kind, positions in kinds.items():
         if nodes := _nodes_in(book, positions):

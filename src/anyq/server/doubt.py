@@ -8,6 +8,7 @@ from anyq.core import lanes
 from anyq.core.model import Attempt, End
 
 MAX_TEXT_CHARS = 1000
+MAX_NOTES_CHARS = 4000
 
 
 def storable(value: Any) -> Any:
@@ -32,6 +33,7 @@ def believable(ends: Iterable[End], attempts: dict[int, Attempt], now: float) ->
         end.ended_at, end.detail = moment(end.ended_at, end.started_at, now), end.detail and end.detail[:MAX_TEXT_CHARS]
         end.exit_code, end.signal = (each if 0 <= (each or 0) < 256 else 255 for each in (end.exit_code, end.signal))
         end.cpu_s, end.peak_mib = (each if 0 <= (each or 0) < 2**40 else None for each in (end.cpu_s, end.peak_mib))
+        end.file_notes = end.file_notes and end.file_notes[:MAX_NOTES_CHARS]
     return found
 
 

@@ -205,7 +205,7 @@ def ending(attempt: Attempt) -> str:
 def holds(state: State, job: Job, span: tuple[int, int], shapes: list[Shape]) -> list[str]:
     """What keeps the job's tasks back, pools apart."""
     lines = []
-    if held := ranges.size(ranges.remove(list(job.held), *span)):
+    if held := ranges.size(control.held_tasks(state, job, span)):
         whose = "It is" if span[1] - span[0] == 1 else f"{counted(held, 'task')} {'is' if held == 1 else 'are'}"
         remedy = "" if job.held_by or job.note.endswith("go on") else f" `anyq release {job.id}` lets it go on."
         lines.append(f"{whose} held: {job.note or 'somebody asked for that'}.{remedy}")

@@ -44,7 +44,7 @@ class Agent:
 
     def disconnect(self) -> None:
         self.link = None
-        lanes.disconnected(self.world.state, self.key)
+        lanes.disconnected(self.world.state, self.key, self.clock.now)
 
     def fail(self) -> list[int]:
         """The node goes down with all that runs on it. Return the attempts that had begun."""
