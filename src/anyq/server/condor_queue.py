@@ -181,7 +181,9 @@ def _counts(sets: dict[TaskState, Ranges]) -> dict[TaskState, int]:
 def _count(job: Job, *totals: dict[TaskState, int]) -> None:
     counts = job.tally()
     if job.flow:
-        counts[TaskState.QUEUED] = counts.get(TaskState.QUEUED, 0) - ranges.size(job.flow.blocked) + ranges.size(job.held_blocked())
+        counts[TaskState.QUEUED] = (
+            counts.get(TaskState.QUEUED, 0) - ranges.size(job.flow.blocked) + ranges.size(job.held_blocked())
+        )
     for state, count in counts.items():
         for each in totals if state in _STATUS else ():
             each[state] += count

@@ -78,7 +78,11 @@ def _of_the_dag(engine: Engine, book: Cookbook, job: Job) -> Iterator[str]:
     running = ranges.of(each.position for each in attempts if each.started_at is not None)
     sent = ranges.of(each.position for each in attempts if each.started_at is None)
     held = control.held_tasks(engine.state, job, (0, job.size))
-    kinds = {"Running": running, "Ready": ranges.without(ranges.union([sent, *job.queued.values()]), held), "Held": held}
+    kinds = {
+        "Running": running,
+        "Ready": ranges.without(ranges.union([sent, *job.queued.values()]), held),
+        "Held": held,
+    }
     shown: set[int] = set()
     for kind, positions in kinds.items():
         if nodes := _nodes_in(book, positions):
