@@ -159,6 +159,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     owner: str = ""
     group: str = ""
     credentials: Sequence[str] = ()  # The kinds that it carries.
+    secrets: str = ""  # The id of the set that has the values of its secret variables.
     started_at: float | None = None
     ended_at: float | None = None
     revision: int = 0
@@ -476,6 +477,11 @@ class PoolTerms(Struct, frozen=True, kw_only=True):
     pilot_time_s: float = 3600
     pilot_idle_s: float = 20
     cloud: CloudTerms | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        """It is reached by SSH, or is a cloud or a peer. Agents that join by invitation are the site's own."""
+        return self.is_peer or (self.is_away and self.kind != "agents")
 
     def account_for(self, demand: Demand) -> str | None:
         return demand.account or self.accounts.get(demand.group) or self.account
