@@ -33,8 +33,12 @@ def review(state: State, now: float) -> None:
             silence.watched_s += max(0, min(elapsed_s, now - silence.since, 2 * REVIEW_EVERY_S))
             if silence.watched_s >= silence.due_s:
                 _review_agent(state, key, silence, now)
-    if any(silence.due_s < math.inf for silence in state.silences.values()):
+    if is_watching(state):
         state.wake_at = min(state.wake_at, state.silences_reviewed_at + REVIEW_EVERY_S)
+
+
+def is_watching(state: State) -> bool:
+    return any(silence.due_s < math.inf for silence in state.silences.values())
 
 
 def _review_agent(state: State, key: tuple[str, str], silence: Silence, now: float) -> None:
