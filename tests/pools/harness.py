@@ -5,7 +5,8 @@ import itertools
 import secrets
 from dataclasses import dataclass
 
-from anyq.pools.adapter import UNENDED, NativeRequest
+from anyq.core.native import UNENDED
+from anyq.pools.adapter import NativeRequest
 from anyq.pools.registry import make_adapter
 from anyq.pools.runner import CommandMissing, Completed, LocalRunner
 from tests.testbed import USER, Bed, wait_until

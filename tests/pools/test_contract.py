@@ -9,7 +9,8 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from anyq.pools.adapter import DirectJob, JobRefused, NativeState, PoolFull
+from anyq.core.native import NativeState
+from anyq.pools.adapter import DirectJob, JobRefused, PoolFull
 from anyq.pools.registry import detect, make_adapter
 from tests.pools.harness import AWKWARD, CountingRunner, Pool, differences
 from tests.testbed import wait_until

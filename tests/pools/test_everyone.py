@@ -6,7 +6,8 @@ import contextlib
 import pytest
 from msgspec.structs import replace
 
-from anyq.pools.adapter import JobRefused, NativeState, PoolUnreachable
+from anyq.core.native import NativeState
+from anyq.pools.adapter import JobRefused, PoolUnreachable
 from anyq.pools.registry import CHANGING_COMMANDS, acting, make_adapter
 from anyq.pools.runner import LocalRunner, command_name
 from tests import testbed

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from anyq.pools.adapter import JobRefused, NativeState, PoolUnreachable
+from anyq.core.native import NativeState
+from anyq.pools.adapter import JobRefused, PoolUnreachable
 from anyq.pools.registry import Spelling, detect, make_adapter
 from anyq.pools.runner import LocalRunner
 from tests import testbed

@@ -6,7 +6,8 @@ import pytest
 from classad2 import ClassAd
 
 from anyq.adtext import quote
-from anyq.pools.adapter import JobRefused, NativeState, PoolUnreachable
+from anyq.core.native import NativeState
+from anyq.pools.adapter import JobRefused, PoolUnreachable
 from anyq.pools.registry import detect, make_adapter
 from anyq.pools.runner import LocalRunner
 from tests import testbed

@@ -6,7 +6,8 @@ import json
 import pytest
 from classad2 import ClassAd
 
-from anyq.pools.adapter import NativeState, PoolUnreachable
+from anyq.core.native import NativeState
+from anyq.pools.adapter import PoolUnreachable
 from anyq.pools.registry import make_adapter
 from tests.pools.harness import CannedRunner, canned_job
 

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from anyq.pools.adapter import JobRefused, NativeState, PoolUnreachable
+from anyq.core.native import NativeState
+from anyq.pools.adapter import JobRefused, PoolUnreachable
 from anyq.pools.registry import Spelling, detect, make_adapter
 from anyq.pools.runner import Completed
 from tests.pools.harness import CannedRunner, canned_job, missing

@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from anyq.pools.adapter import JobRefused, NativeState, PoolUnreachable
+from anyq.core.native import NativeState
+from anyq.pools.adapter import JobRefused, PoolUnreachable
 from anyq.pools.registry import detect, make_adapter
 from anyq.pools.runner import Completed
 from tests.pools.harness import CannedRunner, canned_job, missing

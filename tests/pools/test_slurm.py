@@ -5,7 +5,8 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from anyq.pools.adapter import JobRefused, NativeState, PoolUnreachable
+from anyq.core.native import NativeState
+from anyq.pools.adapter import JobRefused, PoolUnreachable
 from anyq.pools.registry import detect, make_adapter
 from anyq.pools.runner import LocalRunner
 from tests import testbed

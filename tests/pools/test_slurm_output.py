@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from anyq.pools.adapter import JobRefused, NativeState, PoolFull, PoolUnreachable
+from anyq.core.native import NativeState
+from anyq.pools.adapter import JobRefused, PoolFull, PoolUnreachable
 from anyq.pools.registry import make_adapter
 from anyq.pools.runner import Completed
 from tests.pools.harness import CannedRunner, canned_job

@@ -1,11 +1,14 @@
 """What anyq asks of a batch system. Retries, pacing and reconciliation live above this interface."""
 
 from collections.abc import Collection, Mapping
-from enum import StrEnum
 from typing import Protocol
 
 from msgspec import Struct
 
+from anyq.core.native import UNENDED as UNENDED
+from anyq.core.native import WITH_PROCESSES as WITH_PROCESSES
+from anyq.core.native import NativeJob as NativeJob
+from anyq.core.native import NativeState as NativeState
 from anyq.nodes import Amounts, NodeClass
 from anyq.spec import Request
 
@@ -45,38 +48,6 @@ class NativeRequest(Struct, frozen=True, kw_only=True):
     attributes: dict[str, str] = {}
     account: str | None = None
     extra: list[str] = []  # JobSpec.native for this kind of pool, then the pool's own `options`.
-
-
-class NativeState(StrEnum):
-    PENDING = "pending"  # For a job that had started: it was requeued, and its processes are gone. So too for HELD.
-    HELD = "held"  # By a person.
-    ERROR = "error"  # The pool, or its site's policy, will not run it until a person acts. It has no processes.
-    RUNNING = "running"
-    SUSPENDED = "suspended"
-    ENDING = "ending"  # Its processes may still exist, and the pool does not yet say how it ended.
-    EXITED = "exited"
-    TIMED_OUT = "timed out"
-    OUT_OF_MEMORY = "out of memory"
-    CANCELLED = "cancelled"  # By a person, or by us.
-    LOST = "lost"  # Preempted, or its node failed.
-    GONE = "gone"  # Only in `history`: the pool has no job of this id, and keeps no record of such an ending.
-
-
-WITH_PROCESSES = (NativeState.RUNNING, NativeState.SUSPENDED, NativeState.ENDING)
-UNENDED = (NativeState.PENDING, NativeState.HELD, NativeState.ERROR, *WITH_PROCESSES)
-
-
-class NativeJob(Struct, frozen=True, kw_only=True):
-    id: str
-    tag: str  # As it is now: people and sites can change it. Empty in `history` where the records do not keep it.
-    state: NativeState
-    user: str = ""  # Its owner, as the pool vouches. Anybody can copy a tag. May be empty in `history`.
-    folder: str = ""  # Its NativeRequest.folder, if the pool tells. With the tag, this shows up a reused id.
-    reason: str = ""  # In the pool's own words.
-    exit_code: int | None = None
-    signal: int | None = None
-    start_at: float | None = None  # The pool's own estimate for a pending job.
-    restarts: int = 0  # How often it has been requeued, where the pool counts that.
 
 
 class DirectJob(Struct, frozen=True, kw_only=True):
@@ -129,8 +100,8 @@ class Adapter(Protocol):
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         """How jobs that have left the listing ended, whatever their tags, in one query.
 
-        Those that the pool has forgotten are left out. The only unended state here is ERROR, for a job that was
-        removed in that state or by its site's policy.
+        Those that the pool has forgotten are left out. The only unended states here are ERROR, for a job that was
+        removed in that state or by its site's policy, and ENDING, while its record may still be on its way.
         """
 
     async def cancel(self, ids: Collection[str]) -> None:

@@ -6,17 +6,9 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
+from anyq.core.native import NativeJob, NativeState
 from anyq.nodes import Amounts
-from anyq.pools.adapter import (
-    GPU_VARIABLES,
-    DirectJob,
-    JobRefused,
-    NativeJob,
-    NativeRequest,
-    NativeState,
-    PoolFull,
-    PoolUnreachable,
-)
+from anyq.pools.adapter import GPU_VARIABLES, DirectJob, JobRefused, NativeRequest, PoolFull, PoolUnreachable
 from anyq.pools.clients import Spelling
 from anyq.pools.commands import Verdicts, output, output_despite, reading
 from anyq.pools.gridengine.complexes import Settings, complex_values, parse_complexes, parse_settings, with_stated_needs

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from anyq.pools.adapter import NativeJob, NativeState
+from anyq.core.native import NativeJob, NativeState
 from anyq.pools.gridengine.complexes import mib, parse_settings
 from anyq.pools.gridengine.instances import document
 

@@ -5,13 +5,13 @@ import re
 from collections.abc import Collection, Mapping
 
 from anyq.adtext import quote
+from anyq.core.native import NativeJob
 from anyq.nodes import Amounts
 from anyq.pools.adapter import (
     GPU_VARIABLES,
     Description,
     DirectJob,
     JobRefused,
-    NativeJob,
     NativeRequest,
     PoolFull,
     PoolUnreachable,

@@ -3,7 +3,7 @@
 import re
 from enum import IntEnum
 
-from anyq.pools.adapter import NativeJob, NativeState
+from anyq.core.native import NativeJob, NativeState
 from anyq.pools.htcondor.ads import JsonAd, lowered
 
 TAG_ATTRIBUTE = "AnyqTag"

@@ -4,8 +4,9 @@ import asyncio
 import re
 from collections.abc import Collection, Mapping
 
+from anyq.core.native import NativeJob
 from anyq.nodes import Amounts
-from anyq.pools.adapter import GPU_VARIABLES, DirectJob, JobRefused, NativeJob, NativeRequest, PoolFull, PoolUnreachable
+from anyq.pools.adapter import GPU_VARIABLES, DirectJob, JobRefused, NativeRequest, PoolFull, PoolUnreachable
 from anyq.pools.clients import Spelling
 from anyq.pools.commands import Verdicts, batches, failure, output, output_despite, reading
 from anyq.pools.direct import direct_job

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from anyq.pools.adapter import NativeJob, NativeState
+from anyq.core.native import NativeJob, NativeState
 from anyq.pools.lsf.tables import Row
 
 BJOBS_FIELDS = "jobid user stat job_description exit_code exit_reason pend_reason"

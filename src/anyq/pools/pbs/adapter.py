@@ -6,17 +6,9 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
+from anyq.core.native import UNENDED, NativeJob
 from anyq.nodes import Amounts
-from anyq.pools.adapter import (
-    GPU_VARIABLES,
-    UNENDED,
-    DirectJob,
-    JobRefused,
-    NativeJob,
-    NativeRequest,
-    PoolFull,
-    PoolUnreachable,
-)
+from anyq.pools.adapter import GPU_VARIABLES, DirectJob, JobRefused, NativeRequest, PoolFull, PoolUnreachable
 from anyq.pools.clients import Spelling
 from anyq.pools.commands import Verdicts, batches, output, output_despite, reading
 from anyq.pools.pbs.direct import parse_direct_jobs

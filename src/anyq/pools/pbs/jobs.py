@@ -5,7 +5,7 @@ import signal
 
 from msgspec.structs import replace
 
-from anyq.pools.adapter import NativeJob, NativeState
+from anyq.core.native import NativeJob, NativeState
 from anyq.pools.pbs.records import Record, parse_records
 
 TAG_VARIABLE = "ANYQ_TAG"

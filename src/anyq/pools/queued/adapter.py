@@ -4,7 +4,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 
-from anyq.pools.adapter import UNENDED, Description, JobRefused, NativeJob, NativeRequest
+from anyq.core.native import UNENDED, NativeJob
+from anyq.pools.adapter import Description, JobRefused, NativeRequest
 from anyq.pools.clients import ClientAdapter
 from anyq.pools.commands import Verdicts, batches, output, output_despite, reading
 from anyq.pools.queued.hosts import Cluster

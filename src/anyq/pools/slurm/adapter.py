@@ -5,16 +5,14 @@ import re
 import shlex
 from collections.abc import Collection, Mapping
 
+from anyq.core.native import UNENDED, NativeJob, NativeState
 from anyq.nodes import Amounts
 from anyq.pools.adapter import (
     GPU_VARIABLES,
-    UNENDED,
     Description,
     DirectJob,
     JobRefused,
-    NativeJob,
     NativeRequest,
-    NativeState,
     PoolFull,
     PoolUnreachable,
 )

@@ -4,7 +4,7 @@ import os
 import secrets
 from collections.abc import Iterator
 
-from anyq.pools.adapter import UNENDED, NativeJob, NativeState
+from anyq.core.native import UNENDED, NativeJob, NativeState
 
 SQUEUE_FIELDS = ("JobID", "State", "exit_code", "Comment", "UserName", "Reason", "StartTime")
 SACCT_FIELDS = ("JobIDRaw", "State", "ExitCode", "Comment", "User")
