@@ -7,6 +7,7 @@ from heapq import heappop
 from anyq.core import (
     broad_havens,
     bursting,
+    contact,
     control,
     crews,
     drains,
@@ -53,6 +54,8 @@ def steps(state: State, now: float) -> Steps:
         health.review(state, now)
     drains.review(state, now)
     state.wake_at = math.inf
+    if state.silences:
+        contact.review(state, now)
     if state.counters.holds:
         holds.review(state, now)
     yield from _passes(state, now)
@@ -95,7 +98,7 @@ def _tend_clouds(state: State, now: float) -> Steps:
 
 def is_restless(state: State) -> bool:
     """Whether time alone may bring a decision."""
-    if state.berths:
+    if state.berths or (state.silences and contact.is_watching(state)):
         return True
     has_pending = any(pool.pending or pool.pilots for pool in (*state.batch_pools, *state.clouds))
     return bool(has_pending or state.waiting or state.fed or state.sleepers or state.suspects or state.counters.drains)

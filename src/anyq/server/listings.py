@@ -85,13 +85,8 @@ class Listings:
 
 def _sets_of(job: Job) -> dict[TaskState, list[Ranges]]:
     """What the job's own record says. Attempts tell of the other states, and of tasks that are about to start."""
-    sets = {
-        TaskState.QUEUED: list(job.queued.values()),
-        TaskState.HELD: [job.held],
-        TaskState.CANCELLED: [job.cancelled],
-    }
+    sets = job.idle_sets()
     if job.flow:
-        sets[TaskState.CANCELLED if job.is_finished else TaskState.QUEUED].append(job.flow.blocked)
         sets |= {TaskState.DONE: [job.flow.done], TaskState.FAILED: [job.flow.failed]}
     return sets
 

@@ -16,7 +16,7 @@ from msgspec import Struct
 from sqlalchemy.exc import DBAPIError
 
 from anyq import config as configuration
-from anyq.core import tasks
+from anyq.core import attempts, tasks
 from anyq.core.model import Counters, Job, Stop, TaskState
 from anyq.core.state import Outbox
 from anyq.errors import AnyqError, InputError
@@ -172,8 +172,9 @@ def _hold_unfinished(store: Store, counters: Counters, made_at: float) -> list[i
     note = f"the server was restored from a backup of {moment}, and its tasks may have run since"
     outbox = Outbox(jobs={job.id: _held(job, note) for job in store.unfinished_jobs() if job.id > 0})
     for attempt in store.open_attempts():
-        if attempt.job > 0 and attempt.started_at is None and attempt.stop in (None, Stop.RECALL):
-            attempt.stop, outbox.attempts[attempt.id] = Stop.HOLD, attempt
+        if attempt.job > 0 and attempt.started_at is None and attempt.stop is None:
+            attempts.order_stop(attempt, Stop.RECALL)
+            outbox.attempts[attempt.id] = attempt
     batch = Batch()
     batch.add_outbox(outbox, counters)
     store.commit(batch)
