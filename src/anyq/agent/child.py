@@ -9,6 +9,8 @@ from anyq.agent import processes
 from anyq.agent.container import Container
 
 EXITS = (int(signal.SIGCHLD),)
+ENDINGS = (int(signal.SIGHUP), int(signal.SIGINT), int(signal.SIGTERM))
+_EXITS_AND_ENDINGS = (*ENDINGS, *EXITS)  # Linux gives the lowest pending number first, so an exit hides no ending.
 FOREVER_S = 86400.0
 
 
@@ -37,7 +39,14 @@ class Child:
         return False
 
     def is_gone_within(self, seconds: float) -> bool:
-        return signal.sigtimedwait(EXITS, seconds) is not None and not self.any_left()
+        """False as well if we are told to end. That signal stays pending."""
+        received = signal.sigtimedwait(_EXITS_AND_ENDINGS, seconds)
+        if received is None:
+            return False
+        if received.si_signo in ENDINGS:
+            os.kill(os.getpid(), received.si_signo)
+            return False
+        return not self.any_left()
 
     def is_root(self, process: processes.Process) -> bool:
         """Whether it is the task's even though its parent is not."""

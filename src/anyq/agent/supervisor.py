@@ -13,7 +13,7 @@ import time
 from typing import Any, Callable
 
 from anyq.agent import hostfile, processes, stepping
-from anyq.agent.child import EXITS, Child
+from anyq.agent.child import ENDINGS, EXITS, Child
 from anyq.agent.gauge import FIRST_SAMPLE_S, Gauge
 from anyq.agent.launcher import CannotStart, Launcher, explain
 from anyq.agent.preemption import ORDERS, Preemption
@@ -26,22 +26,29 @@ GRACE_S = 10.0  # Between SIGTERM and SIGKILL.
 LINGER_S = 1.0  # For helpers such as `tee` to finish after the first process has.
 CANCEL = signal.SIGRTMIN + 1
 _PASSED_ON = {signal.SIGUSR1, signal.SIGUSR2}
-_ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-WATCHED = {signal.SIGCHLD, CANCEL, stepping.SIGNAL, *ORDERS, *_ENDINGS, *_PASSED_ON}
+_FROM_OUTSIDE = {*ENDINGS, signal.SIGCONT}  # Slurm sends SIGCONT to all of a job before it sends SIGTERM.
+_LATE_SIGNAL_S = 0.5
+WATCHED = {signal.SIGCHLD, CANCEL, stepping.SIGNAL, *ORDERS, *ENDINGS, *_PASSED_ON}
 _EVICTED = ("evicted", "it was preempted")
 OUT_OF_MEMORY = "out of memory"
 _UNLIMITED = Gauge()
+_heard: set[int] = set()  # The signals from outside that this process has taken.
 
 
 def prepare() -> None:
     """Call once in a process that will supervise."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, {*WATCHED, signal.SIGPIPE, signal.SIGXFSZ})
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*WATCHED, signal.SIGCONT, signal.SIGPIPE, signal.SIGXFSZ})
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.adopt_orphans()
     null = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):
         os.dup2(null, stream)
     os.close(null)
+
+
+def was_signalled(wait_s: float = 0) -> bool:
+    """Whether a signal by which pools end, warn or resume a job has reached this process, or does within `wait_s`."""
+    return bool(_heard) or signal.sigtimedwait(_FROM_OUTSIDE | _PASSED_ON, wait_s) is not None
 
 
 def run(
@@ -125,18 +132,16 @@ def _until_exit(
         is_any_left = child.any_left()
         is_over = not is_any_left if preemption.is_evicted else child.has_exited  # The grace is for all of them.
         number = received.si_signo if received else signal.SIGCHLD
-        if number in _PASSED_ON and not child.has_exited:
-            os.kill(child.pid, number)
+        if number in _PASSED_ON:
+            _heard.add(number)
+            if not child.has_exited:
+                os.kill(child.pid, number)
         elif number == CANCEL and not is_over:
             return "cancelled", "it was cancelled"
-        elif number in _ENDINGS and not (is_over and child.wait_status == 0):
-            return "lost", f"{INTERRUPTED} by {signal.Signals(number).name}"
+        elif number in ENDINGS:  # Even after status 0: the task may have trapped the same signal.
+            return _interrupted(number)
         if is_over:
-            if preemption.is_evicted:
-                return _EVICTED
-            if child.wait_status and (late := signal.sigtimedwait(_ENDINGS, _time_to_hear_s(child.wait_status))):
-                return "lost", f"{INTERRUPTED} by {signal.Signals(late.si_signo).name}"
-            return "exited", None
+            return _EVICTED if preemption.is_evicted else _after_exit(child)
         if received and number in ORDERS:
             preemption.obey(child, number, received.si_status)
         elif received and number == stepping.SIGNAL:
@@ -152,9 +157,20 @@ def _until_exit(
             cpu_check_at = time.monotonic() + max(0.5, (cpu_time_s - used_s) / cpus)
 
 
-def _time_to_hear_s(wait_status: int) -> float:
+def _after_exit(child: Child) -> tuple[str, str | None]:
     """When a batch system signals all of a job's processes, the task may be gone before our own signal comes."""
-    return 0.5 if os.waitstatus_to_exitcode(wait_status) in (-signal.SIGTERM, 128 + signal.SIGTERM) else 0
+    exit_code = os.waitstatus_to_exitcode(child.wait_status or 0)
+    was_terminated = exit_code in (-signal.SIGTERM, 128 + signal.SIGTERM)
+    received = signal.sigtimedwait(_FROM_OUTSIDE, _LATE_SIGNAL_S if was_terminated else 0)
+    if received and received.si_signo == signal.SIGCONT:
+        _heard.add(signal.SIGCONT)
+        received = signal.sigtimedwait(ENDINGS, _LATE_SIGNAL_S)
+    return _interrupted(received.si_signo) if received else ("exited", None)
+
+
+def _interrupted(number: int) -> tuple[str, str]:
+    _heard.add(number)
+    return "lost", f"{INTERRUPTED} by {signal.Signals(number).name}"
 
 
 def _end_tree(child: Child, linger_s: float, grace_s: float) -> None:

@@ -1,0 +1,49 @@
+"""An attempt's end says what happened to it, and what it used."""
+
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.agent.rig import WAITS, state
+
+
+def test_a_task_that_traps_the_pools_signal_and_exits_0_has_not_finished(rig):
+    rig.run(1, f"trap 'exit 0' TERM; {WAITS}")
+    spawner = rig.spawner_of(1)
+    (shell,) = spawner.children()
+    spawner.suspend()  # So that it finds the exit and its own signal together.
+    rig.until(lambda: state(spawner) == psutil.STATUS_STOPPED)
+    spawner.terminate()
+    shell.terminate()
+    rig.until(lambda: state(shell) == psutil.STATUS_ZOMBIE)
+    spawner.resume()
+    assert (rig.outcome_of(1), rig.ends[1][6]) == ("lost", "it was interrupted from outside by SIGTERM")
+
+
+def test_the_same_holds_among_short_tasks(rig):
+    rig.assign(range(1, 41), '[ "$ANYQ_TASK_ID" != 5 ] || kill -TERM $PPID')
+    rig.until(lambda: len(rig.ends) == 40)
+    assert {attempt: end[1] for attempt, end in rig.ends.items() if end[1] != "exited"} == {5: "lost"}
+
+
+SUPERVISE = """
+import sys
+from anyq.agent import supervisor
+from anyq.agent.launcher import Launcher
+from anyq.agent.recipe import Site, Task
+
+supervisor.prepare()
+command = {"argv": ["/bin/sh", "-c", sys.argv[1]], "cwd": "/"}
+recipe = {"job": 1, "alias": 1, "logs": "", "environment": {}, "command": command}
+supervisor.run(Launcher(recipe, Site("i", "p", "n", "")), Task(1, 0, 0, 0, None), None, lambda child: None)
+sys.exit(7 if supervisor.was_signalled() else 0)
+"""
+
+
+@pytest.mark.parametrize("number", [0, signal.SIGCONT, signal.SIGTERM, signal.SIGUSR2])
+def test_a_wrapper_can_tell_that_its_pool_has_signalled(number):
+    done = subprocess.run([sys.executable, "-c", SUPERVISE, f"kill -{number:d} $PPID"])
+    assert done.returncode == (7 if number else 0)
