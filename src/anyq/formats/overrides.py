@@ -9,6 +9,7 @@ import os
 
 from anyq import written
 from anyq.errors import InputError
+from anyq.formats.environment import set_variables
 from anyq.formats.submission import shown
 from anyq.formats.templates import anyq_symbols, from_pattern, literal
 
@@ -49,6 +50,7 @@ def apply_overrides(job: JobSpec, submission: Submission) -> None:
         job["container"] = overrides["container"]
     elif "container" in overrides:
         job.pop("container", None)
+    set_variables(job, overrides.get("variables", ()), submission.environ)
     for part in job["parts"]:
         if part.get("is_script"):
             continue
