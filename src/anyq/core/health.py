@@ -7,7 +7,7 @@ are undone; if they fail too, or there is no other host to ask, it goes on.
 
 from functools import lru_cache
 
-from anyq.core import tasks
+from anyq.core import attempts, tasks
 from anyq.core.capacity import EVERY_ROW, Node
 from anyq.core.model import Attempt, Outcome, TaskState, host_name, public_name
 from anyq.core.state import Record, State
@@ -104,12 +104,12 @@ def _undo_failures(state: State, record: Record, now: float) -> None:
             continue
         has_failed = attempt.result is TaskState.FAILED and attempt.id > job.touched_after
         if has_failed and (not job.flow or state.graphs[job.id].pardon(attempt.position)):
-            attempt.result = TaskState.HELD if job.on_hold else TaskState.QUEUED
+            attempt.result = job.waiting_state(attempt.position)
             job.failed -= 1
             tasks.put(job, attempt.result, [attempt.position, attempt.position + 1])
         elif job.failures.get(attempt.position):
             job.failures[attempt.position] -= 1
-        attempt.outcome, attempt.detail = Outcome.LOST, QUARANTINED
+        attempts.revise_as_lost(attempt, QUARANTINED)
         state.outbox.attempts[attempt.id] = attempt
         tasks.changed(state, job, now)
 
