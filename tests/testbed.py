@@ -41,6 +41,7 @@ INSTALLED = {
     "vm": ["libvirtd", "virsh", f"{PREFIX}/vm/guest.qcow2"],
 }
 ACCOUNTING = ["slurmdbd", "mariadbd"]
+beds_are_wanted = True  # --fast turns this off.
 
 
 def wait_until(condition, timeout_s=90):
@@ -125,6 +126,8 @@ def _host_name_is_loopback():
 
 
 def _require_bed(system, accounting):
+    if not beds_are_wanted:
+        pytest.skip("--fast starts no test bed")
     if os.geteuid() != 0 or not _is_installed(system, accounting):
         setting = "TESTBED_SACCT=1 " if system == "slurm" else ""
         unavailable(f"needs a real {system}: on Debian 12, as root, run `{setting}testbed/{system} install`")
