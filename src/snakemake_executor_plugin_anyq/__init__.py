@@ -70,6 +70,7 @@ class Executor(RemoteExecutor):
                 self.logger.warning(note)
             self._said.update(notes)
             options["env"] = {**os.environ, **self.envvars()}
+            options["export"] = list(self.envvars())
             submitted = anyq.submit([script], **options)
         except anyq.InputError as error:
             self.report_job_error(SubmittedJobInfo(job), f"anyq refused it: {error}. ")

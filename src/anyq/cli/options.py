@@ -33,7 +33,7 @@ _PLAIN: tuple[str, ...] = (
     "hold",
     "key",
 )
-_PLAIN += ("container", "redeems")
+_PLAIN += ("container", "redeems", "variables")
 _CONDITIONS = ("done", "ended", "failed", "started")
 
 
@@ -155,6 +155,13 @@ def add_job(parser: argparse.ArgumentParser) -> None:
         action="append",
         choices=("kerberos", "token", "x509"),
         help="carry your ticket, bearer token or proxy",
+    )
+    add(
+        "--env",
+        dest="variables",
+        action="append",
+        metavar="NAME[=VALUE]",
+        help="give tasks this variable in every pool, even if it is a secret",
     )
     add("--redeem", dest="redeems", type=at_least(1), metavar="HOLD", help="start in what `plan --hold-for` holds")
     add("--key", help="submitting again with this key gives the same job")

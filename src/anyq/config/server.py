@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from anyq.config.values import Count, Positive
+from anyq.config.values import Count, Mib, Positive
 from anyq.paths import SHARED_SOCKET
 
 Address = Annotated[str, Meta(pattern=r"^([^:\s]+|\[[0-9a-fA-F:]+\](?=:))(:[0-9]{1,5})?\Z")]
@@ -29,6 +29,7 @@ class ServerConfig(Struct, kw_only=True, forbid_unknown_fields=True):
     users: list[str] = field(default_factory=lambda: ["@anyq-users"])
     min_uid: Positive = 1000
     requests_per_second: Count = 200
+    storage_per_user: Mib = Mib(4096)
 
     def __post_init__(self) -> None:
         if self.store is not None and not self.store.startswith(("postgresql://", "postgres://")):

@@ -69,6 +69,7 @@ class Options(Needs, total=False):
     after: Parent | Sequence[Parent] | None
     hold: bool | None
     credentials: Credential | Sequence[Credential] | None
+    export: str | Sequence[str] | None
     key: str | None
     redeem: int | None
     output: Path | None
@@ -80,9 +81,10 @@ class Options(Needs, total=False):
 
 
 _OPTION_OF = {"resources": "resource", "attributes": "set", "inputs": "input", "credentials": "credential"}
+_OPTION_OF |= {"export": "env"}  # The keyword `env` is the whole environment.
 _KEYWORD_OF = {option: keyword for keyword, option in _OPTION_OF.items()}
 _FLAGS = ("whole_node", "nice", "preemptible", "hold")
-_REPEATABLE = ("pool", "queue", "requires", "after", "credentials", "inputs", "fetch")
+_REPEATABLE = ("pool", "queue", "requires", "after", "credentials", "export", "inputs", "fetch")
 _umask_lock = threading.Lock()  # It can be read only by changing it.
 
 

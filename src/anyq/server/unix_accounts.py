@@ -40,6 +40,10 @@ def _look_up(who: int | str) -> Account | None:
 async def fresh(who: int | str) -> Account | None:
     if who in _known and time.monotonic() < _known[who][0] + KEPT_S:
         return _known[who][1]
+    return await afresh(who)
+
+
+async def afresh(who: int | str) -> Account | None:
     return await asyncio.to_thread(_look_up, who)
 
 

@@ -19,12 +19,17 @@ _TEMPLATE, _TEMPLATE_IN_A_DAG = (
 )
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _FEW = 500
+_MAX_ENVIRONMENT_BYTES = 6 * 2**20  # Linux starts no process with more.
 _MAY_BE_ZERO = ("memory_mib", "disk_mib", "gpus")
+
+
+def is_large(spec: JobSpec) -> bool:
+    return len(spec["parts"]) > _FEW or sum(len(part.get("variants", ())) for part in spec["parts"]) > _FEW
 
 
 async def check_aside(spec: JobSpec) -> None:
     """A large one is checked in a thread, so that other requests go on."""
-    if len(spec["parts"]) > _FEW or sum(len(part.get("variants", ())) for part in spec["parts"]) > _FEW:
+    if is_large(spec):
         await asyncio.to_thread(check, spec)
     else:
         check(spec)
@@ -52,9 +57,7 @@ def check(spec: JobSpec) -> None:
         images.check(spec["container"])
     if "indices" in spec:
         _check_indices(spec["indices"], size)
-    for name, value in spec.get("environment", {}).items():
-        if not name or "=" in name or "\0" in name + value:
-            raise InputError(f"the environment variable {name!r} cannot be passed to a process")
+    check_environment(spec.get("environment", {}))
     if "graph" in spec:
         check_graph(spec["graph"], size)
     for part in parts:
@@ -62,6 +65,14 @@ def check(spec: JobSpec) -> None:
             images.check(own["container"])
         has_image = not part.get("is_script") and ("container" in spec or "container" in own)
         _check_part(part, has_image, _TEMPLATE_IN_A_DAG if "graph" in spec else _TEMPLATE)
+
+
+def check_environment(environment: dict[str, str]) -> None:
+    size = sum(map(len, environment)) + sum(map(len, environment.values()))
+    _within("the size of the environment", size, 0, _MAX_ENVIRONMENT_BYTES)
+    for name, value in environment.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise InputError(f"the environment variable {name!r} cannot be passed to a process")
 
 
 def check_commands(spec: JobSpec, commands: list[list[str]]) -> None:
