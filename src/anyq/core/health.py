@@ -82,13 +82,18 @@ def _weigh(state: State, key: tuple[str, str], record: Record, now: float) -> No
         record.barred_until, record.streak = now, []
     elif done >= WITNESSES:
         record.barred_until = now + QUARANTINE_S
-        last = record.streak[-1].detail or f"status {record.streak[-1].exit_code}"
-        record.reason = (
-            f"it failed {counted(len(record.streak), 'task')} in a row, of jobs that work elsewhere ({last})"
-        )
+        record.reason = _public_reason(record.streak)
         _undo_failures(state, record, now)
     elif not any(each.node and key_of(each.pool, each.node) != key for each in running):
         record.barred_until = now
+
+
+def _public_reason(streak: list[Attempt]) -> str:
+    """Every user sees it, so it quotes no attempt's `detail`, which may have its owner's paths."""
+    last = streak[-1]
+    ending = f"had status {last.exit_code}" if last.outcome is Outcome.EXITED else "could not be run"
+    tasks_failed = counted(len(streak), "task")
+    return f"it failed {tasks_failed} in a row, of jobs that work elsewhere (the last, of job {last.job}, {ending})"
 
 
 def _elsewhere(state: State, suspect: Record, job: int) -> tuple[int, int]:
@@ -109,7 +114,7 @@ def _undo_failures(state: State, record: Record, now: float) -> None:
             tasks.put(job, attempt.result, [attempt.position, attempt.position + 1])
         elif job.failures.get(attempt.position):
             job.failures[attempt.position] -= 1
-        attempts.revise_as_lost(attempt, QUARANTINED)
+        attempts.revise_as_lost(attempt, f"{QUARANTINED}: {attempt.detail}" if attempt.detail else QUARANTINED)
         state.outbox.attempts[attempt.id] = attempt
         tasks.changed(state, job, now)
 

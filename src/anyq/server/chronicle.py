@@ -116,7 +116,8 @@ def _live(state: State, job: Job) -> Ranges:
 def _of_attempt(told: _Told, attempt: Attempt, now: float) -> Iterator[Entry]:
     own = [attempt.position, attempt.position + 1]
     if attempt.id not in told.running:
-        if attempt.ended_at is not None and attempt.detail == QUARANTINED:  # Its end was told, and is only revised.
+        is_revised = (attempt.detail or "").startswith(QUARANTINED)
+        if attempt.ended_at is not None and is_revised:  # Its end was told, and is only revised.
             return
         told.running[attempt.id] = False
         yield Entry("executing", attempt.started_at or now, own, host_name(attempt.node or public_name(attempt.pool)))
