@@ -108,7 +108,7 @@ def _stated_secrets(spec: JobSpec) -> dict[str, str]:
     """Those with one value for the whole job. One that differs between tasks is a parameter, like an argument."""
     templates: dict[str, str] = {}
     varying = set()
-    for part in spec["parts"]:
+    for part in spec.get("parts", ()):
         for command in _commands(part):
             for name, template in command.get("env", {}).items():
                 if templates.setdefault(name, template) != template:
