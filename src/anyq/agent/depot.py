@@ -13,9 +13,10 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import errno
+import glob
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -27,8 +28,10 @@ from anyq.agent import parcel
 from anyq.agent.imitations import without_imitations
 from anyq.agent.launcher import explain
 from anyq.agent.spool import Spool
+from anyq.agent.trees import remove_tree
 
 CACHE_DAYS = 7
+SWEEP_SHARE = 0.001  # Of its time, that a depot may spend on looking for unused inputs.
 STREAMS = ("stdout", "stderr")
 
 
@@ -36,6 +39,7 @@ class Depot(Spool):
     def __init__(self, folder: str, source: IO[bytes], sink: IO[bytes]) -> None:
         super().__init__(folder)
         self.source, self.sink = source, sink
+        self._sweep_at = 0.0
 
     def serve(self) -> None:
         for kind in ("cache", "work", "kept"):
@@ -47,9 +51,33 @@ class Depot(Spool):
             except ConnectionError:
                 return
             except OSError as error:
-                answer = {"error": explain(error)}
+                answer = {"error": self._explain(error)}
             self.sink.write(json.dumps(answer).encode() + b"\n")
             self.sink.flush()
+            if time.monotonic() >= self._sweep_at:
+                began_at = time.monotonic()
+                self._sweep_cache()
+                self._sweep_at = began_at + (time.monotonic() - began_at) / SWEEP_SHARE
+
+    def _explain(self, error: OSError) -> str:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            return explain(error)
+        return f"the disk of {self.folder} on {os.uname().nodename} is full ({error.strerror})"
+
+    def _sweep_cache(self) -> None:
+        """Drop the inputs that have long been unused, unless a job that is still queued will need them."""
+        with contextlib.suppress(OSError), os.scandir(os.path.join(self.folder, "cache")) as cache:
+            unused = {entry.name for entry in cache if _is_stale(entry)}
+            if not unused:
+                return
+            for order in glob.glob(os.path.join(glob.escape(self.folder), "orders", "*")):
+                with contextlib.suppress(FileNotFoundError), open(order) as file:
+                    text = file.read()
+                    needed = {name for name in unused if name in text}
+                    self.cached(list(needed))
+                    unused -= needed
+            for name in unused:
+                os.unlink(self.path("cache", name))
 
     def facts(self) -> dict[str, str]:
         return {"folder": self.folder, "python": sys.executable, "bundle": sys.path[0]}
@@ -75,13 +103,17 @@ class Depot(Spool):
     def sees(self, path: str) -> bool:
         return os.path.exists(path) and os.access(os.path.dirname(path), os.R_OK | os.W_OK | os.X_OK)
 
-    def cached(self, sizes: list[int]) -> list[str]:
-        """The parcels of these sizes. They count as used."""
-        prefixes = tuple(f"{size}-" for size in sizes)
-        names = [name for name in os.listdir(os.path.join(self.folder, "cache")) if name.startswith(prefixes)]
-        for name in names:
-            os.utime(self.path("cache", name))
-        return names
+    def cached(self, wanted: list[int | str]) -> list[str]:
+        """The parcels that have one of these sizes or names. Only those that are named count as used."""
+        texts = set(map(str, wanted))
+        found = []
+        for name in os.listdir(os.path.join(self.folder, "cache")):
+            with contextlib.suppress(FileNotFoundError):
+                if name in texts:
+                    os.utime(self.path("cache", name))
+                if name in texts or name.partition("-")[0] in texts:
+                    found.append(name)
+        return found
 
     def put(self) -> str:
         """Take in the parcel that follows the call, and return its name."""
@@ -111,8 +143,18 @@ class Depot(Spool):
         for stream in STREAMS:
             if os.path.exists(path := self.path("work", f"{attempt}.{stream}")):
                 yield from parcel.entries(stream, path)
-        for name in self.read("work", f"{attempt}.outputs") or ():
-            yield from parcel.entries(f"outputs/{name}", os.path.join(self.path("work", attempt), name))
+        try:
+            outputs = self.read("work", f"{attempt}.outputs") or ()
+        except ValueError:
+            raise OSError("the list of its outputs is damaged, as by a full disk") from None
+        folder = self.path("work" if os.path.isdir(self.path("work", attempt)) else "kept", attempt)
+        for output in outputs:
+            if isinstance(output, str):  # From a wrapper that was running before an upgrade.
+                yield from parcel.entries(f"outputs/{output}", os.path.join(folder, output))
+            else:
+                name, extras = output
+                path = os.path.join(folder, name)
+                yield parcel.Entry(f"outputs/{name}", path, os.stat(path, follow_symlinks="link" not in extras), extras)
 
     def tail(self, attempt: int, stream: str, offset: int) -> str:
         with contextlib.suppress(FileNotFoundError), open(self.path("work", f"{attempt}.{stream}"), "rb") as file:
@@ -126,26 +168,33 @@ class Depot(Spool):
         return 0
 
     def keep(self, attempt: int) -> None:
-        os.makedirs(self.path("work", attempt), exist_ok=True)
+        """Its task may have moved the scratch folder already."""
+        kept = self.path("kept", attempt)
+        if os.path.isdir(self.path("work", attempt)):
+            remove_tree(kept)
+            os.rename(self.path("work", attempt), kept)
+        os.makedirs(kept, 0o700, exist_ok=True)
+        os.chmod(kept, 0o700)
         for stream in STREAMS:
             with contextlib.suppress(FileNotFoundError):
-                os.rename(self.path("work", f"{attempt}.{stream}"), self.path("work", f"{attempt}/anyq.{stream}"))
-        shutil.rmtree(self.path("kept", attempt), ignore_errors=True)
-        os.rename(self.path("work", attempt), self.path("kept", attempt))
+                os.rename(self.path("work", f"{attempt}.{stream}"), os.path.join(kept, f"anyq.{stream}"))
 
     def clear(self, attempts: list[int]) -> None:
         for attempt in attempts:
-            for suffix in (*STREAMS, "outputs", "stdin"):
+            for suffix in (*STREAMS, "outputs", "partial", "stdin"):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self.path("work", f"{attempt}.{suffix}"))
             for folder in (attempt, f"{attempt}.sources"):
-                shutil.rmtree(self.path("work", folder), ignore_errors=True)
+                remove_tree(self.path("work", folder))
 
     def sweep(self) -> list[int]:
-        """Drop the inputs that have long been unused, and return the attempts that have something here."""
-        with os.scandir(os.path.join(self.folder, "cache")) as cache:
-            for each in cache:
-                if each.stat().st_mtime < time.time() - (1 if each.name.startswith(".") else CACHE_DAYS) * 86400:
-                    os.unlink(each.path)
+        """The attempts that have something here."""
         names = {name.partition(".")[0] for name in os.listdir(os.path.join(self.folder, "work"))}
         return [int(name) for name in names if name.isdigit()]
+
+
+def _is_stale(entry: os.DirEntry[str]) -> bool:
+    days = 1 if entry.name.startswith(".") else CACHE_DAYS  # A hidden one is an upload that broke off.
+    with contextlib.suppress(FileNotFoundError):
+        return entry.stat().st_mtime < time.time() - days * 86400
+    return False

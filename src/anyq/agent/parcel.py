@@ -2,6 +2,12 @@
 
 A parcel is a run of entries, each a JSON line `[name, mode, size]` and that many bytes; a folder's size is -1. On the
 wire it travels in frames, followed by its digest. `tarfile` would take several times as long over many small files.
+
+A line may have a fourth item, an object with any of these:
+
+    link      the entry is a symbolic link with this text
+    original  it is a changed input, which had this digest
+    output    the output that it belongs to, if that is not the innermost
 """
 
 from __future__ import annotations
@@ -11,14 +17,28 @@ import io
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from typing import IO, Any, Callable
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any, Callable, NamedTuple
+
+from anyq.agent.routes import link_destination
 
 CHUNK = 2**20
 FOLDER = -1
 MAX_HEADER_BYTES = 2**16
 
-Entry = tuple[str, str, os.stat_result]  # Name, path and status.
+
+class Entry(NamedTuple):
+    name: str
+    path: str
+    status: os.stat_result
+    extras: Mapping[str, str] = {}
+
+
+class Header(NamedTuple):
+    name: str
+    mode: int
+    size: int
+    extras: Mapping[str, str]
 
 
 class Damaged(OSError):
@@ -29,76 +49,135 @@ class SenderFailed(OSError):
     """The other side could not read a file. The stream itself is still in step."""
 
 
-def entries(name: str, path: str) -> Iterator[Entry]:
-    """A file, or a folder and all in it. Links are followed, and devices, pipes and broken links left out."""
+def entries(name: str, path: str, link_text: Callable[[str, str], str | None] | None = None) -> Iterator[Entry]:
+    """A file, or a folder and all in it, without devices and pipes.
+
+    `link_text(name, path)` gives the text with which a link travels. If it gives None, the link is followed.
+    """
     todo: list[tuple[str, str, tuple[tuple[int, int], ...]]] = [(name, path, ())]
     while todo:
         name, path, above = todo.pop()
         try:
-            status = os.stat(path)
+            status = os.lstat(path)
+            if stat.S_ISLNK(status.st_mode):
+                if link_text and (text := link_text(name, path)):
+                    yield Entry(name, path, status, {"link": text})
+                    continue
+                status = os.stat(path)
         except FileNotFoundError:
             if above:
                 continue
             raise
         if stat.S_ISREG(status.st_mode):
-            yield name, path, status
+            yield Entry(name, path, status)
         elif stat.S_ISDIR(status.st_mode) and (identity := (status.st_dev, status.st_ino)) not in above:
-            yield name, path, status
+            yield Entry(name, path, status)
             inside = (*above, identity)
-            todo += [(f"{name}/{each}", f"{path}/{each}", inside) for each in sorted(os.listdir(path), reverse=True)]
+            children = sorted(os.listdir(path), reverse=True)
+            todo += [(f"{name}/{child}", f"{path}/{child}", inside) for child in children]
 
 
-def header(name: str, status: os.stat_result) -> bytes:
-    size = FOLDER if stat.S_ISDIR(status.st_mode) else status.st_size
-    return b"[%s,%d,%d]\n" % (json.dumps(name).encode(), status.st_mode & 0o777, size)
+def input_entries(root: str) -> Iterator[Entry]:
+    """Their names follow that of the input. A link that leads out of it is followed, as a node may not see there."""
+
+    def link_text(name: str, path: str) -> str | None:
+        if not name:
+            return None
+        text = os.readlink(path)
+        return text if not os.path.exists(path) or leads_within(root, name[1:], text) else None
+
+    return entries("", root, link_text)
+
+
+def leads_within(root: str, name: str, text: str) -> bool:
+    """Whether the link `name` in the folder `root` leads to the same file in a copy of that folder."""
+    destination = link_destination(name, text)
+    if destination is None:
+        return False
+    reached = os.path.join(root, os.path.dirname(name), text)
+    return os.path.realpath(reached) == os.path.realpath(os.path.join(root, destination))
+
+
+def header_of(entry: Entry) -> Header:
+    mode = entry.status.st_mode
+    size = entry.status.st_size if stat.S_ISREG(mode) else FOLDER if stat.S_ISDIR(mode) else 0
+    return Header(entry.name, mode & 0o777, size, entry.extras)
+
+
+def packed_size(entry: Entry) -> int:
+    header = header_of(entry)
+    return len(_line(header)) + max(0, header.size)
+
+
+def _line(header: Header) -> bytes:
+    extras = b"," + json.dumps(header.extras).encode() if header.extras else b""
+    return b"[%s,%d,%d%s]\n" % (json.dumps(header.name).encode(), header.mode, header.size, extras)
 
 
 def pack(found: Iterable[Entry], write: Callable[[bytes], object]) -> None:
-    for name, path, status in found:
-        write(header(name, status))
-        left = status.st_size if stat.S_ISREG(status.st_mode) else 0
-        if left:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                while left and (data := os.read(descriptor, min(left, CHUNK))):
-                    write(data)
-                    left -= len(data)
-            finally:
-                os.close(descriptor)
-            if left:
+    for entry in found:
+        header = header_of(entry)
+        write(_line(header))
+        if header.size > 0:
+            read_range(entry.path, 0, header.size, write)
+
+
+def read_range(path: str, offset: int, size: int, write: Callable[[bytes], object]) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        end = offset + size
+        while offset < end:
+            data = os.pread(descriptor, min(end - offset, CHUNK), offset)
+            if not data:
                 raise OSError(f"{path} shrank while it was being read")
+            write(data)
+            offset += len(data)
+    finally:
+        os.close(descriptor)
 
 
-def unpack(source: IO[bytes], path_for: Callable[[str, int], str | None]) -> None:
-    """`path_for(name, size)` says where each entry goes, or that it goes nowhere."""
+def digest_of(path: str, offset: int, size: int) -> str:
+    digest = hashlib.sha256()
+    read_range(path, offset, size, digest.update)
+    return digest.hexdigest()
+
+
+def headers(source: IO[bytes]) -> Iterator[Header]:
+    """Call `extract` for each that is not a folder's, before taking the next."""
     while line := source.readline(MAX_HEADER_BYTES):
         try:
-            name, mode, left = json.loads(line)
-            mode, left = int(mode) & 0o777, int(left)
+            name, mode, size, *more = json.loads(line)
+            extras = {key: str(text) for key, text in dict(*more).items()}
+            header = Header(str(name), int(mode) & 0o777, int(size), extras)
         except (ValueError, TypeError) as error:
             raise Damaged("a file's header is malformed") from error
-        path = path_for(str(name), left)
-        if left == FOLDER:
-            if path is not None:
-                os.makedirs(path, mode | 0o700, exist_ok=True)
-            continue
-        descriptor = os.open(path or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
-        try:
-            while left > CHUNK and path and source.seekable():  # From the cache, the kernel can copy it by itself.
-                copied = os.sendfile(descriptor, source.fileno(), source.tell(), left - CHUNK)
-                if not copied:
-                    raise Damaged(f"{name} is cut short")
-                source.seek(copied, os.SEEK_CUR)
-                left -= copied
-            while left > 0:
-                data = source.read(min(left, CHUNK))
-                if not data:
-                    raise Damaged(f"{name} is cut short")
-                left -= len(data)
-                while data:
-                    data = data[os.write(descriptor, data) :]
-        finally:
-            os.close(descriptor)
+        yield header
+
+
+def extract(source: IO[bytes], header: Header, path: str | None) -> None:
+    """Make a new file or link at `path`. With None, pass over its bytes."""
+    if path and "link" in header.extras:
+        os.symlink(header.extras["link"], path)
+        return
+    left = header.size
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL if path else os.O_WRONLY
+    descriptor = os.open(path or os.devnull, flags, header.mode)
+    try:
+        while left > CHUNK and path and source.seekable():  # From the cache, the kernel can copy it by itself.
+            copied = os.sendfile(descriptor, source.fileno(), source.tell(), left - CHUNK)
+            if not copied:
+                raise Damaged(f"{header.name} is cut short")
+            source.seek(copied, os.SEEK_CUR)
+            left -= copied
+        while left > 0:
+            data = source.read(min(left, CHUNK))
+            if not data:
+                raise Damaged(f"{header.name} is cut short")
+            left -= len(data)
+            while data:
+                data = data[os.write(descriptor, data) :]
+    finally:
+        os.close(descriptor)
 
 
 def send(sink: IO[bytes], found: Iterable[Entry]) -> str:

@@ -6,6 +6,7 @@ A reader itself applies `array`, and as much of `request` and `name` as its form
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 
 from anyq import written
 from anyq.errors import InputError
@@ -58,6 +59,7 @@ def apply_overrides(job: JobSpec, submission: Submission) -> None:
         _override_streams(job, part, submission)
         if overrides.get("inputs") or overrides.get("fetch"):
             _override_staging(job, part, submission)
+        _check_input_names(part)
 
 
 def all_of(*expressions: str) -> str:
@@ -138,7 +140,7 @@ def _override_staging(job: JobSpec, part: Part, submission: Submission) -> None:
     if overrides.get("inputs"):
         given["inputs"] = [_from_submit_folder(literal(path), part, submission) for path in overrides["inputs"]]
     if overrides.get("fetch"):
-        given["outputs"] = [literal(path) for path in overrides["fetch"]]
+        given["outputs"] = [_fetched(pattern, job, submission) for pattern in overrides["fetch"]]
     command = part["command"]
     # The file's own staging keeps its layout, which its job was written for.
     undeclared: Staging = {"keep_paths": True}
@@ -150,6 +152,39 @@ def _override_staging(job: JobSpec, part: Part, submission: Submission) -> None:
     for variant in part.get("variants", ()):
         if "staging" in variant:
             variant["staging"] = variant["staging"] | given
+
+
+def _fetched(pattern: str, job: JobSpec, submission: Submission) -> str:
+    if not pattern:
+        raise InputError("--fetch: the path is empty")
+    try:
+        return from_pattern(pattern, submission.symbols or anyq_symbols(job["name"], "indices" in job))
+    except ValueError as error:
+        raise InputError(f"--fetch: {error}") from None
+
+
+def _check_input_names(part: Part) -> None:
+    """For its first task. Any other finds this out when it starts."""
+    command = part["command"] | part["variants"][0] if part.get("variants") else part["command"]
+    staging = command.get("staging", {})
+    if not staging.get("inputs"):
+        return
+    from anyq.agent.routes import Routes
+
+    values: dict[str, int] = defaultdict(int)
+    home = command["cwd"].format_map(values)
+    inputs = Routes(dict(staging), values, home).inputs
+    if staging.get("executable"):
+        program = os.path.join(home, command["argv"][0].format_map(values))
+        inputs.append((os.path.basename(program), program))
+    origins: dict[str, str] = {}
+    for name, path in inputs:
+        other = origins.setdefault(name, path)
+        if name != "." and other != path and os.path.realpath(other) != os.path.realpath(path):
+            raise InputError(
+                f"{os.path.normpath(other)!r} and {os.path.normpath(path)!r} would both be {name!r} in the task's "
+                "scratch folder; give a folder that holds them, or a link with another name"
+            )
 
 
 def _brings_program(job: JobSpec, command: Command, staging: Staging, submission: Submission) -> bool:

@@ -11,7 +11,7 @@ from anyq.limits import MAX_REQUEST_BYTES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping
 
     from anyq.spec import Overrides
 
@@ -30,6 +30,7 @@ class Submission:
         self.cwd = cwd
         self.environ = environ
         self.paths_read: list[str] = []
+        self.symbols: Mapping[str, Callable[[int], str]] = {}  # In names of files, if the format has its own.
         self._notes: dict[tuple[str, str], None] = {}
 
     @property

@@ -3,11 +3,14 @@
 import contextlib
 import io
 import json
+import math
 import shlex
 import socket
 import subprocess
 import tempfile
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -45,14 +48,37 @@ class DepotError(OSError):
     """The call failed there. The channel is still good."""
 
 
+class _TimedSocket(socket.SocketIO):
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection, "rwb")
+        self.used_at = time.monotonic()  # Infinite while a call waits for the other side.
+
+    def readinto(self, buffer: Any) -> int | None:
+        return self._timed(super().readinto, buffer)
+
+    def write(self, data: Any) -> int | None:
+        return self._timed(super().write, data)
+
+    def _timed(self, call: Callable[[Any], int | None], buffer: Any) -> int | None:
+        self.used_at = math.inf
+        try:
+            return call(buffer)
+        except OSError as error:  # So that it is never taken for a fault of a user's file.
+            raise ConnectionError(str(error)) from error
+        finally:
+            self.used_at = time.monotonic()
+
+
 class Channel:
     """Any other error than DepotError leaves it useless."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         connection.setblocking(True)
-        self.source = io.BufferedReader(socket.SocketIO(connection, "rb"), 2**18)
-        self.sink = io.BufferedWriter(socket.SocketIO(connection, "wb"), 2**18)
+        self._stream = _TimedSocket(connection)
+        self.source = io.BufferedReader(self._stream, 2**18)
+        self.sink = io.BufferedWriter(self._stream, 2**18)
+        self._progress_at = 0.0
 
     @classmethod
     def through_shell(
@@ -109,6 +135,20 @@ class Channel:
     def call(self, method: str, *arguments: Any) -> Any:
         self.ask(method, *arguments)
         return self.answer()
+
+    def mark_busy(self) -> None:
+        """It counts as in use until the first `mark_progress`."""
+        self._progress_at = math.inf
+
+    def mark_progress(self) -> None:
+        """Its user is at work on something else. This also stops one whose channel has been closed."""
+        self._progress_at = time.monotonic()
+        if self.socket.fileno() < 0:
+            raise ConnectionError("the connection was cut")
+
+    def unused_s(self) -> float:
+        """For how long its user has neither waited for the other side nor made progress."""
+        return time.monotonic() - max(self._progress_at, self._stream.used_at)
 
     def close(self) -> None:
         """This may be called from another thread, to end a call that hangs."""

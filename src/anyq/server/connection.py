@@ -2,28 +2,24 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from time import monotonic, time
-from typing import Any, TypeVar
+from typing import Any
 
 from anyq.agent.recipe import Json
 from anyq.core import lanes
 from anyq.core.model import Attempt, End
 from anyq.core.state import AgentOrders
 from anyq.errors import UnavailableError
-from anyq.pools.adapter import PoolUnreachable
-from anyq.server.channel import DepotError
-from anyq.server.courier import Courier
+from anyq.server.courier import Courier, patiently
 from anyq.server.engine import Engine, log
+from anyq.server.outbound import Assignment, Outbound
 from anyq.server.recipes import Cookbook
 
-Result = TypeVar("Result")
-
 MAX_RECIPES = 2000  # That an agent is asked to remember.
-RETRY_S = 2.0
 
 # The standard encoder keeps bytes that are not UTF-8.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -47,13 +43,10 @@ class Connection:
         self.on_confirmable: Callable[[], None] = lambda: None
         self._welcome: Json | None = welcome
         self._recipes: set[str] = set()
-        self._outgoing: asyncio.Queue[tuple[Json, list[tuple[list[Any], list[Attempt]]]]] = asyncio.Queue()
-        self._incoming: list[End] = []
-        self._has_news = asyncio.Event()
         self._chores: set[asyncio.Task[None]] = set()
-        if courier is not None:
-            self._spawn(self._send_with_files(courier))
-            self._spawn(self._bring_results(courier))
+        self._outbound = None if courier is None else Outbound(courier, key, self.write, self._spawn)
+        # By job, the ends that wait for their files. With each, the last report that may be confirmed meanwhile.
+        self._incoming: dict[int, list[tuple[int, End]]] = {}
 
     def watch(self, silence_s: float) -> None:
         """Hang up once it has been silent for so long."""
@@ -95,7 +88,7 @@ class Connection:
 
     def sort_out(self, sequence: int, report: lanes.Report | lanes.Holdings) -> None:
         """Hold back the ends of attempts that have files to bring home."""
-        self.received = sequence
+        previous, self.received = self.received, sequence
         if self.courier is None:
             self.confirmable = sequence
             return
@@ -103,16 +96,23 @@ class Connection:
         report.ended, report.finishing = [], []
         for end in ends:
             attempt = attempts.get(end.attempt)
-            has_files = attempt and (attempt.pool, attempt.node) == self.key and self.courier.shipment(attempt)
-            (report.finishing if has_files else report.ended).append(end)
-        self._incoming += report.finishing
-        self._has_news.set()
+            if attempt is None or (attempt.pool, attempt.node) != self.key or not self.courier.shipment(attempt):
+                report.ended.append(end)
+                continue
+            report.finishing.append(end)
+            if attempt.job not in self._incoming:
+                self._spawn(self._bring_results(self.courier, attempt.job))
+            self._incoming.setdefault(attempt.job, []).append((previous, end))
+        self._find_confirmable()
+
+    def _find_confirmable(self) -> None:
+        self.confirmable = min((waiting[0][0] for waiting in self._incoming.values()), default=self.received)
 
     def prepare(self, orders: AgentOrders | None) -> Callable[[], None]:
         message: Json = {"received": self.received, "confirmed": self.confirmable, **(self._welcome or {})}
-        self._welcome, groups = None, []
+        self._welcome, assignments = None, []
         if orders is not None:
-            if len(self._recipes) > MAX_RECIPES:
+            if len(self._recipes) > MAX_RECIPES and (self._outbound is None or self._outbound.is_empty):
                 self._recipes.clear()
                 message["forget"] = True
             message["recipes"], message["assign"], message["open"] = [], [], orders.open
@@ -122,26 +122,14 @@ class Connection:
                 message |= {"evict": orders.evict, "suspend": orders.suspend, "resume": orders.resume}
             if orders.signal:
                 message["signal"] = orders.signal
-            groups = self._assign(message, orders.assign)
-        if self.courier is None:
+            assignments = self._assign(message, orders.assign)
+        if self._outbound is None:
             return lambda: self.write(message)
+        return partial(self._outbound.send, message, assignments)
 
-        def send() -> None:
-            self.write(
-                {
-                    name: value
-                    for name, value in message.items()
-                    if name in ("received", "confirmed", "gpus", "grace_s", "terms")
-                }
-            )
-            if orders is not None:
-                self._outgoing.put_nowait((message, groups))
-
-        return send
-
-    def _assign(self, message: Json, assigned: list[Attempt]) -> list[tuple[list[Any], list[Attempt]]]:
-        """Put the tasks in the message, and return each list of them with its attempts."""
-        groups = []
+    def _assign(self, message: Json, assigned: list[Attempt]) -> list[Assignment]:
+        """Put the tasks in the message, or return them if they may have files to wait for."""
+        assignments = []
         for (number, shape, nodes), attempts in groupby(assigned, attrgetter("job", "shape", "nodes")):
             book = self.engine.cookbook(self.engine.state.jobs[number])
             for part, alike in book.by_part(attempts):
@@ -150,9 +138,11 @@ class Connection:
                     self._recipes.add(key)
                     message["recipes"].append(self._recipe(key, book, own[0]))
                 tasks = book.tasks(part, own)
-                message["assign"].append((shape, key, tasks))
-                groups.append((tasks, own))
-        return groups
+                if self._outbound is None:
+                    message["assign"].append((shape, key, tasks))
+                else:
+                    assignments.append(Assignment(shape, key, {task[0]: task for task in tasks}, number))
+        return assignments
 
     def _recipe(self, key: str, book: Cookbook, attempt: Attempt) -> str:
         purpose = (key, self.engine.state.pools[attempt.pool].terms)
@@ -164,53 +154,28 @@ class Connection:
         book.last_recipe = (None if self.courier else purpose, f"{_encode(key)}:{_encode(recipe)}")
         return book.last_recipe[1]
 
-    async def _send_with_files(self, courier: Courier) -> None:
-        """Orders keep their order, so each waits until the inputs of those before it are there."""
-        while True:
-            message, groups = await self._outgoing.get()
-            await _patiently(partial(courier.send_credentials, {attempts[0].job for _, attempts in groups}))
-            places = [
-                (tasks, index, shipment)
-                for tasks, attempts in groups
-                for index, attempt in enumerate(attempts)
-                if attempt.id in self.engine.state.attempts and (shipment := courier.shipment(attempt))
-            ]
-            if places:
-                shipped = await _patiently(lambda places=places: courier.send_out([each for _, _, each in places]))  # type: ignore[misc]
-                for (tasks, index, _), task in zip(places, shipped, strict=True):
-                    tasks[index] = task
-            self.write(message)
-
-    async def _bring_results(self, courier: Courier) -> None:
-        while True:
-            await self._has_news.wait()
-            self._has_news.clear()
-            sequence, ends, self._incoming = self.received, self._incoming, []
-            if ends:
-                ends = await _patiently(lambda ends=ends: courier.bring_home(ends))  # type: ignore[misc]
-                with self.engine.changing() as state:
-                    lanes.deliver(state, ends, time())
-                self.engine.in_background(courier.clear())
-            self.confirmable = sequence
+    async def _bring_results(self, courier: Courier, job: int) -> None:
+        waiting = self._incoming[job]
+        while waiting:
+            ends = await patiently(partial(courier.bring_home, [end for _, end in waiting]))
+            with self.engine.changing() as state:
+                lanes.deliver(state, ends, time())
+            self.engine.in_background(courier.clear())
+            del waiting[: len(ends)]
+            if not waiting:
+                del self._incoming[job]
+            self._find_confirmable()
             self.on_confirmable()
 
-    def _spawn(self, chore: Coroutine[Any, Any, None]) -> None:
-        async def guarded() -> None:
-            try:
-                await chore
-            except UnavailableError:
-                pass
-            except Exception:
-                log.exception("an agent's files could not be carried")
+    def _spawn(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chore_ended)
+        return task
+
+    def _chore_ended(self, chore: asyncio.Task[None]) -> None:
+        self._chores.discard(chore)
+        if not chore.cancelled() and (error := chore.exception()):
+            if not isinstance(error, UnavailableError):
+                log.error("an agent's files could not be carried", exc_info=error)
             self.writer.close()
-
-        self._chores.add(asyncio.create_task(guarded()))
-
-
-async def _patiently(call: Callable[[], Awaitable[Result]]) -> Result:
-    while True:
-        try:
-            return await call()
-        except (PoolUnreachable, DepotError) as error:
-            log.warning("files wait: %s", error)
-            await asyncio.sleep(RETRY_S)

@@ -6,27 +6,42 @@ import contextlib
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
+from anyq.agent.placing import Ending
 from anyq.agent.recipe import Json, Task
-from anyq.core.model import Attempt, End, Outcome, host_name, public_name
+from anyq.core.model import Attempt, End, Outcome, Stop, host_name, public_name
 from anyq.errors import UnavailableError
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server import wallet
 from anyq.server.channel import DepotError
-from anyq.server.engine import Engine
+from anyq.server.engine import Engine, log
 from anyq.server.homes import Home
 from anyq.server.places import Afar
 from anyq.server.shipments import Shipment
+from anyq.server.transfers import LOOK_EVERY_S, Transfers
+
+Result = TypeVar("Result")
 
 FETCH_AT_ONCE = 500
+LARGE_BYTES = 2**24  # Jobs that share a larger input wait for each other, so that it is sent once.
+CANCEL_GRACE_S = 10  # For the output of cancelled tasks to come home.
+SWEEP_EVERY_S = 3600
+RETRY_S = 2.0
+MAX_TEXT_CHARS = 4000
 RECHECK_SHARING_S = {True: 3600, False: 60}
 
 
 class Courier:
-    """A coroutine raises PoolUnreachable if the depot cannot be reached. Nothing is lost, and it can be repeated."""
+    """A coroutine raises PoolUnreachable if the depot cannot be reached. Nothing is lost, and it can be repeated.
+
+    It may take any time for one job, whose files may be on a mount that hangs. Other jobs' calls go on meanwhile.
+    """
 
     def __init__(
         self, engine: Engine, place: Afar, home: Home, own_software: bool, on_news: Callable[[], None]
@@ -34,10 +49,12 @@ class Courier:
         self.engine, self.place, self.home, self.own_software, self.on_news = engine, place, home, own_software, on_news
         self._sharing: dict[str, tuple[bool, float]] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
-        self._sending, self._fetching, self._clearing = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
+        self._transfers = Transfers(place, home)
+        self._locks: WeakValueDictionary[tuple[str, int | str], asyncio.Lock] = WeakValueDictionary()
+        self._clearing = asyncio.Lock()
         self._left_behind: set[int] = set()
         self._fetched: dict[int, tuple[End, Shipment]] = {}  # Home already, but not yet committed.
-        self._has_swept = False
+        self._sweep_at = 0.0
 
     def shipment(self, attempt: Attempt) -> Shipment:
         recipe, task = self.engine.recipe_and_task(attempt)
@@ -45,6 +62,7 @@ class Courier:
 
     def adapt(self, recipe: Json) -> None:
         recipe["own_software"] = self.own_software
+        recipe.pop("keep_since", None)  # Earlier output is here, where `send_out` keeps it.
         recipe["variables"] = wallet.variables(self.engine.job(recipe["job"]).credentials, self.place.folder)
 
     async def send_credentials(self, jobs: Iterable[int]) -> None:
@@ -52,46 +70,105 @@ class Courier:
             await self.home.wallet.deliver(self.place)
 
     async def send_out(self, shipments: list[Shipment]) -> list[Task]:
-        """Make sure that the depot has every input, and return the tasks as they are to be run there."""
-        paths = list(dict.fromkeys(path for each in shipments for path in each.inputs.values()))
-        names: dict[str, str] = {}
-        problems: dict[str, str] = {}
-        if not self._has_swept:
-            await self.clear(
-                [each for each in await self.place.call("sweep") if each not in self.engine.state.attempts]
-            )
-            self._has_swept = True
-        if paths:
-            async with self._sending:  # Or two tasks might each send what they share.
-                names, problems = await self.home.with_depot(self.place, "send", paths)
+        """Make sure that the depot has every input of these tasks of one job, and return them as they are to run."""
+        await self._sweep()
+        numbers = [shipment.task.attempt for shipment in shipments]
+        tasks = await _unless(lambda: not self._unfinished(numbers), self._send_out(shipments))
+        return tasks or [shipment.refused(self.place.folder, "it was withdrawn") for shipment in shipments]
+
+    async def _send_out(self, shipments: list[Shipment]) -> list[Task]:
+        refusals: dict[int, str] = {}
+        if again := [shipment for shipment in shipments if shipment.has_earlier_output]:
+            unkept = await self.home.call("keep_earlier_output", [shipment.waybill for shipment in again])
+            for shipment, problem in zip(again, unkept, strict=True):
+                if problem:
+                    refusals[shipment.task.attempt] = f"cannot keep its earlier output: {problem}"
+        paths = list(dict.fromkeys(path for shipment in shipments for _, path in shipment.inputs))
+        names, problems = await self._send(shipments[0].author.job, paths) if paths else ({}, {})
         tasks = []
-        for each in shipments:
-            problem = next((problems[path] for path in each.inputs.values() if path in problems), None)
-            folder = self.place.folder
-            tasks.append(
-                each.refused(folder, f"cannot send its input: {problem}") if problem else each.abroad(folder, names)
-            )
+        for shipment in shipments:
+            if problem := next((problems[path] for _, path in shipment.inputs if path in problems), None):
+                tasks.append(shipment.refused(self.place.folder, f"cannot send its input: {problem}"))
+            elif refusal := refusals.get(shipment.task.attempt):
+                tasks.append(shipment.refused(self.place.folder, refusal))
+            else:
+                tasks.append(shipment.abroad(self.place.folder, names))
         return tasks
+
+    async def _send(self, job: int, paths: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+        async with self._lock("send", job):  # Or its tasks might take every channel, and each send what they share.
+            names, problems = await self._transfers.run("send", paths, LARGE_BYTES)
+            for path in [path for path in paths if path not in names and path not in problems]:
+                async with self._lock("input", path):
+                    name, problem = await self._transfers.run("send", [path], None)
+                names |= name
+                problems |= problem
+        return names, problems
+
+    async def _sweep(self) -> None:
+        """Remove what attempts have left that ended without word to us, as before a restart."""
+        async with self._lock("sweep", 0):
+            if time.monotonic() >= self._sweep_at:
+                found = await self.place.call("sweep")
+                self._sweep_at = time.monotonic() + SWEEP_EVERY_S
+                self.engine.in_background(self.clear(set(found).difference(self.engine.state.attempts)))
 
     async def bring_home(self, ends: list[End]) -> list[End]:
         """Fetch what these attempts wrote, and return their ends as they then stand. `clear` follows their commit."""
-        async with self._fetching:
-            attempts = self.engine.state.attempts
-            wanted = {end.attempt: end for end in ends if end.attempt in attempts and end.attempt not in self._fetched}
-            due = [(end, each) for end in wanted.values() if (each := self.shipment(attempts[end.attempt]))]
-            for first in range(0, len(due), FETCH_AT_ONCE):
-                some = due[first : first + FETCH_AT_ONCE]
-                problems = await self.home.with_depot(self.place, "fetch", [each.waybill for _, each in some])
-                for (end, shipment), problem in zip(some, problems, strict=True):
-                    self._fetched[end.attempt] = (await self._kept(end, problem) if problem else end, shipment)
-            return [self._fetched[end.attempt][0] if end.attempt in self._fetched else end for end in ends]
+        by_job = defaultdict(list)
+        for end in ends:
+            if attempt := self.engine.state.attempts.get(end.attempt):
+                by_job[attempt.job].append(end)
+        for job, own in by_job.items():
+            await self._bring_job_home(job, own)
+        return [self._fetched[end.attempt][0] if end.attempt in self._fetched else end for end in ends]
 
-    async def _kept(self, end: End, problem: str) -> End:
-        with contextlib.suppress(DepotError):
-            await self.place.call("keep", end.attempt)
-        where = f"{self.place.folder}/kept/{end.attempt}"
-        detail = f"cannot bring its output home ({problem}); it is kept there in {where}"
-        return replace(end, outcome=Outcome.BROKEN, detail=detail.encode(errors="backslashreplace").decode())
+    async def _bring_job_home(self, job: int, ends: list[End]) -> None:
+        wanted_at = time.monotonic()
+
+        def is_given_up() -> bool:
+            nonlocal wanted_at
+            attempts = self._unfinished(end.attempt for end in ends)
+            if any(attempt.stop is not Stop.CANCEL for attempt in attempts):
+                wanted_at = time.monotonic()
+            return not attempts or time.monotonic() > wanted_at + CANCEL_GRACE_S
+
+        await _unless(is_given_up, self._fetch(job, ends))
+        for end, shipment in self._unfetched(ends):
+            await self._keep(replace(end, outcome=Outcome.CANCELLED), shipment, "it was cancelled before that was done")
+
+    async def _fetch(self, job: int, ends: list[End]) -> None:
+        async with self._lock("fetch", job):
+            for first in range(0, len(ends), FETCH_AT_ONCE):
+                if not (due := self._unfetched(ends[first : first + FETCH_AT_ONCE])):
+                    continue
+                waybills = [shipment.waybill for _, shipment in due]
+                endings = [Ending.of(end.outcome, end.exit_code) for end, _ in due]
+                results = await self._transfers.run("fetch", waybills, endings)
+                for (end, shipment), (problem, notes) in zip(due, results, strict=True):
+                    all_notes = "\n".join(filter(None, (end.file_notes, notes)))
+                    noted = replace(end, file_notes=_storable(all_notes) or None)
+                    if problem:
+                        await self._keep(replace(noted, outcome=Outcome.BROKEN), shipment, problem)
+                    else:
+                        self._fetched[end.attempt] = (noted, shipment)
+
+    async def _keep(self, end: End, shipment: Shipment, problem: str) -> None:
+        await self.place.call("keep", end.attempt)
+        detail = f"cannot bring its output home ({problem}); it is kept there in {self.place.folder}/kept/{end.attempt}"
+        self._fetched[end.attempt] = (replace(end, detail=_storable(detail)), shipment)
+
+    def _unfetched(self, ends: list[End]) -> list[tuple[End, Shipment]]:
+        attempts = self.engine.state.attempts
+        due = [end for end in ends if end.attempt in attempts and end.attempt not in self._fetched]
+        return [(end, shipment) for end in due if (shipment := self.shipment(attempts[end.attempt]))]
+
+    def _unfinished(self, numbers: Iterable[int]) -> list[Attempt]:
+        attempts = self.engine.state.attempts
+        return [attempts[number] for number in numbers if number in attempts]
+
+    def _lock(self, purpose: str, subject: int | str) -> asyncio.Lock:
+        return self._locks.setdefault((purpose, subject), asyncio.Lock())
 
     async def clear(self, attempts: Iterable[int] = ()) -> None:
         """Remove what these attempts, and all whose files are home, have left, once their ends are committed."""
@@ -148,3 +225,30 @@ class Courier:
             pass
         finally:
             del self._probes[folder]
+
+
+async def patiently(call: Callable[[], Awaitable[Result]]) -> Result:
+    """Repeat a courier's call until the depot answers."""
+    while True:
+        try:
+            return await call()
+        except (PoolUnreachable, DepotError) as error:
+            log.warning("files wait: %s", error)
+            await asyncio.sleep(RETRY_S)
+
+
+async def _unless(is_given_up: Callable[[], bool], work: Coroutine[Any, Any, Result]) -> Result | None:
+    task = asyncio.create_task(work)
+    try:
+        while True:
+            await asyncio.wait([task], timeout=LOOK_EVERY_S)
+            if task.done():
+                return task.result()
+            if is_given_up():
+                return None
+    finally:
+        task.cancel()
+
+
+def _storable(text: str) -> str:
+    return text[:MAX_TEXT_CHARS].encode(errors="backslashreplace").decode()

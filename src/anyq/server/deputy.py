@@ -3,11 +3,14 @@
 It is a depot on its standard streams, so whatever it does with the user's files or batch jobs has that user's rights.
 """
 
+import contextlib
 import json
 import os
 import pwd
 import socket
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,8 @@ from anyq.agent.depot import Depot
 from anyq.server import bundle
 from anyq.server.channel import READY, Channel
 from anyq.server.porter import Porter
+
+PROGRESS_EVERY_S = 0.5
 
 
 class Deputy(Depot):
@@ -45,7 +50,28 @@ class Deputy(Depot):
         with socket.socket(fileno=descriptor) as lent:
             channel = Channel(lent)
             lent.settimeout(timeout_s)
-            return getattr(self._porter, method)(channel, *arguments)
+            with self._reporting_progress(channel):
+                return getattr(self._porter, method)(channel, *arguments)
+
+    @contextlib.contextmanager
+    def _reporting_progress(self, channel: Channel) -> Iterator[None]:
+        """An empty line tells the server that the transfer has not stalled on the user's files."""
+        is_over = threading.Event()
+
+        def report() -> None:
+            with contextlib.suppress(OSError):
+                while not is_over.wait(PROGRESS_EVERY_S):
+                    if channel.unused_s() < PROGRESS_EVERY_S:
+                        self.sink.write(b"\n")
+                        self.sink.flush()
+
+        reporter = threading.Thread(target=report)
+        reporter.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            reporter.join()
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Each user's side of the server: their files on this host, and the credentials that their jobs carry."""
 
+import contextlib
 import socket
-from functools import partial
 from typing import Any
 
 from anyq.server import places
@@ -27,11 +27,11 @@ class Home:
             return await self.place.call("porter", method, *arguments)
         return await in_own_thread(getattr(self._porter, method), *arguments)
 
-    async def with_depot(self, depot: Afar, method: str, *arguments: Any) -> Any:
+    async def with_depot(self, depot: Channel, timeout_s: float, method: str, *arguments: Any) -> Any:
         if isinstance(self.place, Here):
-            return await depot.converse(lambda channel: getattr(self._porter, method)(channel, *arguments))
-        async with self.place.borrowed(LONGEST_TRANSFER_S) as deputy:
-            return await depot.converse(partial(_lend, deputy, (depot.timeout_s, method, *arguments)))
+            return await in_own_thread(getattr(self._porter, method), depot, *arguments)
+        async with self.place.opened(LONGEST_TRANSFER_S) as deputy:  # It may hang, and must hold up no other call.
+            return await in_own_thread(_lend, deputy, (timeout_s, method, *arguments), depot)
 
 
 def _lend(deputy: Channel, call: tuple[Any, ...], channel: Channel) -> Any:
@@ -39,6 +39,11 @@ def _lend(deputy: Channel, call: tuple[Any, ...], channel: Channel) -> Any:
     deputy.sink.flush()
     deputy.source.readline(1)
     socket.send_fds(deputy.socket, [b"."], [channel.socket.fileno()])
+    channel.mark_progress()
+    while deputy.source.peek(1).startswith(b"\n"):
+        deputy.source.read(1)
+        with contextlib.suppress(ConnectionError):  # The deputy may finish without it.
+            channel.mark_progress()
     try:
         return deputy.answer()
     except DepotError as error:  # It may have been halfway through a parcel.

@@ -77,23 +77,32 @@ class Afar:
 
     @contextlib.asynccontextmanager
     async def borrowed(self, silence_s: float | None = None) -> AsyncIterator[Channel]:
-        async with self._turns:
-            channel, is_good = self._idle.pop() if self._idle else await self.new_channel(), False
-            self._busy.add(channel)
-            try:
-                channel.socket.settimeout(silence_s or self.timeout_s)
-                yield channel
-                is_good = True
-            except (DepotError, SenderFailed):
-                is_good = True
-                raise
-            except OSError as error:
-                self._close_idle()
-                raise PoolUnreachable(f"the connection failed: {error}") from error
-            finally:
-                self._busy.discard(channel)
-                self._idle.append(channel) if is_good else channel.close()
-                self._used()
+        async with self._turns, self.opened(silence_s) as channel:
+            yield channel
+
+    @contextlib.asynccontextmanager
+    async def opened(self, silence_s: float | None = None) -> AsyncIterator[Channel]:
+        """A channel that does not count towards MAX_CHANNELS."""
+        channel = self._idle.pop() if self._idle else await self.new_channel()
+        is_good = False
+        self._busy.add(channel)
+        try:
+            channel.socket.settimeout(silence_s or self.timeout_s)
+            yield channel
+            is_good = True
+        except (DepotError, SenderFailed):
+            is_good = True
+            raise
+        except OSError as error:
+            self._close_idle()
+            raise PoolUnreachable(f"the connection failed: {error}") from error
+        finally:
+            self._busy.discard(channel)
+            if is_good and len(self._idle) < MAX_CHANNELS:
+                self._idle.append(channel)
+            else:
+                channel.close()
+            self._used()
 
     def _used(self) -> None:
         """Its channels stay open."""
@@ -124,9 +133,11 @@ class Deputy(Afar):
 
     _retirement: asyncio.TimerHandle | None = None
 
-    async def converse(self, talk: Callable[[Channel], Result], silence_s: float | None = None) -> Result:
+    @contextlib.asynccontextmanager
+    async def opened(self, silence_s: float | None = None) -> AsyncIterator[Channel]:
         try:
-            return await super().converse(talk, silence_s)
+            async with super().opened(silence_s) as channel:
+                yield channel
         except (KeyError, TypeError, RecursionError) as error:
             raise PoolUnreachable(f"the deputy of {self.user} talks nonsense") from error
 

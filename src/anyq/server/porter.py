@@ -5,67 +5,103 @@ import contextlib
 import hashlib
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from anyq import rescue
-from anyq.agent import parcel
+from anyq.agent import earlier_output, parcel
 from anyq.agent.launcher import explain
-from anyq.agent.recipe import Task
+from anyq.agent.placing import Ending, stamp
+from anyq.agent.recipe import Task, fields
+from anyq.agent.staging import Result
 from anyq.server import appending
+from anyq.server.arrivals import Arrival, make_durable
 from anyq.server.channel import Channel, DepotError
-from anyq.server.shipments import Shipment, make_durable
+from anyq.server.shipments import Shipment
 
 MAX_REMEMBERED = 100_000
 
 
+class _Listing(NamedTuple):
+    """Of one input."""
+
+    entries: list[parcel.Entry]
+    size: int  # Of its parcel.
+    stamp: bytes  # It changes whenever one of the files does.
+
+
 class Porter:
     def __init__(self) -> None:
-        self._digests: dict[bytes, str] = {}  # By the names, sizes and times of a parcel's files.
+        self._names: dict[bytes, str] = {}  # Of parcels, by their listings' stamps.
 
-    def send(self, channel: Channel, paths: list[str]) -> tuple[dict[str, str], dict[str, str]]:
-        """Make sure that the depot has these inputs. Return each one's name there, or else its problem."""
-        names, problems = dict[str, str](), dict[str, str]()
-        listings: dict[str, tuple[list[parcel.Entry], int]] = {}
+    def send(self, channel: Channel, paths: list[str], max_bytes: int | None) -> tuple[dict[str, str], dict[str, str]]:
+        """Make sure that the depot has these inputs. Return each one's name there, or else its problem.
+
+        One that the depot lacks and that is larger than `max_bytes` is left unsent, with neither.
+        """
+        names: dict[str, str] = {}
+        problems: dict[str, str] = {}
+        listings: dict[str, _Listing] = {}
+        channel.mark_progress()
         for path in paths:
             try:
-                found = list(parcel.entries("", path))
-            except OSError as error:
-                problems[path] = explain(error)
-                continue
-            sizes = (
-                len(parcel.header(name, each)) + each.st_size * stat.S_ISREG(each.st_mode) for name, _, each in found
-            )
-            listings[path] = (found, sum(sizes))
-        cached = set(channel.call("cached", [size for _, size in listings.values()]))
+                listings[path] = _list(path, channel)
+            except parcel.SenderFailed as error:
+                problems[path] = str(error)
+        known = {path: self._names[listing.stamp] for path, listing in listings.items() if listing.stamp in self._names}
+        cached = set(channel.call("cached", [*(listing.size for listing in listings.values()), *known.values()]))
         cached_sizes = {int(name.partition("-")[0]) for name in cached}
-        if len(self._digests) > MAX_REMEMBERED:
-            self._digests.clear()
-        for path, (found, size) in listings.items():
-            stamps = [(each, status.st_ino, status.st_size, status.st_ctime_ns) for _, each, status in found]
-            stamp = hashlib.sha256(ascii(stamps).encode()).digest()
+        if len(self._names) > MAX_REMEMBERED:
+            self._names = {}
+        for path, listing in listings.items():
             try:
-                if stamp not in self._digests and size in cached_sizes:  # Otherwise it is new, and is read only once.
-                    self._digests[stamp] = _digest(found)
-                if f"{size}-{self._digests.get(stamp)}" not in cached:
-                    self._digests[stamp] = _put(channel, found)
-                    cached.add(f"{size}-{self._digests[stamp]}")
-                    cached_sizes.add(size)
-                names[path] = f"{size}-{self._digests[stamp]}"
+                name = known.get(path)
+                if name is None and listing.size in cached_sizes:  # Otherwise it is new, and is read only once.
+                    name = self._names[listing.stamp] = _name_of(listing, channel)
+                    if name in cached and name not in channel.call("cached", [listing.size, name]):  # To mark it used.
+                        cached.remove(name)
+                if name is None or name not in cached:
+                    if max_bytes is not None and listing.size > max_bytes:
+                        continue
+                    name = self._names[listing.stamp] = _put(listing, channel)
+                    cached.add(name)
+                    cached_sizes.add(listing.size)
+                names[path] = name
             except (parcel.SenderFailed, DepotError) as error:
                 problems[path] = str(error)
         return names, problems
 
-    def fetch(self, channel: Channel, waybills: list[Any]) -> list[str | None]:
-        """Put these tasks' outputs in place, and return each one's problem."""
-        shipments = [Shipment(recipe, Task(*task), pool, node) for recipe, task, pool, node in waybills]
-        channel.ask("fetch", [each.task.attempt for each in shipments])
-        channel.sink.flush()
-        written: list[str] = []
-        problems = [each.receive(channel.source, written) for each in shipments]
-        channel.answer()
-        make_durable(written)
+    def keep_earlier_output(self, waybills: list[Any]) -> list[str | None]:
+        """Before these tasks run again, keep what they printed last time. Return each one's problem."""
+        problems: list[str | None] = []
+        for recipe, stated, pool, node in waybills:
+            task = Task(*stated)
+            try:
+                earlier_output.keep(recipe, task, fields(recipe, task, pool, node, ""))
+                problems.append(None)
+            except OSError as error:
+                problems.append(explain(error))
         return problems
+
+    def fetch(self, channel: Channel, waybills: list[Any], endings: list[str]) -> list[Result]:
+        """Put these tasks' outputs in place."""
+        shipments = [Shipment(recipe, Task(*task), pool, node) for recipe, task, pool, node in waybills]
+        channel.mark_progress()
+        channel.ask("fetch", [shipment.task.attempt for shipment in shipments])
+        channel.sink.flush()
+        arrivals = [Arrival(shipment, Ending(ending)) for shipment, ending in zip(shipments, endings, strict=True)]
+        try:
+            for arrival in arrivals:
+                arrival.receive(channel.source)
+                channel.mark_progress()
+            channel.answer()
+            results = [arrival.put_in_place() for arrival in arrivals]  # From here on, the channel may be taken away.
+        finally:
+            for arrival in arrivals:
+                arrival.placement.discard()
+        make_durable([path for arrival in arrivals for path in arrival.placement.written])
+        return results
 
     def append_events(self, path: str, events: list[str], umask: int, may_have_some: bool) -> str | None:
         """Return the problem, if it is one that trying again will not cure. So does the next method."""
@@ -95,22 +131,45 @@ class Porter:
         return os.path.getsize(path) if os.path.isfile(path) else 0
 
 
-def _digest(found: list[parcel.Entry]) -> str:
+def _list(path: str, channel: Channel) -> _Listing:
+    entries = []
+    with _reading():
+        for entry in parcel.input_entries(path):
+            entries.append(entry)
+            channel.mark_progress()
+    stamps = [(entry.path, stamp(entry.status)) for entry in entries]
+    return _Listing(entries, sum(map(parcel.packed_size, entries)), hashlib.sha256(ascii(stamps).encode()).digest())
+
+
+def _name_of(listing: _Listing, channel: Channel) -> str:
     digest = hashlib.sha256()
+
+    def take(data: bytes) -> None:
+        digest.update(data)
+        channel.mark_progress()
+
+    with _reading():
+        parcel.pack(listing.entries, take)
+    return f"{listing.size}-{digest.hexdigest()}"
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
     try:
-        parcel.pack(found, digest.update)
+        yield
+    except ConnectionError:
+        raise
     except OSError as error:
         raise parcel.SenderFailed(explain(error)) from error
-    return digest.hexdigest()
 
 
-def _put(channel: Channel, found: list[parcel.Entry]) -> str:
+def _put(listing: _Listing, channel: Channel) -> str:
     channel.ask("put")
     try:
-        digest = parcel.send(channel.sink, found)
+        digest = parcel.send(channel.sink, listing.entries)
     except parcel.SenderFailed:
         with contextlib.suppress(DepotError):
             channel.answer()
         raise
     channel.answer()
-    return digest
+    return f"{listing.size}-{digest}"
