@@ -13,7 +13,7 @@ _STATEMENTS = {
 
 
 def ask_for(connection: Connection) -> None:
-    connection.exec_driver_sql(f"CREATE TABLE IF NOT EXISTS {_MARK} (nothing INTEGER)")
+    connection.exec_driver_sql(f"CREATE TABLE IF NOT EXISTS {_MARK} (unused INTEGER)")
 
 
 def run_if_due(connection: Connection) -> None:
