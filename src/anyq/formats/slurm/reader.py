@@ -201,7 +201,7 @@ class Reader:
 
     def _read_streams(self, command: Command) -> None:
         directives, overrides = self._directives, self._submission.overrides
-        symbols = self._symbols()
+        symbols = self._submission.symbols = self._symbols()
 
         def stream(option: str, override: str | None) -> str | None:
             if override is None:
