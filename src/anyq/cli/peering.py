@@ -50,7 +50,7 @@ def peer(arguments: Namespace) -> int:
         wish = {"peer": words[0], "nodes": expanded(words[1:]), "for_s": arguments.for_s, "pool": arguments.pool}
         found = Client().call("POST", "/peers/leases", wish)
     else:
-        found = Client().call("POST", "/peers/recalls", {"nodes": expanded(words), "pool": arguments.pool})
+        found = _recall(expanded(words), arguments.pool)
     if arguments.json:
         text.print_json(found)
     elif action == "recall":
@@ -58,6 +58,22 @@ def peer(arguments: Namespace) -> int:
     else:
         _print(found if action == "list" else {"pools": [], "peers": [], "leases": found})
     return 0
+
+
+def _recall(nodes: list[str], pool: str | None) -> list[text.Json]:
+    """The leases that have ended. If the answer was lost, a repeat is refused because there are none left."""
+    client = Client()
+    before = client.call("GET", "/peers")["leases"]
+    try:
+        ended: list[text.Json] = client.call("POST", "/peers/recalls", {"nodes": nodes, "pool": pool})
+    except InputError:
+        if not client.has_repeated:
+            raise
+        left = {(lease["pool"], lease["node"]) for lease in client.call("GET", "/peers")["leases"]}
+        ended = [lease for lease in before if (lease["pool"], lease["node"]) not in left]
+        if not ended:
+            raise
+    return ended
 
 
 def _invite(name: str, path: str) -> None:

@@ -20,7 +20,7 @@ def main(residence: str, identity: str, tag: str) -> None:
         os.environ.clear()
         os.environ.update(wish["environment"] | {MY_TAG: tag})
         with contextlib.suppress(AnyqError), contextlib.closing(Client(may_start=False)) as client:
-            client.call("POST", "/server/stop", hand_over=True)
+            client.stop_server(hand_over=True)
         for _ in range(50):
             with contextlib.suppress(AlreadyRunning):
                 run(take_over=False)

@@ -112,8 +112,7 @@ def _absent(client: Client, arguments: Namespace) -> int:
 def _stop(client: Client, status: text.Json) -> None:
     from anyq.agent.processes import is_alive, uptime_s
 
-    client.call("POST", "/server/stop")
-    client.close()
+    client.stop_server()
     born_by_s, is_here = uptime_s(), status["host"] == os.uname().nodename
     while is_alive(status["pid"], born_by_s) if is_here else client.paths.owning_host() == status["host"]:
         if uptime_s() > born_by_s + STOP_TIMEOUT_S:

@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from anyq.cli import text
 from anyq.cli.submitting import say
 from anyq.client.api import Client
-from anyq.errors import InputError
+from anyq.errors import InputError, NotFoundError
 from anyq.units import parse_seconds
 
 SCOPES = ("read", "create", "modify", "cancel", "administer")
@@ -85,7 +85,14 @@ def _revoke(arguments: Namespace) -> None:
     # A whole token is taken too, but only its id is sent: paths are logged.
     if not (found := re.fullmatch(r"(?:anyq_)?([0-9a-f]{12})(?:_\S+)?", arguments.id or "")):
         raise InputError("give a token's id, as `anyq token list` shows it")
-    first, *made_with_it = Client().call("DELETE", f"/tokens/{found[1]}")["revoked"]
+    client = Client()
+    try:
+        first, *made_with_it = client.call("DELETE", f"/tokens/{found[1]}")["revoked"]
+    except NotFoundError:
+        if not client.has_repeated:
+            raise
+        print(f"you have no token {found[1]} now")
+        return
     print(f"revoked {first}" + f", and those made with it: {', '.join(made_with_it)}" * bool(made_with_it))
 
 

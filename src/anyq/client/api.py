@@ -87,6 +87,14 @@ def _encoded(path: str, body: object, query: dict[str, object]) -> tuple[str, by
     return f"{path}?{'&'.join(pairs)}", content
 
 
+def _error(status: int, reply: bytes) -> AnyqError:
+    try:
+        message = json.loads(reply)["error"]
+    except (ValueError, LookupError, TypeError):
+        message = f"the answer, with HTTP status {status}, is not an anyq server's"
+    return _ERRORS.get(status, AnyqError)(message)
+
+
 class Client:
     def __init__(self, may_start: bool = True) -> None:
         self.paths = Paths()
@@ -95,6 +103,7 @@ class Client:
         self.is_remote = self._named is not None and self._named.is_remote
         self.may_start = may_start
         self._connection: Connection | None = None
+        self.has_repeated = False  # The last request was sent again, and its first sending may have taken effect.
         self._was_connected = False
         self._asked: tuple[str, str, bytes] | None = None  # Its answer has not been read.
 
@@ -108,6 +117,13 @@ class Client:
         """What comes next is as a new command: it starts a server that has been stopped, and waits for none."""
         self._was_connected = False
         return self
+
+    def open(self) -> Connection:
+        """Connect now, which may start a server. Otherwise the first request does."""
+        if self._connection is None:
+            self._connection = self._connect()
+            self._was_connected = True
+        return self._connection
 
     def _reach(self, server: NamedServer) -> Connection:
         began_at, patience_s = time.monotonic(), RESTART_S * (self._was_connected and self.may_start)
@@ -170,46 +186,63 @@ class Client:
 
     def request(self, method: str, target: str, content: bytes = b"") -> Any:
         """`target` is encoded already. If the server finds us too quick, slow down."""
+        self.has_repeated = False
+        key = None if method == "GET" else os.urandom(12).hex()
         for tries_left in reversed(range(MAX_TRIES)):
-            status, headers, reply = self._exchange(method, target, content)
-            try:
-                if status < 300:
+            status, headers, reply = self._exchange(method, target, content, key)
+            if status < 300:
+                try:
                     return json.loads(reply)
-                message = json.loads(reply)["error"]
-            except (ValueError, LookupError, TypeError):
-                message = f"the answer, with HTTP status {status}, is not an anyq server's"
+                except ValueError:
+                    pass
+            error = _error(status, reply)
             if status == TooManyRequestsError.http_status and tries_left:
                 _pause(headers.get(b"retry-after", b""))
-            elif not (status == SignInError.http_status and self._named and self._named.has_another_way(message)):
+            elif not (status == SignInError.http_status and self._named and self._named.has_another_way(str(error))):
                 break
-        raise _ERRORS.get(status, AnyqError)(message)
+        raise error
 
-    def _exchange(self, method: str, target: str, content: bytes) -> tuple[int, dict[bytes, bytes], bytes]:
-        """Try again if the server goes away, since every route is safe to repeat."""
+    def _exchange(
+        self, method: str, target: str, content: bytes, key: str | None
+    ) -> tuple[int, dict[bytes, bytes], bytes]:
+        """Try again if the server goes away. A route that is not safe to repeat by itself knows a repeat by `key`."""
         if self._asked not in (None, (method, target, content)):
             self.close()
         for failures in range(MAX_TRIES):
             if failures > 1:  # A server that is stopping may take connections for a second, only to close them.
                 time.sleep(FIRST_PAUSE_S * 2 ** (failures - 2))
-            if self._connection is None:
-                self._connection, self._was_connected = self._connect(), True
+            connection = self.open()
             is_asked, self._asked = self._asked is not None, None
             authorization = None if is_asked else self._authorization()
             try:
                 if not is_asked:
-                    self._connection.ask(method, target, content, ANSWER_TIMEOUT_S, authorization)
-                answer = self._connection.answer()
+                    connection.ask(method, target, content, ANSWER_TIMEOUT_S, authorization, key)
+                answer = connection.answer()
             except TimeoutError:
                 self.close()
                 raise UnavailableError(f"the server has not answered in {ANSWER_TIMEOUT_S} s") from None
             except OSError:
                 self.close()
+                self.has_repeated = True
             else:
                 self._was_connected = True
                 return answer
         if self._named:
             raise UnavailableError(f"the shared server at {self._named.address} keeps closing the connection")
         raise UnavailableError(f"the server keeps going away; see {self.paths.log}")
+
+    def stop_server(self, hand_over: bool = False) -> None:
+        """Never repeated: a server that stops may not answer, and a repeat would stop the one that takes over."""
+        connection = self.open()
+        try:
+            target = f"/server/stop?hand_over={hand_over}"
+            status, _, reply = connection.request("POST", target, b"", ANSWER_TIMEOUT_S, self._authorization())
+        except OSError:
+            return
+        finally:
+            self.close()
+        if status >= 300:
+            raise _error(status, reply)
 
     def line(self, credentials: Json) -> socket.socket:
         """A connection of its own, which carries no HTTP. `credentials` are as for the server's door."""

@@ -62,11 +62,14 @@ class Connection:
         self.ask(method, target, body, timeout_s, authorization)
         return self.answer()
 
-    def ask(self, method: str, target: str, body: bytes, timeout_s: float, authorization: str | None) -> None:
+    def ask(
+        self, method: str, target: str, body: bytes, timeout_s: float, authorization: str | None, key: str | None = None
+    ) -> None:
         self._line.timeout_s = timeout_s
         self._socket.settimeout(min(timeout_s, DOUBT_S))
         head = f"{method} {target} HTTP/1.1\r\nHost: {self._host}\r\n"
         head += f"Authorization: {authorization}\r\n" if authorization else ""
+        head += f"Idempotency-Key: {key}\r\n" if key else ""
         head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
         self._line.send(head.encode() + body)
 

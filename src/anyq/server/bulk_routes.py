@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from anyq.errors import AnyqError, UnavailableError
 from anyq.limits import MAX_JOBS_AT_ONCE
 from anyq.server import job_answers as answers
-from anyq.server import rights
+from anyq.server import repeats, rights
 from anyq.server.desk import Desk, Verb, turn_of
 from anyq.server.guard import require_scope
 from anyq.server.slicing import change_each
@@ -53,7 +53,7 @@ def routes(desk: Desk) -> list[HTTPRouteHandler]:
         return reply(receipt)
 
     @post("/job-actions", status_code=200, opt={"scope": None, "takes": ManyActions, "gives": list[ActedOrNot]})
-    async def act_on_jobs(request: AnyRequest) -> Reply:
+    async def act_on_jobs(request: AnyRequest, key: repeats.RequestKey = None) -> Reply:
         """Cancel, hold, release or retry up to 1,000 jobs or tasks. The first needs `cancel`, the others `modify`."""
         order, person = await body(request, ManyActions), request.user
         require_scope(person, "cancel" if order.verb == "cancel" else "modify")
@@ -62,7 +62,8 @@ def routes(desk: Desk) -> list[HTTPRouteHandler]:
         async def act(target: JobOrTask) -> dict[str, object]:
             try:
                 rights.require(desk.site.config, person, desk.engine.job(target.job))
-                receipt = await desk.act(order.verb, target.job, target.task, order.force, person)
+                action = repeats.action_id(key, person.user, order.verb, target.task, order.force)
+                receipt = await desk.act(order.verb, target.job, target.task, order.force, person, action)
             except UnavailableError:
                 raise
             except AnyqError as error:

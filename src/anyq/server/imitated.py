@@ -13,7 +13,7 @@ from anyq.core import control, ranges
 from anyq.core.model import Attempt, Job, TaskState, host_name
 from anyq.core.ranges import Ranges
 from anyq.errors import AnyqError, ForbiddenError, InputError
-from anyq.server import rights
+from anyq.server import repeats, rights
 from anyq.server.desk import Desk, turn_of
 from anyq.server.engine import Engine
 from anyq.server.guard import require_scope
@@ -78,6 +78,7 @@ class NodeRecord(TypedDict):
 class _Clerk:
     def __init__(self, engine: Engine, site: Site, desk: Desk) -> None:
         self.engine, self.site, self.desk = engine, site, desk
+        self._signalling: set[str | None] = set()  # Actions that are under way.
 
     async def _find(self, targets: list[Target]) -> list[tuple[int, int] | None]:
         """For each, its job's number and its own position in that."""
@@ -123,49 +124,65 @@ class _Clerk:
         records = await roster.of([each for number, each in sorted(wanted.items()) if number >= first and each[1]])
         return {"user": person.user, "known": known, "jobs": records, "next": roster.cursor}
 
-    async def carry_out(self, order: Order, person: Person) -> list[Refusal | Literal["forbidden"] | None]:
+    async def carry_out(
+        self, order: Order, person: Person, key: str | None
+    ) -> list[Refusal | Literal["forbidden"] | None]:
         named = list(zip(order.targets, await self._find(order.targets), strict=True))
 
         async def attempt(pair: tuple[Target, tuple[int, int] | None]) -> Refusal | Literal["forbidden"] | None:
             target, place = pair
             try:
-                return await self._act(order, target, *place, person) if place else "unknown"
+                return await self._act(order, target, *place, person, key) if place else "unknown"
             except ForbiddenError:
                 return "forbidden"
 
         return await change_each(attempt, named, lambda pair: turn_of(order.verb, pair[1][0] if pair[1] else 0))
 
-    async def _act(self, order: Order, target: Target, number: int, position: int, person: Person) -> Refusal | None:
+    async def _act(
+        self, order: Order, target: Target, number: int, position: int, person: Person, key: str | None
+    ) -> Refusal | None:
         job = self.engine.job(number)
         rights.require(self.site.config, person, job)
         positions = self._positions(job, position, target)
         if not positions:
             return "unknown"
+        action = repeats.action_id(key, person.user, order.verb, order.signal, order.scope, positions)
+        if repeats.tasks_touched(job, action) is not None:
+            await self._confirm(number, action)
+            return None
         if order.verb == "requeue":
-            return await self._requeue(job, positions, person)
+            return await self._requeue(job, positions, person, action)
         if job.is_finished:
             return "finished"
         if order.verb == "signal":
-            return await self._signal(job, positions, order)
-        await self.desk.act(order.verb, job.id, positions, False, person)
+            return await self._signal(job, positions, order, action)
+        await self.desk.act(order.verb, job.id, positions, False, person, action)
         return None
+
+    async def _confirm(self, number: int, action: str | None) -> None:
+        """For a repeated request. A signal is sent after its commit, and a server may have died between the two."""
+        await self.engine.durable()
+        if not repeats.tasks_touched(self.engine.job(number), action) and action not in self._signalling:
+            raise AnyqError(f"the server restarted as it signalled job {number}; the signal may not have arrived")
 
     def _running(self, job: Job, positions: Ranges) -> list[Attempt]:
         attempts = self.engine.state.attempts_of.get(job.id, {}).values()
         return [each for each in attempts if ranges.contains(positions, each.position)]
 
-    async def _requeue(self, job: Job, positions: Ranges, person: Person) -> Refusal | None:
+    async def _requeue(self, job: Job, positions: Ranges, person: Person, action: str | None) -> Refusal | None:
         if not job.rerunnable:
             return "not rerunnable"
         with self.engine.changing() as state:
             count = sum(control.requeue(state, job, span, time.time()) for span in ranges.spans(positions))
+            if count:
+                repeats.record(state, job, action, count)
         if count:
             await self.engine.durable()
-        elif not (await self.desk.act("retry", job.id, positions, False, person))["tasks"]:
+        elif not (await self.desk.act("retry", job.id, positions, False, person, action))["tasks"]:
             return "done" if job.state is TaskState.DONE else "pending"
         return None
 
-    async def _signal(self, job: Job, positions: Ranges, order: Order) -> Refusal | None:
+    async def _signal(self, job: Job, positions: Ranges, order: Order, action: str | None) -> Refusal | None:
         attempts = [each for each in self._running(job, positions) if each.started_at is not None]
         if not attempts:
             return "pending"
@@ -176,7 +193,16 @@ class _Clerk:
         with self.engine.changing() as state:
             for each in attempts:
                 state.outbox.for_agent((each.pool, each.node or "")).signal.append((each.id, order.signal, order.scope))
-        await self.engine.durable()
+            repeats.record(state, job, action, 0)  # No task has it yet.
+        self._signalling.add(action)
+        try:
+            await self.engine.durable()
+            with self.engine.changing() as state:
+                if job.id in state.jobs:
+                    repeats.record(state, state.jobs[job.id], action, len(attempts))
+            await self.engine.durable()
+        finally:
+            self._signalling.discard(action)
         return None
 
     def nodes(self) -> Iterator[NodeRecord]:
@@ -212,12 +238,12 @@ def routes(engine: Engine, site: Site, desk: Desk) -> list[HTTPRouteHandler]:
         return reply(await clerk.listing(await body(request, Query), request.user))
 
     @post("/imitated/actions", status_code=200, opt={"scope": None, "takes": Order, "gives": list[str | None]})
-    async def imitated_actions(request: AnyRequest) -> Reply:
+    async def imitated_actions(request: AnyRequest, key: repeats.RequestKey = None) -> Reply:
         """Cancel, hold, release, requeue or signal jobs by imitated ids; for each target, null or why not."""
         order = await body(request, Order)
         require_scope(request.user, "cancel" if order.verb == "cancel" else "modify")
         note(request, verb=order.verb, ids=[each.id for each in order.targets[:100]])
-        return reply(await clerk.carry_out(order, request.user))
+        return reply(await clerk.carry_out(order, request.user, key))
 
     @get("/imitated/nodes", opt={"scope": "read", "gives": list[NodeRecord]})
     async def imitated_nodes() -> Reply:

@@ -9,7 +9,7 @@ from litestar.params import FromPath, FromQuery, QueryParameter
 
 from anyq.core.model import TaskState
 from anyq.server import job_answers as answers
-from anyq.server import rights
+from anyq.server import repeats, rights
 from anyq.server.desk import Desk, Verb
 from anyq.server.guard import require_scope
 from anyq.server.paging import MAX_LIMIT, USUAL_LIMIT, Cursor, Limit, Page
@@ -160,10 +160,12 @@ def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
         verb: FromPath[Verb],
         task: Index = None,
         force: Annotated[bool, QueryParameter(description="Give up attempts that are out of contact.")] = False,
+        key: repeats.RequestKey = None,
     ) -> Reply:
         """Cancel, hold, release or retry a job or one task. The first needs the scope `cancel`, the others `modify`."""
         require_scope(request.user, "cancel" if verb == "cancel" else "modify")
-        return reply(await desk.act(verb, overseen(request, job), task, force, request.user))
+        action = repeats.action_id(key, request.user.user, verb, task, force)
+        return reply(await desk.act(verb, overseen(request, job), task, force, request.user, action))
 
     @get("/jobs/{job:int}/output", opt={"scope": "read", "gives": bytes})
     async def read_output(

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from anyq.config.signin import TokensConfig
 from anyq.errors import ForbiddenError, InputError, NotFoundError
-from anyq.server import unix_accounts
+from anyq.server import repeats, unix_accounts
 from anyq.server.signin.bearer import Bearer
 from anyq.server.signin.person import Person, Scope
 from anyq.server.signin.tokens import Grant, Tokens
@@ -56,11 +56,12 @@ class TokenRoutes:
 
     def handlers(self) -> list[ControllerRouterHandler]:
         @post("/tokens", opt={"scope": "create", "takes": TokenWish, "gives": NewToken})
-        async def create_token(request: AnyRequest) -> Reply:
+        async def create_token(request: AnyRequest, key: repeats.RequestKey = None) -> Reply:
             """Create a token for a shared server. It allows no more than your own sign-in does."""
             config = self._shared_config()
             grant = await _grant(await body(request, TokenWish), request.user, config)
-            token_id, token = await self._tokens.create(grant, config.max_per_user)
+            action = repeats.action_id(key, request.user.user, request.user.how)
+            token_id, token = await self._tokens.create(grant, config.max_per_user, action)
             note(request, token=token_id, token_user=grant.user, scopes=grant.scopes)
             return reply({**_view(token_id, grant), "token": token}, headers={"Cache-Control": "no-store"})
 

@@ -34,6 +34,7 @@ class Grant(Struct, frozen=True, kw_only=True):
 class _Record(Struct, frozen=True):
     sha256: str  # A secret has 256 random bits, so a slow hash would add nothing.
     grant: Grant
+    action: str | None = None  # The request that made it, if that had a key.
 
 
 class Tokens:
@@ -72,10 +73,13 @@ class Tokens:
         now = time.time()
         return {token_id: each.grant for token_id, each in self._records.items() if each.grant.expires_at > now}
 
-    async def create(self, grant: Grant, max_per_user: int) -> tuple[str, str]:
-        """Its id, and the token."""
+    async def create(self, grant: Grant, max_per_user: int, action: str | None = None) -> tuple[str, str]:
+        """Its id, and the token. A repeat of `action` replaces the first token, whose secret never arrived."""
         async with self._writing:
             kept = self._in_force()
+            if action is not None:
+                replaced = self._family([token_id for token_id, record in kept.items() if record.action == action])
+                kept = {token_id: record for token_id, record in kept.items() if token_id not in replaced}
             if grant.parent is not None and grant.parent not in kept:  # Revoked while its request was on the way.
                 raise SignInError(_UNKNOWN)
             if sum(each.grant.user == grant.user for each in kept.values()) >= max_per_user:
@@ -86,18 +90,23 @@ class Tokens:
             while (token_id := secrets.token_hex(6)) in self._records:
                 pass
             token = f"{PREFIX}{token_id}_{secrets.token_urlsafe(32)}"
-            await self._save(kept | {token_id: _Record(_hash(token), grant)}, "no token was made")
+            await self._save(kept | {token_id: _Record(_hash(token), grant, action)}, "no token was made")
         return token_id, token
 
     async def revoke(self, token_id: str) -> list[str]:
         """With all that stem from it, or a thief could keep access by making another. Return their ids."""
         async with self._writing:
-            family = [token_id]
-            for each_id, grant in self.grants().items():  # Parents come first.
-                if grant.parent in family:
-                    family.append(each_id)
+            family = self._family([token_id])
             self._revoked.update(family)
             await self._save(self._in_force(), "the token is refused only until the server restarts: revoke it again")
+        return family
+
+    def _family(self, token_ids: list[str]) -> list[str]:
+        """Those tokens, and all that stem from them."""
+        family = list(token_ids)
+        for token_id, grant in self.grants().items():  # Parents come first.
+            if grant.parent in family:
+                family.append(token_id)
         return family
 
     def _in_force(self) -> dict[str, _Record]:
