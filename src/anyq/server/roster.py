@@ -152,13 +152,8 @@ class Roster:
             running = [each for each in running if ranges.contains(wanted, each.position)] if wanted[2:] else running
             running.sort(key=attrgetter("position"))
             assigned = ranges.of([each.position for each in attempts if each.started_at is None])
-        waiting = {
-            TaskState.QUEUED: [assigned, *job.queued.values()],
-            TaskState.HELD: [job.held],
-            TaskState.CANCELLED: [job.cancelled],
-        }
-        if job.flow:
-            waiting[TaskState.CANCELLED if job.is_finished else TaskState.QUEUED].append(job.flow.blocked)
+        waiting = job.idle_sets()
+        waiting[TaskState.QUEUED].append(assigned)
         return _Snapshot(
             replace(job),
             engine.shape(job.parts[0][1]).demand,
