@@ -37,7 +37,9 @@ Result = TypeVar("Result")
 MAX_REMEMBERED_BYTES = 16 * 2**20
 MAX_WELL_FORMED = 50_000
 NODES_AT_ONCE = 500
+START_AGAIN_S = 0.5
 
+_CONDOR_CONFIG = os.path.join(os.path.dirname(__file__), "condor_config")
 _decode_matched = msgpack.Decoder(Matched).decode
 
 
@@ -68,15 +70,18 @@ class Matcher:
         self._well_formed: set[bytes] = set()
 
     async def start(self) -> asyncio.subprocess.Process:
-        if self._helper is None:
-            self._helper = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "anyq.matching.worker"),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                limit=2**20,
-                env={**os.environ, "CONDOR_CONFIG": "ONLY_ENV", "OPENBLAS_NUM_THREADS": "1"},
-            )
-            self._known = (-1, -1)
+        while self._helper is None:
+            try:
+                self._helper = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-P", "-m", "anyq.matching.worker"),
+                    stdin=asyncio.subprocess.PIPE,
+                    stdout=asyncio.subprocess.PIPE,
+                    limit=2**20,
+                    env={**os.environ, "CONDOR_CONFIG": _CONDOR_CONFIG, "OPENBLAS_NUM_THREADS": "1"},
+                )
+                self._known = (-1, -1)
+            except BlockingIOError:  # The user has as many processes as `ulimit -u` allows.
+                await asyncio.sleep(START_AGAIN_S)
         return self._helper
 
     async def close(self) -> int | None:

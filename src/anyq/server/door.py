@@ -11,6 +11,7 @@ import hmac
 import json
 import os
 import secrets
+import socket
 import ssl
 import time
 from collections.abc import Awaitable, Callable
@@ -70,11 +71,11 @@ class Door:
                 context, wish = self._tls(), int(port or (remembered.read_text() if remembered.exists() else 0) or 0)
                 try:
                     try:
-                        listener, name = listening_socket(host and host.strip("[]"), wish)
-                    except OSError:
-                        if port:
+                        listener, name = await asyncio.to_thread(listening_socket, host and host.strip("[]"), wish)
+                    except OSError as error:
+                        if port or isinstance(error, socket.gaierror):
                             raise
-                        listener, name = listening_socket(host, 0)
+                        listener, name = await asyncio.to_thread(listening_socket, host, 0)
                 except OSError as error:
                     self.problem = f"cannot listen on {self.listen or 'this host'}: {error}; see server.listen"
                     raise AnyqError(self.problem) from error
