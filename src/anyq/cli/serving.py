@@ -44,6 +44,9 @@ def server(arguments: Namespace) -> int:
         return backups.move_store(arguments)
     client = Client(may_start=False)
     if arguments.action == "start" and arguments.foreground:
+        from anyq.server.thread_pool import load_numpy
+
+        load_numpy()
         from anyq.server.main import run
 
         run(arguments.take_over, stands_by=True)

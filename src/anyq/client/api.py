@@ -226,6 +226,8 @@ class Client:
                 self.has_repeated = True
             else:
                 self._was_connected = True
+                if answer[1].get(b"connection") == b"close":  # The server is short of descriptors, or is stopping.
+                    self.close()
                 return answer
         if self._named:
             raise UnavailableError(f"the shared server at {self._named.address} keeps closing the connection")

@@ -7,6 +7,7 @@ import sys
 
 from anyq.errors import AnyqError
 from anyq.server.ownership import AlreadyRunning
+from anyq.server.thread_pool import load_numpy
 
 
 def main() -> None:
@@ -17,6 +18,7 @@ def main() -> None:
     os.dup2(2, 1)
     gc.set_threshold(1_000_000)  # Until it serves: what the imports and the store make is not garbage.
     try:
+        load_numpy()
         from anyq.server.main import run
 
         run("--take-over" in sys.argv)
