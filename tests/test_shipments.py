@@ -37,7 +37,7 @@ def arrive(home, source, command, attempt=1):
     recipe = {"job": 1, "alias": 1, "logs": str(home.parent / "logs"), "submitted_at": 0, "command": command}
     arrival = Arrival(Shipment(recipe, Task(attempt, 0, 1, 0, None), "pool", "node"), Ending.SUCCEEDED)
     try:
-        arrival.receive(source)
+        arrival.receive(source, lambda: None)
         return arrival.put_in_place()
     finally:
         arrival.placement.discard()

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from anyq.agent import parcel
 from anyq.agent.depot import CACHE_DAYS, Depot
 from anyq.agent.placing import Ending
 from anyq.agent.recipe import Task, command_of, fields
@@ -125,6 +126,21 @@ def test_what_a_task_did_not_change_does_not_come_back(site, staging):
     assert first("echo new > ckpt/1") == Result()
     assert second("echo new > ckpt/2; chmod u+w ckpt/1") == Result()
     assert site.files() == {"ckpt/1": "new", "ckpt/2": "new"}
+
+
+def test_tasks_start_while_others_outputs_arrive_in_their_input(site):
+    site.sh("mkdir ckpt; echo half > ckpt/.anyq-partial-0; echo old > ckpt/1")
+    assert site.run("ls -A ckpt > seen", inputs=["ckpt"]) == Result()
+    assert site.files()["seen"] == "1"
+
+
+def test_an_input_that_is_replaced_after_its_listing_travels_whole(tmp_path):
+    (tmp_path / "in").write_text("old")
+    listing = list(parcel.input_entries(str(tmp_path / "in")))
+    (tmp_path / "in").write_text("new and longer")
+    packed = bytearray()
+    parcel.pack(listing, packed.extend)
+    assert packed.endswith(b",14]\nnew and longer")
 
 
 def test_a_change_shows_even_if_the_size_and_time_stay(site):

@@ -25,6 +25,7 @@ from anyq.agent.routes import link_destination
 CHUNK = 2**20
 FOLDER = -1
 MAX_HEADER_BYTES = 2**16
+PARTIAL = ".anyq-partial-"  # Begins the name of a file that is still being written, and never travels.
 
 
 class Entry(NamedTuple):
@@ -74,7 +75,9 @@ def entries(name: str, path: str, link_text: Callable[[str, str], str | None] | 
             yield Entry(name, path, status)
             inside = (*above, identity)
             children = sorted(os.listdir(path), reverse=True)
-            todo += [(f"{name}/{child}", f"{path}/{child}", inside) for child in children]
+            todo += [
+                (f"{name}/{child}", f"{path}/{child}", inside) for child in children if not child.startswith(PARTIAL)
+            ]
 
 
 def input_entries(root: str) -> Iterator[Entry]:
@@ -117,28 +120,29 @@ def _line(header: Header) -> bytes:
 def pack(found: Iterable[Entry], write: Callable[[bytes], object]) -> None:
     for entry in found:
         header = header_of(entry)
-        write(_line(header))
-        if header.size > 0:
-            read_range(entry.path, 0, header.size, write)
+        if header.size <= 0:
+            write(_line(header))
+            continue
+        with open(entry.path, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size  # Another task's output may have replaced it since it was listed.
+            write(_line(header._replace(size=size)))
+            _read(file, size, write)
 
 
-def read_range(path: str, offset: int, size: int, write: Callable[[bytes], object]) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        end = offset + size
-        while offset < end:
-            data = os.pread(descriptor, min(end - offset, CHUNK), offset)
-            if not data:
-                raise OSError(f"{path} shrank while it was being read")
-            write(data)
-            offset += len(data)
-    finally:
-        os.close(descriptor)
+def _read(file: IO[bytes], left: int, write: Callable[[bytes], object]) -> None:
+    while left:
+        data = file.read(min(left, CHUNK))
+        if not data:
+            raise OSError(f"{file.name} shrank while it was being read")
+        write(data)
+        left -= len(data)
 
 
 def digest_of(path: str, offset: int, size: int) -> str:
     digest = hashlib.sha256()
-    read_range(path, offset, size, digest.update)
+    with open(path, "rb", buffering=0) as file:
+        file.seek(offset)
+        _read(file, size, digest.update)
     return digest.hexdigest()
 
 

@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator
 from typing import Callable, NamedTuple
 
-from anyq.agent.parcel import CHUNK, FOLDER, Header
+from anyq.agent.parcel import CHUNK, FOLDER, PARTIAL, Header
 from anyq.agent.routes import Routes
 
 MAX_NOTES = 5
@@ -68,7 +68,7 @@ class Placement:
         self.written: list[str] = []
         self._notes: list[str] = []
         self._label = f"anyq-{author.job}.{author.task}"
-        self._prefix = f".anyq-{os.urandom(6).hex()}-"
+        self._prefix = f"{PARTIAL}{os.urandom(6).hex()}-"
         self._temporaries: list[str] = []
         self._partials: dict[str, _Output] = {}
         self._folders: dict[str, str] = {}  # Where the contents of each go.

@@ -19,6 +19,7 @@ from anyq.agent.routes import Routes
 from anyq.agent.trees import remove_tree
 
 NEARLY_NO_BYTES = 2**16
+RESERVED_BYTES = 2**14
 
 
 class Result(NamedTuple):
@@ -50,8 +51,9 @@ class Scratch:
         """Where the file at this absolute path has landed, if it is among the inputs."""
         for name, origin in self.routes.inputs:
             copy = os.path.join(self.folder, name)
-            is_named = os.path.normpath(origin) == path or (path.startswith("/") and path.endswith(f"/{name}"))
-            if is_named and os.path.isfile(copy):
+            as_given = os.path.normpath(origin.removeprefix(f"{self.routes.home}/"))
+            is_named = path == os.path.normpath(origin) or path.endswith(os.path.join("/", as_given))
+            if path.startswith("/") and is_named and os.path.isfile(copy):
                 return copy
         return None
 
@@ -77,8 +79,7 @@ class Scratch:
         except OSError as error:
             cause = f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error)
             return Result(f"cannot copy its output back ({cause}); it is kept in {self._keep()}", full_disk)
-        if is_incomplete or ending is not Ending.SUCCEEDED:
-            notes = "\n".join(filter(None, (full_disk, notes))) or None
+        notes = "\n".join(filter(None, (full_disk, notes))) or None
         if is_incomplete:
             return Result(
                 f"it did not write {', '.join(outputs.missing)}; what it did write is in {self._keep()}", notes
@@ -208,6 +209,10 @@ class InDepot(Scratch):
         return kept
 
     def _bring_in(self) -> None:
+        with open(
+            f"{self.folder}.partial", "w"
+        ) as file:  # Room for the list of outputs, should the task fill the disk.
+            file.write(" " * RESERVED_BYTES)
         for landing, path in self.parcels:
             with open(path, "rb", buffering=2**18) as source:
                 for header in parcel.headers(source):
@@ -236,8 +241,9 @@ class InDepot(Scratch):
                 extras["original"] = self._original_digest(entry.name) or ""
             listing.append([entry.name, extras])
         if listing:
-            with open(f"{self.folder}.partial", "w") as file:
+            with open(f"{self.folder}.partial", "r+") as file:
                 file.write(json.dumps(listing))
+                file.truncate()
             os.replace(file.name, f"{self.folder}.outputs")
         return None
 
@@ -259,7 +265,7 @@ def _copy(entry: parcel.Entry, path: str) -> None:
 
 def _is_there_already(path: str, write: Callable[[str], object]) -> bool:
     """As when one input lies within another."""
-    second = os.path.join(os.path.dirname(path), f".anyq-{os.urandom(6).hex()}")
+    second = os.path.join(os.path.dirname(path), parcel.PARTIAL + os.urandom(6).hex())
     write(second)
     try:
         return has_same_content(second, path) or has_same_content(os.path.realpath(second), os.path.realpath(path))

@@ -5,6 +5,7 @@ import ctypes
 import io
 import os
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -28,13 +29,14 @@ class Arrival:
         self._appended: dict[str, str] = {}  # By stream, where its new part is.
         self._problem: str | None = None
 
-    def receive(self, source: IO[bytes]) -> None:
+    def receive(self, source: IO[bytes], on_progress: Callable[[], None]) -> None:
         """Read one parcel. This raises only if the stream is at fault."""
         incoming = parcel.Incoming(source)
         reader = io.BufferedReader(incoming, 2**16)
         try:
             try:
                 for header in parcel.headers(reader):
+                    on_progress()
                     path = self._path_for(header)
                     if header.size != parcel.FOLDER:
                         parcel.extract(reader, header, path)

@@ -20,6 +20,7 @@ from anyq.pools.runner import Completed, LocalRunner, Runner, command_name
 from anyq.server import doubt
 from anyq.server.channel import Channel, DepotError
 from anyq.server.ssh import Ssh
+from anyq.server.threads import in_own_thread
 
 Result = TypeVar("Result")
 
@@ -56,7 +57,6 @@ class Afar:
         self._idle: list[Channel] = []
         self._busy: set[Channel] = set()
         self._turns = asyncio.Semaphore(MAX_CHANNELS)
-        self._threads = ThreadPoolExecutor(MAX_CHANNELS + 1, "depot")
 
     async def call(self, method: str, *arguments: Any) -> Any:
         return await self.converse(lambda channel: channel.call(method, *arguments))
@@ -117,7 +117,7 @@ class Afar:
         return channel
 
     async def in_thread(self, call: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, call, *arguments)
+        return await in_own_thread(call, *arguments)
 
     def close(self) -> None:
         self._idle += self._busy

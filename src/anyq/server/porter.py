@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,8 +93,7 @@ class Porter:
         arrivals = [Arrival(shipment, Ending(ending)) for shipment, ending in zip(shipments, endings, strict=True)]
         try:
             for arrival in arrivals:
-                arrival.receive(channel.source)
-                channel.mark_progress()
+                arrival.receive(channel.source, channel.mark_progress)
             channel.answer()
             results = [arrival.put_in_place() for arrival in arrivals]  # From here on, the channel may be taken away.
         finally:
@@ -132,11 +131,8 @@ class Porter:
 
 
 def _list(path: str, channel: Channel) -> _Listing:
-    entries = []
     with _reading():
-        for entry in parcel.input_entries(path):
-            entries.append(entry)
-            channel.mark_progress()
+        entries = list(_marking_progress(parcel.input_entries(path), channel))
     stamps = [(entry.path, stamp(entry.status)) for entry in entries]
     return _Listing(entries, sum(map(parcel.packed_size, entries)), hashlib.sha256(ascii(stamps).encode()).digest())
 
@@ -153,6 +149,12 @@ def _name_of(listing: _Listing, channel: Channel) -> str:
     return f"{listing.size}-{digest.hexdigest()}"
 
 
+def _marking_progress(entries: Iterable[parcel.Entry], channel: Channel) -> Iterator[parcel.Entry]:
+    for entry in entries:
+        channel.mark_progress()
+        yield entry
+
+
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
     try:
@@ -166,10 +168,9 @@ def _reading() -> Iterator[None]:
 def _put(listing: _Listing, channel: Channel) -> str:
     channel.ask("put")
     try:
-        digest = parcel.send(channel.sink, listing.entries)
+        parcel.send(channel.sink, _marking_progress(listing.entries, channel))
     except parcel.SenderFailed:
         with contextlib.suppress(DepotError):
             channel.answer()
         raise
-    channel.answer()
-    return f"{listing.size}-{digest}"
+    return str(channel.answer())

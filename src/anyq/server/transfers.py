@@ -35,6 +35,7 @@ class Transfers:
 
         One that stalls on this host's files loses its channel, and starts again only when they answer.
         """
+        patience_s = STALLED_S
         while True:
             work: asyncio.Task[Any] | None = None
             try:
@@ -43,10 +44,11 @@ class Transfers:
                         channel.mark_busy()
                         call = self._home.with_depot(channel, self._depot.timeout_s, direction, *arguments)
                         work = asyncio.create_task(call)
-                        return await self._watch(work, channel)
+                        return await self._watch(work, channel, patience_s)
                 with contextlib.suppress(OSError, PoolUnreachable):
                     if work is not None:
                         return await work  # It may have had no more need of the channel.
+                patience_s *= 2  # So that one on a disk that is only slow gets through in the end.
             finally:
                 if work is not None:
                     work.cancel()
@@ -62,9 +64,9 @@ class Transfers:
                 self._waiting -= 1
             yield
 
-    async def _watch(self, work: asyncio.Task[Any], channel: Channel) -> Any:
+    async def _watch(self, work: asyncio.Task[Any], channel: Channel, patience_s: float) -> Any:
         while not work.done():
-            if self._waiting and channel.unused_s() > STALLED_S:
+            if self._waiting and channel.unused_s() > patience_s:
                 raise _Stalled
             await asyncio.wait([work], timeout=LOOK_EVERY_S)
         return work.result()
