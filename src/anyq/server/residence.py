@@ -12,6 +12,8 @@ import sys
 import time
 from pathlib import Path
 
+from anyq import secret_variables
+from anyq.agent.recipe import Json
 from anyq.config import BatchConfig
 from anyq.core.model import Demand
 from anyq.errors import AnyqError, InputError
@@ -27,12 +29,25 @@ MEMORY_MIB = 1024
 MY_TAG = "ANYQ_RESIDENT"  # In the environment of a server that is such a job: its tag.
 
 
+def _secrets_path(residence: str) -> Path:
+    return Path(residence).with_name("credentials") / ".server.json"
+
+
+def secrets_of(residence: str) -> dict[str, str]:
+    """The secret variables of the wish at this path."""
+    path = _secrets_path(residence)
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
 class Residence:
     def __init__(self, desk: Desk) -> None:
         self.desk, self.site, self.paths = desk, desk.site, desk.engine.paths
         self.tag = os.environ.get(MY_TAG)
         self._started_at = time.monotonic()
         self._lock = asyncio.Lock()
+        if os.path.exists(self.paths.residence) and not _secrets_path(self.paths.residence).exists():
+            with contextlib.suppress(OSError, ValueError):  # An earlier release kept them in the wish itself.
+                self._save(json.loads(Path(self.paths.residence).read_text()))
 
     async def move_in(self, pool: str, time_s: int) -> str:
         config = self.site.config.pools.get(pool)
@@ -41,17 +56,29 @@ class Residence:
         if not isinstance(config, BatchConfig) or config.is_away:
             raise InputError(f"{pool} is not a batch pool of this host")
         await self._cancel_successors()
-        wish = {"pool": pool, "time_s": time_s, "id": os.urandom(4).hex(), "environment": captured(os.environ)}
-        Path(self.paths.residence).write_text(json.dumps(wish))
+        self._save({"pool": pool, "time_s": time_s, "id": os.urandom(4).hex(), "environment": captured(os.environ)})
         try:
             return await self._renew()
         except (JobRefused, PoolFull, PoolUnreachable) as error:
-            os.unlink(self.paths.residence)
+            self._forget()
             raise AnyqError(f"pool {pool} does not take the server's job: {error}") from error
 
     async def move_out(self) -> None:
         await self._cancel_successors()
+        self._forget()
+
+    def _save(self, wish: Json) -> None:
+        """The next server may need the secrets, as for a cloud's login. They lie with the carried credentials."""
+        plain, secrets = secret_variables.split(wish["environment"])
+        path = _secrets_path(self.paths.residence)
+        path.parent.mkdir(0o700, exist_ok=True)
+        path.touch(0o600)
+        path.write_text(json.dumps(secrets))
+        Path(self.paths.residence).write_text(json.dumps(wish | {"environment": plain}))
+
+    def _forget(self) -> None:
         Path(self.paths.residence).unlink(missing_ok=True)
+        _secrets_path(self.paths.residence).unlink(missing_ok=True)
 
     async def _cancel_successors(self) -> None:
         """One that we fail to cancel finds that the file no longer names it, and exits."""
