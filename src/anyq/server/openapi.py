@@ -99,7 +99,10 @@ def _complete(operation: Json, handler: HTTPRouteHandler, schema_of: dict[Any, J
     scope = f" It needs the scope `{opt['scope']}`." if opt["scope"] else ""
     operation |= {"summary": summary.removesuffix("."), "description": (rest + scope).strip()}
     if "takes" in opt:
-        operation["requestBody"] = {"required": True, "content": _json(schema_of[opt["takes"]])}
+        operation["requestBody"] = {
+            "required": not opt.get("is_body_optional"),
+            "content": _json(schema_of[opt["takes"]]),
+        }
     content = {opt["media"]: {}} if "media" in opt else _json(schema_of[opt.get("gives", Any)])
     operation["responses"] = {
         "200": {"description": "It has succeeded.", "content": content},
