@@ -31,7 +31,9 @@ def _is_member(config: Config, group: str, demand: Demand) -> bool:
     users = config.groups[group].users
     if users is None:  # A parent that is only a heading must not be a way round its subgroups' lists.
         below = [name for name in config.groups if name.rpartition(".")[0] == group]
-        return not below or any(_is_member(config, each, demand) for each in below)
+        if not below:
+            return not config.server.shared
+        return any(_is_member(config, each, demand) for each in below)
     return "*" in users or not names_of(demand.runs_as, demand.memberships).isdisjoint(users)
 
 
