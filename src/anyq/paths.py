@@ -31,6 +31,7 @@ class Paths:
         self.audit = os.path.join(self.state, "audit.log")
         self.shared_mark = os.path.join(self.state, "is-shared")
         self.credentials = os.path.join(self.state, "credentials")
+        self.secrets = os.path.join(self.state, "secrets")
         self.database = os.path.join(self.state, "anyq.db")
         self.store_mark = os.path.join(self.state, "store-in-postgresql")  # It names that store's instance.
 

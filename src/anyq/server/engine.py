@@ -24,6 +24,7 @@ from anyq.server.recipes import Cookbook
 from anyq.spec import JobSpec
 from anyq.store.batch import Batch
 from anyq.store.database import Deposed, JobGone, Store
+from anyq.store.secret_sets import SecretSets
 
 TICK_S = 0.5
 COMMITTED_AT_ONCE = 2000  # Attempts, in the middle of a pass.
@@ -49,6 +50,7 @@ class Engine:
     def __init__(self, paths: Paths, store: Store, is_owner: Callable[[], bool]) -> None:
         self.paths, self.store, self.is_owner = paths, store, is_owner
         self.on_deposed: Callable[[str], object] = lambda reason: None
+        self.secret_sets = SecretSets(paths.secrets)
         self.state = State()
         self.chronicle = Chronicle(self.state)
         self.is_shared = False
@@ -160,6 +162,9 @@ class Engine:
         recipe |= {"user": demand.runs_as, "is_shared": self.is_shared, "container": demand.container}
         if kinds := self.job(attempt.job).credentials:
             recipe["variables"] = wallet.variables(kinds, self.own_folder(demand.runs_as))
+        if set_id := self.job(attempt.job).secrets:
+            names = book.secret_names(attempt.position, is_remote=pool is None or pool.terms.is_remote)
+            recipe["environment"] = recipe["environment"] | self.secret_sets.values(set_id, names)
         if attempt.nodes and len(holding := attempt.holding()) > 1:
             ranks = request.get("ranks")
             per_rank = max(1, request.get("cpus", 1) // ranks) if ranks else 1

@@ -83,7 +83,7 @@ def _take_duty(paths: Paths, config: Config, take_over: bool, stands_by: bool) -
 
 def _open(paths: Paths, url: str | None) -> Store:
     try:
-        store = Store(url or paths.database)
+        store = Store(url or paths.database, paths.secrets)
     except DBAPIError as error:
         raise AnyqError(f"cannot open {'the database' if url else paths.database}: {cause_of(error)}") from error
     if url:

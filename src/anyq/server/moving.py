@@ -43,7 +43,7 @@ def _move(paths: Paths, url: str) -> Moved:
     with contextlib.closing(DutyRow(target)) as row:
         if row.instance() is not None:
             raise InputError(f"server.store: the database {target.name} has a store already; name an empty one")
-    with contextlib.closing(Store(paths.database)) as store:
+    with contextlib.closing(Store(paths.database, paths.secrets)) as store:
         store.check()
         rows = copying.copy(store.backend, target)
     paths.mark_instance(store.instance)

@@ -92,7 +92,7 @@ def _restore(paths: Paths, folder: Path, made_at: float, last_job: int | None, d
         if duty.row.instance():
             copying.copy(duty.row.backend, backend_at(str(replaced)))
     try:
-        with contextlib.closing(Store(str(folder / archive.STORE))) as store:
+        with contextlib.closing(Store(str(folder / archive.STORE), paths.secrets)) as store:
             store.check()
             present = _read_present(replaced, folder)
             is_foreign = present is not None and present.instance != store.instance

@@ -16,7 +16,7 @@ from anyq.core import ranges
 from anyq.core.model import UNFINISHED_STATES, Attempt, Counters, Demand, Job, Outcome, Stop, TaskState
 from anyq.errors import AnyqError, NotFoundError
 from anyq.spec import JobSpec
-from anyq.store import copying, duty, finding, json_text, pruning, sqlite
+from anyq.store import copying, duty, finding, json_text, pruning, sizes, sqlite, vacuum
 from anyq.store.backend import DatabaseAway, Deposed, Session, backend_at
 from anyq.store.batch import ASSIGNED_FIELDS, Batch, Row
 from anyq.store.expressions import text_at
@@ -47,14 +47,15 @@ class JobGone(NotFoundError):
 
 
 class Store:
-    def __init__(self, place: str) -> None:
+    def __init__(self, place: str, secrets_folder: str | None = None) -> None:
         """Open a SQLite file or a PostgreSQL URL, and start a new epoch: from now on, no earlier server can commit."""
         self.backend = backend_at(place)
         self._engine, insert = self.backend.engine, self.backend.insert
         self._writer = Session(self.backend)
         self._readers = threading.local()
         self._blobs_written: set[str] | None = None
-        found = self._writer.run(self._begin_epoch)
+        found = self._writer.run(lambda connection: self._begin_epoch(connection, secrets_folder))
+        self._writer.run(vacuum.run_if_due)
         self.instance: str = found.instance
         self.epoch: int = found.epoch
         self._commits: int = found.commits
@@ -86,10 +87,10 @@ class Store:
             select(specs.c.body, blobs.c.body).select_from(joined).where(specs.c.job == bindparam("id"))
         )
 
-    def _begin_epoch(self, connection: Connection) -> Any:
+    def _begin_epoch(self, connection: Connection, secrets_folder: str | None) -> Any:
         with connection.begin():
             self.backend.begin_alone(connection)
-            upgrade(connection)
+            upgrade(connection, secrets_folder)
             if not connection.execute(server.update().values(epoch=server.c.epoch + 1)).rowcount:
                 connection.execute(server.insert().values(instance=secrets.token_hex(5), epoch=1, counters="{}"))
             return connection.execute(select(server)).one()
@@ -160,6 +161,9 @@ class Store:
 
     def used_bytes(self) -> int:
         return self._read(self.backend.used_bytes)
+
+    def stored_bytes(self, owner: str) -> int:
+        return int(sum(self._rows(sizes.stored_bytes(owner))[0]))
 
     def standbys(self) -> list[str]:
         """The hosts on which a server is ready to take over."""
