@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from anyq import images
@@ -21,6 +20,7 @@ from anyq.server import unix_accounts, wallet
 from anyq.server.chronicle import Chronicle
 from anyq.server.passes import Passes
 from anyq.server.recipes import Cookbook
+from anyq.server.thread_pool import ThreadPool
 from anyq.spec import JobSpec
 from anyq.store.batch import Batch
 from anyq.store.database import Deposed, JobGone, Store
@@ -62,7 +62,7 @@ class Engine:
         self._committing: list[asyncio.Future[None]] = []
         self._watchers: dict[int, dict[asyncio.Future[None], bool]] = {}
         self._cookbooks: dict[int, Cookbook] = {}
-        self._writer = ThreadPoolExecutor(1, "commit")
+        self._writer = ThreadPool(1, "commit")
         self.passes = Passes()
         self._shapes_allowed = 1000
         self._last_commit = Outbox()

@@ -16,6 +16,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from anyq.agent.relay import listening_socket
 from anyq.config.server import Https, ServerConfig
 from anyq.errors import InputError
+from anyq.server import accepting
 from anyq.server.guard import BY_SOCKET
 
 DEFAULT_HTTPS_PORT = 7443
@@ -42,6 +43,7 @@ class _Protocol(HttpToolsProtocol):
         ours = transport.get_extra_info("socket")
         if ours.family == socket.AF_UNIX:
             self.client = (BY_SOCKET, uid_at_the_other_end(ours))
+        self._may_stay = accepting.may_stay(ours.fileno())
         self._head_bytes, self._is_in_head = 0, True
         self._count(self.client if ours.family == socket.AF_UNIX else self.client and self.client[0])
 
@@ -92,7 +94,11 @@ class _Protocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._is_in_head = False
         self._deadline.cancel()
+        if not self._may_stay:
+            self.url = accepting.with_short_wait(self.url)
         super().on_headers_complete()
+        if self.cycle and not self._may_stay:
+            self.cycle.keep_alive = False
 
 
 def uid_at_the_other_end(ours: socket.socket) -> int:
@@ -128,6 +134,23 @@ class HttpServer(uvicorn.Server):
             raise InputError(f"server.https: cannot use the certificate and key: {error.strerror}") from error
         super().__init__(settings)
         self.sockets = sockets
+        self._accepting: list[asyncio.Task[None]] = []
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """The event loop's own listener would drop clients when descriptors run out."""
+        await super().startup([])
+        settings: dict[str, Any] = {"config": self.config, "server_state": self.server_state, "app_state": {}}
+        protocol = partial(self.config.http_protocol_class, **settings)
+        self._accepting = [
+            asyncio.create_task(accepting.accept(listener, protocol, self.config.ssl, self.server_state.connections))
+            for listener in self.sockets
+        ]
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.wait(self._accepting)
+        await super().shutdown(sockets)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -24,6 +24,7 @@ from anyq.server.engine import Engine, log
 from anyq.server.ownership import Ownership
 from anyq.server.site import Site
 from anyq.server.standby import standing_by
+from anyq.server.thread_pool import ThreadPool
 from anyq.store.backend import cause_of
 from anyq.store.database import Store
 
@@ -93,6 +94,7 @@ def _open(paths: Paths, url: str | None) -> Store:
 
 async def _serve(engine: Engine, owner: Ownership | Duty, public: socket.socket | None) -> None:
     site, loop = Site(engine), asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPool(None, "asyncio", ready=3))
     loop.set_exception_handler(_unless_a_caller_has_gone)
     knocked = partial(loop.call_soon_threadsafe, site.knocked)
     if isinstance(owner, Duty):
