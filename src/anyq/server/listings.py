@@ -37,13 +37,19 @@ class Listings:
         return msgspec.json.encode({"items": msgspec.Raw(lines), "next": more and str(more)})
 
     async def attempts(
-        self, number: int, index: int | None, result: TaskState | None, limit: int, cursor: str | None
+        self,
+        number: int,
+        index: int | None,
+        result: TaskState | None,
+        limit: int,
+        cursor: str | None,
+        with_file_notes: bool = False,
     ) -> Page[answers.Attempt]:
         book = self.engine.cookbook(self.engine.job(number))
         start, stop = book.span_of(index)
         position, first = max((start, 0), place_of(cursor))
         found = await asyncio.to_thread(
-            self.engine.store.attempts_of, number, (position, stop), limit + 1, result, first
+            self.engine.store.attempts_of, number, (position, stop), limit + 1, result, first, with_file_notes
         )
         return await page(
             found, limit, lambda each: attempt_view(self.site, book, each), lambda each: f"{each.position}.{each.id}"

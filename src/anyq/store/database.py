@@ -287,9 +287,15 @@ class Store:
         return sorted(found, key=lambda attempt: attempt.id)  # Asked for this order, SQLite would read every row.
 
     def attempts_of(
-        self, job: int, span: tuple[int, int], limit: int | None, result: str | None = None, first: int = 0
+        self,
+        job: int,
+        span: tuple[int, int],
+        limit: int | None,
+        result: str | None = None,
+        first: int = 0,
+        with_file_notes: bool = False,
     ) -> list[Attempt]:
-        return self._attempts(finding.attempt_rows(job, span, limit, result, first))
+        return self._attempts(finding.attempt_rows(job, span, limit, result, first, with_file_notes))
 
     def attempts_of_each(self, numbers: Collection[int]) -> list[Attempt]:
         """For jobs of one task, by age."""

@@ -98,11 +98,14 @@ def job_counts() -> Select[Any]:
     return select(jobs.c.state, func.count()).where(jobs.c.id > 0, IS_KEPT).group_by(jobs.c.state)
 
 
-def attempt_rows(job: int, span: tuple[int, int], limit: int | None, result: str | None, first: int) -> Select[Any]:
+def attempt_rows(
+    job: int, span: tuple[int, int], limit: int | None, result: str | None, first: int, with_file_notes: bool
+) -> Select[Any]:
     """`first` is the first attempt that is wanted of the span's first task."""
     query = select(attempts).where(attempts.c.job == job, attempts.c.position.between(span[0], span[1] - 1))
     query = query.where(or_(attempts.c.position > span[0], attempts.c.id >= first)) if first else query
     query = query.where(attempts.c.result == result) if result else query
+    query = query.where(attempts.c.file_notes.is_not(None)) if with_file_notes else query
     return query.order_by(attempts.c.position, attempts.c.id).limit(limit)
 
 
