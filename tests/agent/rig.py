@@ -27,7 +27,9 @@ WAITS = f"{READY}; {UNTIL_RELEASED}"
 
 
 class Rig:
-    def __init__(self, folder: Path, bundle: str, terms=None):
+    def __init__(self, folder: Path, bundle: str, terms=None, prefix=()):
+        """`prefix` is a command that starts the agent, such as `prlimit`."""
+        self.prefix = prefix
         self.terms, self.host_busy = terms, None
         self.folder, self.bundle, self.instance = folder, bundle, os.urandom(6).hex()
         self.listener = socket.socket(socket.AF_UNIX)
@@ -42,7 +44,8 @@ class Rig:
 
     def start_agent(self):
         arguments = ["agent", self.folder / "socket", self.folder / "agent", self.instance, "pool", "node"]
-        self.agent = subprocess.Popen([PYTHON, "-I", "-S", self.bundle, *arguments], env={"RIG": self.instance})
+        command = [*self.prefix, PYTHON, "-I", "-S", self.bundle, *arguments]
+        self.agent = subprocess.Popen(command, env={"RIG": self.instance})
         self._accept()
 
     def kill_agent(self):

@@ -1,5 +1,6 @@
 """An attempt's end says what happened to it, and what it used."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from tests.agent.rig import WAITS, state
+from tests.agent.rig import PYTHON, WAITS, state
 
 
 def test_a_task_that_traps_the_pools_signal_and_exits_0_has_not_finished(rig):
@@ -47,3 +48,26 @@ sys.exit(7 if supervisor.was_signalled() else 0)
 def test_a_wrapper_can_tell_that_its_pool_has_signalled(number):
     done = subprocess.run([sys.executable, "-c", SUPERVISE, f"kill -{number:d} $PPID"])
     assert done.returncode == (7 if number else 0)
+
+
+def test_a_peak_is_the_tasks_own_or_unknown(rig):
+    rig.assign([1], "", command={"argv": ["true"]})
+    assert (rig.end_of(1)[8] or 0) < 5
+    rig.assign([2], "dd if=/dev/zero of=/dev/null bs=60M count=1")
+    assert 60 <= rig.end_of(2)[8] < 70
+
+
+def test_memory_counts_once_while_a_task_starts_a_program(rig):
+    os.mkfifo(rig.folder / "pipe")  # Opening it keeps the child from its exec.
+    spawn = 'os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, "pipe", 0, 0)])'
+    rig.assign([1], f"{PYTHON} -S -c 'import os; data = b\"x\" * (60 << 20); {spawn}'", time_s=2)
+    assert rig.outcome_of(1) == "timed out"
+    assert (rig.ends[1][8] or 0) < 100
+
+
+def test_a_task_whose_outputs_were_not_copied_back_is_not_done(rig):
+    rig.run(1, f"echo result > out; cd {rig.folder}; {WAITS}", command={"staging": {"outputs": ["out"]}})
+    rig.kill_spawner_of(1)
+    rig.catch_up()
+    rig.release(1)
+    assert rig.outcome_of(1) in ("lost", "broken")  # An older kernel cannot even tell its status.

@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shutil
 import signal
 import subprocess
 import tempfile
 import time
+from typing import Callable
 
-from anyq.agent import processes, runtimes
+from anyq.agent import gpus, processes, runtimes
 from anyq.agent.environment import for_runtime, in_container
 from anyq.agent.processes import Process
 from anyq.agent.recipe import Json
 from anyq.agent.runtimes import Mount, Wish
+from anyq.agent.trees import remove_tree
 
 CLEARING_UP_S = 10
 REMOVAL_TIMEOUT_S = 30
+START_ALLOWANCE_S = 3600  # For fetching and unpacking its image, before its time limit begins to count.
 _PROGRAMS = "/.anyq"  # At its own path, a program of the host's could hide one of the image's.
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -38,6 +40,7 @@ class Container:
         self.client = 0  # The id of the runtime's first process.
         self._removal: list[str] = []
         self._spared_until = 0.0
+        self._starting_until = time.monotonic() + START_ALLOWANCE_S
 
     def wrap(
         self, image: str, command: Json, argv: list[str], workdir: str, variables: dict[str, str], files: list[str]
@@ -54,6 +57,7 @@ class Container:
         if command.get("own_program") and not os.path.abspath(argv[0]).startswith(f"{workdir}/"):
             mounts.append(Mount(f"{_PROGRAMS}/{os.path.basename(argv[0])}", os.path.abspath(argv[0]), True))
             argv = [mounts[-1].target, *argv[1:]]
+        devices = gpus.listed(variables.get("ANYQ_GPUS", ""))
         wish = Wish(
             name=f"anyq-{self.marker.decode()}",
             image=image,
@@ -62,7 +66,7 @@ class Container:
             workdir=workdir,
             mounts=list({each.target: each for each in mounts}.values()),
             variables={name: value for name, value in variables.items() if _VARIABLE.fullmatch(name)},
-            gpus=[each for each in variables.get("ANYQ_GPUS", "").split(",") if each not in ("", "-1", "NoDevFiles")],
+            gpus=devices if self.runtime == "apptainer" else gpus.as_the_host_names_them(devices),
             umask=recipe.get("umask", 0o077),
             memory_mib=recipe.get("memory_mib"),
             limits=recipe.get("limits", recipe),
@@ -77,6 +81,20 @@ class Container:
         return [self.program, *call.arguments], self._environment | call.variables | {
             "ANYQ_ATTEMPT": variables["ANYQ_ATTEMPT"]
         }
+
+    def is_starting(self, members: Callable[[], list[Process]]) -> bool:
+        """Whether the runtime is still at work on the image, and has not started the command."""
+        if time.monotonic() < self._starting_until and self._has_started(members()):
+            self._starting_until = 0
+        return time.monotonic() < self._starting_until
+
+    def _has_started(self, members: list[Process]) -> bool:
+        if self.is_apart:  # Its processes may be hidden from us.
+            with contextlib.suppress(OSError):
+                return os.path.getsize(os.path.join(self.folder, runtimes.ID_FILE)) > 0
+            return False
+        job = b"ANYQ_JOB_ID=%d" % self.recipe["job"]  # A site may deny Apptainer a namespace of its own.
+        return bool(_inside(members)) or any(processes.has_variable(member.pid, job) for member in members)
 
     def members(self, descendants: list[Process]) -> list[Process]:
         """Who is to be stopped, woken or killed, parents first.
@@ -115,14 +133,15 @@ class Container:
                     timeout=REMOVAL_TIMEOUT_S,
                 )
             _end_descendants()  # Rootless Podman leaves one to hold its user namespace.
-        shutil.rmtree(self.folder, ignore_errors=True)
+        remove_tree(self.folder)
 
 
 def _end_descendants() -> None:
     for process in processes.descendants(processes.everyone(), [os.getpid()]):
         with contextlib.suppress(OSError):
             os.kill(process.pid, signal.SIGKILL)
-            os.waitpid(process.pid, 0)
+            if "D" not in processes.thread_states(process.pid):
+                os.waitpid(process.pid, 0)
 
 
 def _folders_named(variables: dict[str, str]) -> list[str]:
@@ -139,6 +158,4 @@ def _inside(members: list[Process]) -> list[Process]:
 
 def _ids_of(pid: int) -> list[str]:
     """Its id in each of the nested namespaces that it is in."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as file:
-        return next((line.split()[1:] for line in file if line.startswith("NSpid:")), [])
-    return []
+    return processes.status_of(pid).get("NSpid", "").split()

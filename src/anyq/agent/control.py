@@ -8,6 +8,7 @@ import time
 
 from anyq.agent import preemption, processes, stepping, supervisor
 from anyq.agent.cgroups import Cgroup
+from anyq.agent.child import CANCEL
 from anyq.agent.journal import Standing
 
 PATIENCE_S = 10.0  # With a spawner, beyond the time that an order allows.
@@ -41,7 +42,13 @@ class Control:
         """The server has other plans for the capacity."""
         return self.is_evicted or self.wants_stop
 
-    def kill(self, number: int = supervisor.CANCEL) -> None:
+    def ordered_end(self) -> tuple[str, str] | None:
+        """The outcome and detail, if we have told the spawner to end its task."""
+        if self._ending is not None:
+            return supervisor.ended_by(self._ending)
+        return supervisor.EVICTED if self.is_evicted else None
+
+    def kill(self, number: int = CANCEL) -> None:
         self._ending = number
         self._gone_by = min(self._gone_by, time.monotonic() + supervisor.GRACE_S + PATIENCE_S)
         self._send(number)

@@ -7,11 +7,13 @@ for this: a file that is older than that time is not the job's.
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import math
 import os
 import re
 import shutil
 import stat
+import tempfile
 
 from anyq.agent.recipe import Json, Task, command_of, stream_path
 
@@ -53,7 +55,7 @@ def _keep_file(path: str, status: os.stat_result, logs: str, task: Task, stream:
     folder = _folder(logs, task.number)
     suffix = _suffix(stream, path)
     kept = _kept_files(folder, suffix)
-    if task.attempt in kept or any(_is_copy(copy, status) for copy in kept.values()):
+    if task.attempt in kept or any(_is_copy(copy, path, status) for copy in kept.values()):
         return
     os.makedirs(logs, 0o700, exist_ok=True)
     os.makedirs(folder, 0o700, exist_ok=True)
@@ -80,22 +82,25 @@ def _copy(path: str, target: str) -> None:
 
 
 def _move_aside(path: str, link: str, attempt: int) -> None:
-    real = os.path.realpath(path)
-    aside = f"{real}.before-{attempt}"
-    os.symlink(aside, link)
+    folder, name = os.path.split(os.path.realpath(path))
+    descriptor, aside = tempfile.mkstemp(prefix=f"{name[:50]}.before-{attempt}.", dir=folder)
+    os.close(descriptor)
     try:
-        os.rename(real, aside)
+        os.symlink(aside, link)
+        os.rename(os.path.join(folder, name), aside)
     except OSError:
-        os.unlink(link)
+        os.unlink(aside)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(link)
         raise
 
 
-def _is_copy(path: str, original: os.stat_result) -> bool:
+def _is_copy(copy: str, path: str, status: os.stat_result) -> bool:
+    """The attempt in between may have left the file alone. A file system's clock is too coarse to tell by itself."""
     try:
-        status = os.stat(path)
+        return os.stat(copy).st_mtime_ns == status.st_mtime_ns and filecmp.cmp(copy, path, shallow=False)
     except FileNotFoundError:
         return False
-    return (status.st_size, status.st_mtime_ns) == (original.st_size, original.st_mtime_ns)
 
 
 def _kept_files(folder: str, suffix: str) -> dict[int, str]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import shutil
 import tempfile
 
 from anyq.agent.recipe import Json
+from anyq.agent.trees import remove_tree
 
 
 class Furnishing:
@@ -32,5 +32,5 @@ class Furnishing:
 
     def remove(self) -> None:
         if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            remove_tree(self._folder)
         self._folder, self.files = None, []

@@ -10,6 +10,7 @@ from anyq.agent.cgroups import Cgroup
 from anyq.agent.child import Child
 
 FIRST_SAMPLE_S = 0.1
+LONGEST_SLEEP_S = 5  # The agent knows a supervisor that is stuck by its sleeping longer.
 
 
 class Gauge:
@@ -21,14 +22,14 @@ class Gauge:
         self.is_the_limit = bool(limit_mib) and self.events is None
 
     def interval_s(self, age_s: float) -> float:
-        return min(max(FIRST_SAMPLE_S, age_s / 4), 1 if self.limit_mib else 5)
+        return min(max(FIRST_SAMPLE_S, age_s / 4), 1 if self.limit_mib else LONGEST_SLEEP_S)
 
     def sample(self, child: Child) -> bool:
         """Say whether the task is out of memory."""
         pids = child.pids()
         used_mib = sum(map(processes.resident_mib, pids))
         if used_mib > child.peak_mib and len(pids) > 1:  # Pages that they share must count once, which is dearer.
-            used_mib = sum(map(processes.proportional_mib, pids))
+            used_mib = sum(processes.proportional_mib(pid) for pid in pids if not _is_in_vfork(pid))
         child.peak_mib = max(child.peak_mib, used_mib)
         return (self.is_the_limit and used_mib > (self.limit_mib or 0)) or self.has_seen_a_kill()
 
@@ -53,3 +54,11 @@ class Gauge:
         if self.limit_mib:
             return f"it ran out of memory: {peak}, and its limit {self.limit_mib} MiB"
         return f"it was killed because its node ran out of memory: {peak}"
+
+
+def _is_in_vfork(pid: int) -> bool:
+    """Until its exec such a process has its parent's very memory, which would count twice. The parent sleeps."""
+    process = processes.look_up(pid)
+    if process is None or processes.resident_mib(pid) != processes.resident_mib(process.parent):
+        return False
+    return "D" in processes.thread_states(process.parent)

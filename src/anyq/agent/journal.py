@@ -7,17 +7,24 @@
     ("ended", ...)                the fields of an End
 
 Times and sizes are in millionths: formatting floats, or going through JSON, costs a short task several percent.
+
+The file is padded with zeros ahead of its last line, so a task that has been let start has room for its result when the
+disk is full. The agent and the spawner write through one open file, and so share its offset.
 """
 
 from __future__ import annotations
 
 import ast
+import errno
 import os
 from typing import Any, NamedTuple
 
 from anyq.agent import processes
 
-_TAIL_BYTES = 256
+_PADDING_BYTES = 32 << 10
+_SPARE_BYTES = 8 << 10  # For a long detail, and for suspensions.
+_BYTES_PER_TASK = 400  # Over twice what is usual.
+_TAIL_BYTES = _PADDING_BYTES + 256
 
 
 class Begun(NamedTuple):
@@ -27,6 +34,7 @@ class Begun(NamedTuple):
     started_at: float
     time_s: int | None
     is_exclusive: bool = False
+    is_staged: bool = False
 
 
 class Standing(NamedTuple):
@@ -46,6 +54,28 @@ class History(NamedTuple):
     confined: tuple[Any, ...] = ((), None)
 
 
+class Padding:
+    """The agent's account of one journal's zeros, which asks the kernel only now and then."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._size = 0
+        self._room = 0  # At least.
+
+    def reserve(self, tasks: int) -> None:
+        """While the spawner is idle. Raises OSError if the disk has no room for these tasks' lines."""
+        needed = tasks * _BYTES_PER_TASK
+        if self._room < needed + _SPARE_BYTES:
+            offset = os.lseek(self.descriptor, 0, os.SEEK_CUR)
+            self._size = max(self._size, offset)
+            missing = offset + _PADDING_BYTES - self._size
+            self._size += os.pwrite(self.descriptor, bytes(missing), self._size)
+            self._room = self._size - offset
+            if self._room < needed + _SPARE_BYTES:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._room -= needed
+
+
 def name_for(pid: int) -> str:
     return f"{processes.boot_id()}_{pid}_{processes.uptime_s():.2f}"
 
@@ -61,9 +91,8 @@ def note_confined(descriptor: int, fields: tuple[Any, ...], folders: Any) -> Non
 
 
 def note_begun(descriptor: int, begun: Begun) -> None:
-    attempts, shape, gpus, started_at, time_s, is_exclusive = begun
-    line = b"\n('begun',%a,%a,%a,%d,%a,%a)" % (attempts, shape, gpus, started_at * 1e6, time_s, is_exclusive)
-    os.write(descriptor, line)
+    values = (*begun[:3], begun.started_at * 1e6, *begun[4:])
+    os.write(descriptor, b"\n('begun',%a,%a,%a,%d,%a,%a,%a)" % values)
 
 
 def note_spawned(descriptor: int, pid: int, uptime_s: float) -> None:
@@ -74,16 +103,20 @@ def note_standing(descriptor: int, standing: Standing) -> None:
     _try_to_write(descriptor, b"\n('standing',%d,%a,%a,%a)" % standing)
 
 
-def note_ended(descriptor: int, end: list[Any]) -> None:
+def note_ended(descriptor: int, end: list[Any]) -> bool:
+    """Say whether it was written."""
     values = (end[0], end[1], end[2] * 1e6, end[3] * 1e6, *end[4:7], (end[7] or 0) * 1e6, (end[8] or 0) * 1e6)
-    _try_to_write(descriptor, b"\n('ended',%d,%a,%d,%d,%a,%a,%a,%d,%d)" % values)
+    line = b"\n('ended',%d,%a,%d,%d,%a,%a,%a,%d,%d" % values
+    for value in end[9:]:
+        line += b",%a" % (value,)
+    return _try_to_write(descriptor, line + b")")
 
 
-def _try_to_write(descriptor: int, line: bytes) -> None:
+def _try_to_write(descriptor: int, line: bytes) -> bool:
     try:
-        os.write(descriptor, line)
-    except OSError:  # A full disk must not end a task, and the pipe still carries the result.
-        return
+        return os.write(descriptor, line) == len(line)
+    except OSError:  # A copy-on-write disk may refuse in spite of the padding. The pipe still carries the result.
+        return False
 
 
 def read(path: str) -> History:
@@ -92,7 +125,7 @@ def read(path: str) -> History:
     with open(path, errors="replace") as file:
         for line in file:
             try:
-                kind, *values = ast.literal_eval(line)
+                kind, *values = ast.literal_eval(line.rstrip("\0"))
             except (SyntaxError, ValueError):  # Torn by a crash or a full disk.
                 continue
             if kind == "begun":
@@ -104,8 +137,8 @@ def read(path: str) -> History:
             elif kind == "confined":
                 confined = tuple(values)
             else:
-                used = [each / 1e6 or None for each in values[7:]]
-                ended.append([*values[:2], values[2] / 1e6, values[3] / 1e6, *values[4:7], *used])
+                used = [each / 1e6 or None for each in values[7:9]]
+                ended.append([*values[:2], values[2] / 1e6, values[3] / 1e6, *values[4:7], *used, *values[9:]])
                 begun, spawned = begun and begun._replace(attempts=begun.attempts[1:]), None
     return History(ended, begun if begun and begun.attempts else None, spawned, standing, confined)
 
@@ -115,7 +148,7 @@ def latest_standing(path: str) -> Standing | None:
     try:
         with open(path, "rb") as file:
             file.seek(max(0, os.path.getsize(path) - _TAIL_BYTES))
-            line = file.read().rpartition(b"\n")[2]
+            line = file.read().rstrip(b"\0").rpartition(b"\n")[2]
         return Standing(*ast.literal_eval(line.decode())[1:]) if line.startswith(b"('standing'") else None
     except (OSError, SyntaxError, ValueError):
         return None

@@ -8,12 +8,16 @@ import hashlib
 import os
 import shutil
 import signal
+import time
+from collections.abc import Iterator
 
-from anyq.agent import hostfile, imitations, sources, stepping
+from anyq.agent import earlier_output, hostfile, imitations, shortage, sources, stepping, streams
+from anyq.agent.child import interruptible
 from anyq.agent.container import Container
 from anyq.agent.environment import abroad, in_container
 from anyq.agent.furnishing import Furnishing
 from anyq.agent.recipe import WAY_HOME, Json, Site, Task, command_of, fields, marker, stream_path
+from anyq.agent.shortage import Shortage
 from anyq.agent.staging import Scratch, scratch_for
 
 # Naming them all saves the C library from asking the kernel about each.
@@ -58,20 +62,22 @@ class Launcher:
         self.container: Container | None = None
         self.stderr = os.devnull
         self.default_logs: list[str] = []
+        self.written: list[str] = []  # The task's folder and the files of its output.
 
     def start(self, task: Task, gpus: str | None) -> int:
-        """Return the process id. `gpus` is None on a node that has none."""
+        """Return the process id. `gpus` is None on a node that has none.
+
+        Raises CannotStart, Shortage, or Interrupted if we are told to end it while its files are being copied.
+        """
         self.scratch, self.stderr, self.default_logs = None, os.devnull, []
         opened: list[int] = []
         try:
             return self._start(task, gpus, opened)
-        except (OSError, ValueError) as error:
+        except BaseException as error:
             if self.scratch:
                 self.scratch.remove()
-            raise CannotStart(f"cannot start: {explain(error)}") from error
-        except CannotStart:
-            if self.scratch:
-                self.scratch.remove()
+            if isinstance(error, (OSError, ValueError)):
+                raise CannotStart(f"cannot start: {explain(error)}") from error
             raise
         finally:
             for descriptor in opened:
@@ -96,6 +102,10 @@ class Launcher:
         if "script" in recipe and not os.path.exists(self.script):
             self.script = self._keep(recipe["script"], "script")
         command, values = command_of(recipe, task), fields(recipe, task, site.pool, site.node, self.script)
+        if "keep_since" in recipe:
+            with self._writing_in(recipe["logs"]), interruptible():
+                for path in earlier_output.keep(recipe, task, values):
+                    os.unlink(path)
         workdir = command["cwd"].format_map(values)
         os.chdir(workdir)
         if "refusal" in command:
@@ -104,12 +114,14 @@ class Launcher:
         if is_captured := argv[0] in recipe.get("executables", ()):
             argv[0] = self._as_submitted(argv[0])
         if "staging" in command:
-            self.scratch = scratch_for(command["staging"], values, workdir)
-            argv[0] = self.scratch.fill(argv[0] if command["staging"].get("executable") else None) or argv[0]
+            self.scratch = scratch_for(command["staging"], values, workdir, recipe.get("submitted_at", time.time()))
+            with interruptible():
+                argv[0] = self.scratch.fill(argv[0] if command["staging"].get("executable") else None) or argv[0]
             workdir = self.scratch.folder
             os.chdir(workdir)
         if "sources" in command and (complaint := sources.complaint(command)):
             raise CannotStart(complaint)
+        self.written = [workdir]
         actions = self._streams(command, values, opened)
         values["workdir"] = workdir
         environment = self.environment.copy()
@@ -124,7 +136,9 @@ class Launcher:
             environment |= self.furnishing.provide(command, values, bool(recipe.get("container")))
         if "hosts" in recipe:
             imitated = command.get("imitated", {}) if self.imitates else {}
-            for name, value in hostfile.publish(site, task.attempt, recipe["hosts"], imitated).items():
+            with self._writing_in(site.folder):
+                published = hostfile.publish(site, task.attempt, recipe["hosts"], imitated)
+            for name, value in published.items():
                 environment[os.fsencode(name)] = os.fsencode(value)
         environment[b"ANYQ_TASK_ID"] = b"%d" % task.number
         environment[b"ANYQ_ATTEMPT"] = marker(site.instance, task.attempt)
@@ -141,7 +155,8 @@ class Launcher:
         if not os.path.exists(self._srun):
             self._srun = self._keep(stepping.srun_program().decode("utf-8", "surrogateescape"), "srun")
         folder = os.path.dirname(self._srun)
-        os.close(os.open(os.path.join(folder, imitations.MARK), os.O_CREAT, 0o600))
+        with self._writing_in(self.site.folder):
+            os.close(os.open(os.path.join(folder, imitations.MARK), os.O_CREAT, 0o600))
         self._steps = os.path.join(self.site.folder, f"steps-{task.attempt}")
         variables = {
             "PATH": f"{folder}:{os.fsdecode(environment.get(b'PATH', b'')) or os.defpath}",
@@ -180,8 +195,17 @@ class Launcher:
             is_log = bool(number and logs and path.startswith(logs + "/"))
             if number == 0 or path not in outputs:
                 writing = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if command.get("append") else os.O_TRUNC)
-                outputs[path] = _open(path, writing if number else os.O_RDONLY, logs if is_log else None)
+                try:
+                    outputs[path] = streams.open_file(
+                        path, writing if number else os.O_RDONLY, logs if is_log else None
+                    )
+                except OSError as error:
+                    if is_log:
+                        self._check_for_shortage(error, logs)
+                    raise
                 opened.append(outputs[path])
+                if number:
+                    self.written.append(path)
             if is_log:
                 self.default_logs.append(path)
             if number == 2:
@@ -198,6 +222,8 @@ class Launcher:
         except OSError as error:
             if error.errno == errno.ENOEXEC:  # A script without a #! line, which a shell would run too.
                 return self._spawn(["/bin/sh", program, *argv[1:]], environment, actions)
+            if error.errno == errno.EAGAIN:
+                raise Shortage(shortage.NO_PROCESSES) from error
             missing = error.errno == errno.ENOENT
             cause = (
                 "the interpreter in its #! line is missing" if missing and os.path.exists(program) else error.strerror
@@ -228,11 +254,26 @@ class Launcher:
         path = os.path.join(self.site.folder, hashlib.sha256(content).hexdigest()[:24], name)
         if not os.path.exists(path):
             partial = f"{path}.{os.getpid()}"
-            with open(_open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
-                file.write(content)
-            os.chmod(partial, 0o700)
-            os.replace(partial, path)
+            with self._writing_in(self.site.folder):
+                with open(streams.open_file(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
+                    file.write(content)
+                os.chmod(partial, 0o700)
+                os.replace(partial, path)
         return path
+
+    @contextlib.contextmanager
+    def _writing_in(self, folder: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._check_for_shortage(error, folder)
+            raise
+
+    def _check_for_shortage(self, error: OSError, folder: str) -> None:
+        """`folder` is anyq's own. On a node that users share it is one user's, whose quota must not close the node."""
+        is_one_users = self.recipe.get("is_shared") and not self.site.is_pilot
+        if error.errno in shortage.DISK_ERRORS and not is_one_users:
+            raise Shortage(shortage.cause_of(error, folder)) from error
 
 
 def explain(error: Exception) -> str:
@@ -243,18 +284,3 @@ def explain(error: Exception) -> str:
 
 def _encoded(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
-
-
-def _open(path: str, flags: int, private_folder: str | None = None) -> int:
-    """Open without waiting for the other end of a named pipe, and make the folders of a new file."""
-    try:
-        descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
-    except FileNotFoundError:
-        if not flags & os.O_CREAT:
-            raise
-        if private_folder:
-            os.makedirs(private_folder, 0o700, exist_ok=True)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
-    os.set_blocking(descriptor, True)
-    return descriptor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
 import math
@@ -128,7 +129,8 @@ class ByHand(Post):
         return self.invitation
 
     def tell(self, news: str) -> None:
-        print(f"anyq agent: {news}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # Our own log may be on the disk that is full.
+            print(f"anyq agent: {news}", file=sys.stderr, flush=True)
 
     def open_depot(self, ticket: str) -> None:
         from anyq.agent.depot import Depot

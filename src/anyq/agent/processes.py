@@ -99,6 +99,29 @@ def thread_states(pid: int) -> set[str]:
     return states
 
 
+def status_of(pid: int | str) -> dict[str, str]:
+    """The fields of /proc/PID/status; none if the process is gone."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as file:
+        return {name: value.strip() for name, _, value in (line.partition(":") for line in file)}
+    return {}
+
+
+def count_threads() -> int:
+    with open("/proc/loadavg") as file:
+        return int(file.read().split()[3].partition("/")[2])
+
+
+def count_threads_of(uid: int) -> int:
+    """These are what `ulimit -u` limits."""
+    count = 0
+    for pid in ids():
+        with contextlib.suppress(OSError):
+            threads = os.stat(f"/proc/{pid}/task")
+            if threads.st_uid == uid:
+                count += threads.st_nlink - 2
+    return count
+
+
 def is_alive(pid: int, born_by_s: float) -> bool:
     """A process that was born later has merely been given the same id."""
     process = look_up(pid)

@@ -33,6 +33,7 @@ class Site(NamedTuple):
     folder: str  # For copies of scripts, and host files.
     is_pilot: bool = False
     way_home: str = ""  # To the server: the path of its socket or of a file of its addresses, or those as JSON.
+    open_files: int = 0  # The soft limit that tasks are to have, if the agent has raised its own.
 
 
 def fields(recipe: Json, task: Task, pool: str, node: str, script: str) -> Json:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from anyq.agent.recipe import Json
 
 _NAMES = ("podman", "apptainer", "docker")
+ID_FILE = "id"  # In `Wish.folder`. Docker fills it once it has the image and has made the container.
 _MAX_LINE_BYTES = 60_000  # Both Podman and Docker read a file of variables with a buffer of 64 KiB.
 
 
@@ -89,6 +90,7 @@ def _podman_cgroup() -> list[str]:
 def _docker(wish: Wish) -> Call:
     """Its daemon starts the container, which therefore inherits neither our groups nor our limits."""
     options = [f"--group-add={group}" for group in os.getgroups()]
+    options.append(f"--cidfile={os.path.join(wish.folder, ID_FILE)}")
     options.append(f"--cpu-shares={1024 * min(wish.limits.get('cpus', 1), 256)}")
     if memory_mib := wish.limits.get("memory_mib") or wish.memory_mib:  # Nothing else would bound it.
         options += [f"--memory={memory_mib}m", f"--memory-swap={memory_mib}m"]
@@ -105,7 +107,7 @@ def _run(wish: Wish, own_options: list[str]) -> tuple[list[str], dict[str, str]]
     variables = {"HOME": "/tmp", **wish.variables}
     if not wish.gpus:  # CUDA's images ask for all of them.
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"
-    elif all(each.isdigit() for each in wish.gpus):  # Only these are there, and CUDA counts them from 0.
+    else:  # Only these are there, and CUDA counts them from 0.
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(wish.gpus))))
     awkward = {name: value for name, value in variables.items() if not _suits_a_line(value)}
     listing = os.path.join(wish.folder, "variables")

@@ -11,7 +11,7 @@ import sys
 import time
 from collections import deque
 
-from anyq.agent import cgroups, dial, facts, processes
+from anyq.agent import cgroups, dial, facts, processes, shortage
 from anyq.agent.confinement import Confiner
 from anyq.agent.launcher import explain
 from anyq.agent.link import Link
@@ -29,6 +29,7 @@ SILENCE_S = 45.0  # After which either side takes the connection for dead.
 FIRST_RETRY_S, LAST_RETRY_S = 0.2, 3.0
 TIDY_AFTER_S = 60.0
 PATROL_EVERY_S = 0.5
+CUT_OFF_S = 50 * 60  # Beyond a task's time limit. Ten minutes later, the server takes the task for lost.
 
 
 class Service:
@@ -37,13 +38,16 @@ class Service:
         journals = os.path.join(post.folder, "journals")
         os.makedirs(journals, exist_ok=True)
         tree = cgroups.Tree(post.folder, {} if post.site.is_pilot else cgroups.own_folders())
-        self.slots = Slots(post.site, journals, self.poller, Confiner(tree, post.site.node, post.is_shared))
+        site = post.site._replace(open_files=shortage.raise_open_files())
+        self.slots = Slots(site, journals, self.poller, Confiner(tree, site.node, post.is_shared))
         self.facts = facts.describe() | {"cgroups": sorted(tree.folders)} | post.facts
         self.scavenger: Scavenger | None = None
         self.link: Link | None = None
         self.epoch = self.sequence = 0
         self.unconfirmed: deque[tuple[int, list[End], list[str]]] = deque()
         self.heard_at = self.busy_at = self.linked_at = time.monotonic()
+        self.contact_s = processes.uptime_s()  # When the server was last there, by a clock that counts sleep.
+        self.told_cause: str | None = None
         self.reported_at = self.retry_at = self.patrol_at = 0.0
         self.probe: tuple[int, float] | None = None  # A report whose answer we are timing.
         self.lag_s: float | None = None
@@ -90,16 +94,29 @@ class Service:
                 slots.tidy()
 
     def _patrol(self, now: float) -> None:
-        self.patrol_at, cause = now + PATROL_EVERY_S / 2, self.slots.host_busy
+        self.patrol_at = now + PATROL_EVERY_S / 2
         self._restate()
+        self._abandon_if_cut_off()
         if self.scavenger:
             self.scavenger.look(now)
         else:
             self.slots.give_way(None)
         self.slots.patrol()
-        if self.slots.host_busy != cause:
+
+    def _abandon_if_cut_off(self) -> None:
+        """A task that was suspended, or whose machine slept, must not go on once the server has given it up."""
+        if self.link is not None and not self.post.is_remote:  # The server sleeps when we do.
+            self.contact_s = processes.uptime_s()
+        excess_s = processes.uptime_s() - self.contact_s - CUT_OFF_S
+        if excess_s > 0 and not self.slots.site.is_pilot:
+            self.slots.abandon(below_s=excess_s)
+
+    def _note_cause(self) -> None:
+        cause = self.slots.busy_cause
+        if cause != self.told_cause:
+            self.told_cause = cause
             self.must_say_so = True
-            self.post.tell("the host is calm again" if cause else f"giving way to the host: {self.slots.host_busy}")
+            self.post.tell(f"taking no tasks for now: {cause}" if cause else "taking tasks again")
 
     def _restate(self) -> None:
         if self.post.attributes is None:
@@ -134,6 +151,7 @@ class Service:
     def _talk(self, now: float) -> float:
         """Do what is due, and say how long nothing more is."""
         slots = self.slots
+        self._note_cause()
         if self.post.left_s() <= 0:
             self._drain()
         if self.grace_s is not None and now - self.heard_at > self.grace_s:
@@ -172,7 +190,7 @@ class Service:
     def _reason_to_leave(self, now: float) -> int | None:
         if self.link is not None:
             return 0 if self.may_leave and not self.slots.queues and not self._has_results() else None
-        if self.post.is_disposable and self._has_results() and self.post.left_s() > 0:
+        if (self.post.is_disposable or self.slots.has_unjournalled) and self._has_results() and self.post.left_s() > 0:
             return None
         if self.is_draining or self.may_leave:
             return 0
@@ -215,7 +233,7 @@ class Service:
             "ended": [end for _, ended, _ in self.unconfirmed for end in ended],
             "booted_at": time.time() - processes.uptime_s(),
             "is_draining": self.is_draining,
-            "host_busy": self.slots.host_busy,
+            "host_busy": self.slots.busy_cause,
             **({"life_s": left_s, "age_s": time.time() - self.post.born_at} if left_s < float("inf") else {}),
         }
         hello = {"protocol": PROTOCOL, "instance": site.instance, "pool": site.pool, "node": self.post.name}
@@ -241,7 +259,7 @@ class Service:
         report["ended"] = self._seal()
         message: Json = {"sequence": self.sequence}
         if self.must_say_so or any(report.values()):
-            report |= {"is_draining": self.is_draining, "host_busy": slots.host_busy, "lag_s": self.lag_s}
+            report |= {"is_draining": self.is_draining, "host_busy": slots.busy_cause, "lag_s": self.lag_s}
             message["report"] = {name: value for name, value in report.items() if value}
         slots.started, slots.returned, slots.closed, self.reported_at, self.must_say_so = {}, [], {}, now, False
         self.probe = self.probe or (self.sequence, now)
@@ -264,7 +282,9 @@ class Service:
             raise SystemExit(f"anyq agent: the server refused this agent: {message['refused']}")
         if message["epoch"] < self.epoch:
             return
+        self._abandon_if_cut_off()
         self.epoch, self.heard_at = message["epoch"], time.monotonic()
+        self.contact_s = processes.uptime_s()
         if "gpus" in message:
             self.slots.gpus, self.grace_s = message["gpus"], message["grace_s"]
             self.post.tell(f"connected to pool {self.slots.site.pool}")

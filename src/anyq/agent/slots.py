@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import shutil
@@ -9,24 +10,26 @@ import signal
 import time
 from collections import deque
 from collections.abc import Iterable
+from typing import Any
 
-from anyq.agent import journal
+from anyq.agent import journal, shortage
 from anyq.agent.accounts import Refusal
 from anyq.agent.cgroups import Cgroup
 from anyq.agent.confinement import Confinement, Confiner
-from anyq.agent.journal import Begun, Standing
+from anyq.agent.journal import Begun, History, Standing
 from anyq.agent.launcher import explain
-from anyq.agent.recipe import Json, Site, Task
-from anyq.agent.spawner import Spawner, Targets, own_code
-from anyq.agent.stints import LAST_OUTCOMES
+from anyq.agent.recipe import Json, Site, Task, command_of
+from anyq.agent.spawner import STINT_PATIENCE_S, Spawner, Targets, own_code
+from anyq.agent.stints import LAST_OUTCOMES, Trouble
 from anyq.agent.supervisor import End
 from anyq.agent.waiting import Opening, WaitingSlots
+from anyq.agent.watchdog import STUCK_S
 
 MAX_STINT = 16
 MAX_IDLE = 16  # Beyond these, a new spawner takes the place of one that is confined otherwise.
-STINT_PATIENCE_S = 2.0
 # In the order that they take effect within one message.
 _VERBS = ("recall", "signal", "kill", "evict", "suspend", "resume")
+_NO_TROUBLE = Trouble()
 
 
 class Slots:
@@ -37,6 +40,8 @@ class Slots:
         self.is_draining = False
         self.host_busy: str | None = None  # Why a scavenger is giving way...
         self.yielded: set[int] = set()  # ...and the attempts that it has suspended for that.
+        self.resources = shortage.ResourceCheck(journals)
+        self.has_unjournalled = False  # Then a result may be known to this process alone.
         self.recipes: dict[str, Json] = {}
         self.queues: dict[str, deque[tuple[Json, Task]]] = {}
         self.busy: dict[Spawner, Begun] = {}  # The slots that have a task.
@@ -52,21 +57,20 @@ class Slots:
         self.closed: dict[str, int] = {}
         self.spent_journals: list[str] = []
 
+    @property
+    def busy_cause(self) -> str | None:
+        """Why the node takes no tasks for now."""
+        return self.host_busy or self.resources.cause
+
     def recover(self) -> None:
         """Take up what earlier agents left."""
-        gone, give_up_at = [], time.monotonic() + STINT_PATIENCE_S
+        gone, began_at = [], time.monotonic()
         for name in os.listdir(self.journals):
             if name.startswith("."):
                 continue
             path = os.path.join(self.journals, name)
             spawner = Spawner.recovered(path, history := journal.read(path))
-            while history.begun and history.begun.attempts[1:] and spawner.is_alive():
-                if spawner.is_exposed and time.monotonic() > give_up_at:
-                    if spawner.is_deposed and time.monotonic() > give_up_at + STINT_PATIENCE_S:
-                        break
-                    spawner.depose()
-                time.sleep(0.01)  # Its stint is about to be cut short.
-                history = journal.read(path)
+            history = _after_its_stint(spawner, history, began_at)
             if history.begun and spawner.is_alive() and not spawner.is_deposed:
                 self.ended += history.ended
                 self.busy[spawner] = history.begun
@@ -84,7 +88,7 @@ class Slots:
         for shape, key, tasks in orders.get("assign", ()):
             recipe = self.recipes[key]
             self.queues.setdefault(shape, deque()).extend([(recipe, Task._make(task)) for task in tasks])
-        if self.is_draining or self.host_busy:
+        if self.is_draining or self.busy_cause:
             self.return_queues()
         if self.yielded:  # What the server suspends is the server's to resume.
             self.yielded.difference_update(orders.get("suspend", ()))
@@ -103,6 +107,9 @@ class Slots:
         self._close_needless()
         is_monopolised = any(each.is_exclusive and not owner.control.is_stopped for owner, each in self.busy.items())
         while not is_monopolised and (opening := self.waiting.take_next(is_node_empty=not self.busy)):
+            self.resources.check_for_another(self._count_running())
+            if self.resources.cause:
+                self.return_queues()
             gpus = self._free_gpus()[: opening.gpus_each] if opening.gpus_each else []
             if len(gpus) == opening.gpus_each:
                 self._continue(opening.shape, gpus, opening.is_exclusive, 1)
@@ -114,13 +121,19 @@ class Slots:
         if self.queues:
             self.intervene("recall", _plain(task.attempt for queue in self.queues.values() for _, task in queue))
 
-    def abandon(self) -> None:
-        """End the running tasks as lost, and start none of those that wait."""
-        self.return_queues()
+    def abandon(self, below_s: float | None = None) -> None:
+        """End the running tasks as lost, and start none that wait. With `below_s`, only those with a shorter limit."""
+
+        def is_meant(time_s: int | None) -> bool:
+            return below_s is None or (time_s or math.inf) < below_s
+
+        queued = (entry for queue in self.queues.values() for entry in queue)
+        self._return(_plain(task.attempt for recipe, task in queued if is_meant(recipe.get("time_s"))))
         for spawner, begun in self.busy.items():
-            if len(begun.attempts) > 1:
-                spawner.deferred.append(("recall", _plain(begun.attempts)))
-            spawner.control.kill(signal.SIGTERM)
+            if is_meant(begun.time_s):
+                if len(begun.attempts) > 1:
+                    spawner.deferred.append(("recall", _plain(begun.attempts)))
+                spawner.control.kill(signal.SIGTERM)
 
     def give_way(self, cause: str | None) -> None:
         """Call again and again: the server may have resumed a task before it heard of the cause."""
@@ -137,18 +150,49 @@ class Slots:
             self.yielded.clear()
 
     def patrol(self) -> None:
-        """See that spawners can obey, and relieve those that their users have got at."""
+        """See that spawners can obey, and relieve those that are stuck or that their users have got at."""
         for spawner, begun in list(self.busy.items()):
             if spawner.is_deposed and not spawner.is_alive():  # A child that has not got to its exec holds the pipe.
                 self._bury(spawner)
-            elif spawner.is_exposed and spawner.is_failing(begun):
+            elif spawner.is_exposed and not spawner.is_deposed and spawner.is_failing(begun):
                 spawner.depose()
+            elif spawner.is_stint_overdue(begun):
+                self._cut_short(spawner, begun)
+            elif ending := spawner.ending_if_stuck(begun):
+                self._end_stuck(spawner, begun, *ending)
             elif spawner.confinement.is_scavenging and spawner.control.has_signalled:
                 spawner.hasten()
+        self.resources.refresh(self._count_running())
+        if self.resources.cause:
+            self.return_queues()
         self.confiner.clear_up()
 
     def needs_patrol(self) -> bool:
-        return bool(self.confiner.leaving) or any(each.is_exposed for each in self.busy)
+        return bool(self.busy or self.confiner.leaving or self.resources.cause)
+
+    def _cut_short(self, spawner: Spawner, begun: Begun) -> None:
+        """In place of a spawner that has not: take its results from its journal, and leave it only the next task."""
+        history = journal.read(spawner.path)
+        if history.begun is None or not spawner.pipes:
+            return
+        ends = [end for end in history.ended if end[0] in begun.attempts]
+        task = spawner.tasks[len(ends)]
+        self._settle(spawner, ends, is_running=True)
+        spawner.tasks = [task]
+
+    def _end_stuck(self, spawner: Spawner, begun: Begun, outcome: str, detail: str) -> None:
+        spawner.kill_with_task()
+        attempt = begun.attempts[0]
+        end = next((end for end in journal.read(spawner.path).ended if end[0] == attempt), None)
+        if end is None:
+            end = [attempt, outcome, begun.started_at, time.time(), None, None, detail, None, None]
+            self.has_unjournalled |= not journal.note_ended(spawner.journal, end)
+        self._settle(spawner, [end], is_running=False)
+        self._retire(spawner)
+        self._go_on(spawner, begun, 1)
+
+    def _count_running(self) -> int:
+        return len(self.busy) - len([spawner for spawner in self.busy if spawner.control.is_stopped])
 
     def leave(self) -> None:
         for spawner in self.idle.copy():
@@ -193,11 +237,23 @@ class Slots:
             else:
                 self._hear(spawner, Standing(*message))
 
-    def _take_ends(self, spawner: Spawner, ends: list[End], is_running: bool) -> None:
+    def _take_ends(
+        self, spawner: Spawner, ends: list[End], is_running: bool, trouble_fields: tuple[Any, ...] | None
+    ) -> None:
+        attempts = self.busy[spawner].attempts
+        if ends and ends[0][0] != attempts[0]:  # `_cut_short` has had some of them.
+            ends = [end for end in ends if end[0] in attempts]
+        trouble = Trouble(*trouble_fields) if trouble_fields else _NO_TROUBLE
+        if trouble.shortage:
+            self.resources.note_failure(trouble.shortage)
+        self.has_unjournalled |= trouble.is_unjournalled
         begun = self._settle(spawner, ends, is_running)
         if is_running:
             return
-        if spawner.is_fit() and ends[-1][1] not in LAST_OUTCOMES and not spawner.confinement.is_spoilt(spawner.cell):
+        if not ends:  # It has started nothing, and any order about that has come to nothing.
+            self._return(_plain(attempts))
+        is_spent = trouble.has_stuck_processes or trouble.is_unjournalled or (ends and ends[-1][1] in LAST_OUTCOMES)
+        if spawner.is_fit() and not is_spent and not spawner.confinement.is_spoilt(spawner.cell):
             self.idle.append(spawner)
         else:
             self._retire(spawner)
@@ -234,7 +290,7 @@ class Slots:
         deferred, spawner.deferred, spawner.tasks = spawner.deferred, [], []
         for verb, targets in deferred:
             self.intervene(verb, targets)
-        if self.is_draining or self.host_busy:
+        if self.is_draining or self.busy_cause:
             self.return_queues()
         return begun
 
@@ -266,19 +322,24 @@ class Slots:
         while queue := self.queues.get(shape):
             recipe, task = queue.popleft()
             tasks = [task]
-            while len(tasks) < at_most and queue and queue[0][0] is recipe and "staging" not in recipe["command"]:
+            is_staged = "staging" in command_of(recipe, task)
+            while len(tasks) < at_most and queue and queue[0][0] is recipe and not is_staged:
                 tasks.append(queue.popleft()[1])
             if not queue:
                 del self.queues[shape]
-            begun = Begun(
-                [task.attempt for task in tasks], shape, gpus, time.time(), recipe.get("time_s"), is_exclusive
-            )
+            attempts = [task.attempt for task in tasks]
+            begun = Begun(attempts, shape, gpus, time.time(), recipe.get("time_s"), is_exclusive, is_staged)
             try:
                 self._start(begun, recipe, tasks)
                 return
             except Refusal as refusal:
                 outcome, detail = "broken", str(refusal)
             except OSError as error:
+                if cause := shortage.cause_of(error, self.journals):
+                    self.resources.note_failure(cause)
+                    self.returned += begun.attempts
+                    self.return_queues()
+                    break
                 outcome, detail = "lost", f"the agent cannot start it: {explain(error)}"
             self.ended += [[each, outcome, begun.started_at, None, None, None, detail] for each in begun.attempts]
         self._close(shape)
@@ -319,13 +380,16 @@ class Slots:
             self.by_pipe[spawner.pipes.results] = self.by_pipe[spawner.pipes.orders] = spawner
         return spawner
 
-    def _retire(self, spawner: Spawner, keeps_cell: bool = False) -> None:
+    def _disconnect(self, spawner: Spawner) -> None:
         if spawner.pipes:
             del self.by_pipe[spawner.pipes.results], self.by_pipe[spawner.pipes.orders]
+        spawner.close()
+
+    def _retire(self, spawner: Spawner, keeps_cell: bool = False) -> None:
+        self._disconnect(spawner)
         for group in (self.idle, self.adopted):
             if spawner in group:
                 group.remove(spawner)
-        spawner.close()
         self.spent_journals.append(spawner.path)
         self.confiner.dismiss(None if keeps_cell else spawner.cell, spawner.writer if spawner.is_exposed else None)
 
@@ -335,11 +399,16 @@ class Slots:
         begun = self.busy.get(spawner) or history.begun
         ends = {end[0]: end for end in history.ended}
         own = [ends.pop(attempt) for attempt in (begun.attempts if begun else ()) if attempt in ends]
-        self.ended += ends.values()  # The server ignores those that it has already.
         is_guarded = begun is not None and any(
             other is not spawner and each.attempts[0] == begun.attempts[0] for other, each in self.busy.items()
         )
         unfinished = begun is not None and history.begun is not None and len(own) < len(begun.attempts)
+        guardian = None
+        if begun and unfinished and spawner.writer and not is_guarded:
+            guardian = self._guardian_for(spawner, begun)
+            if guardian is None:
+                return
+        self.ended += ends.values()  # The server ignores those that it has already.
         self._retire(spawner, keeps_cell=is_guarded or unfinished)
         if begun is None or is_guarded:
             return
@@ -350,14 +419,41 @@ class Slots:
         if unfinished and spawner.writer is None:
             detail = f"{self.site.node} was restarted"
             own.append([begun.attempts[len(own)], "lost", begun.started_at, None, None, None, detail])
-        elif unfinished:
-            guardian = self._fork(spawner.confinement, spawner.cell, guards=True)
+        elif guardian:
             begun = self.busy[guardian] = self._settle(spawner, own, is_running=True)
             del self.busy[spawner]
             guardian.guard(begun, history, spawner)
             return
         self._settle(spawner, own, is_running=False)
         self._go_on(spawner, begun, 1)
+
+    def _guardian_for(self, spawner: Spawner, begun: Begun) -> Spawner | None:
+        """In a shortage there is none. The spawner then counts as adopted, so that it is buried again later."""
+        try:
+            return self._fork(spawner.confinement, spawner.cell, guards=True)
+        except OSError as error:
+            self.resources.note_failure(shortage.cause_of(error, self.journals) or explain(error))
+        self._disconnect(spawner)
+        self.busy[spawner] = begun
+        if spawner not in self.adopted:
+            self.adopted.append(spawner)
+        return None
+
+
+def _after_its_stint(spawner: Spawner, history: History, began_at: float) -> History:
+    """The journal of an earlier agent's spawner, once that has at most one task. A stint is cut short at once."""
+    patience_s = STINT_PATIENCE_S if spawner.is_exposed else STUCK_S
+    while history.begun and history.begun.attempts[1:] and spawner.is_alive():
+        waited_s = time.monotonic() - began_at
+        if spawner.is_deposed and waited_s > patience_s + STINT_PATIENCE_S:
+            break
+        if waited_s > patience_s and spawner.is_exposed:
+            spawner.depose()
+        elif waited_s > patience_s:
+            spawner.kill_with_task()
+        time.sleep(0.01)
+        history = journal.read(spawner.path)
+    return history
 
 
 def _plain(attempts: Iterable[int]) -> Targets:

@@ -15,12 +15,15 @@ from typing import Any, NoReturn
 from anyq.agent import accounts, journal, pipes, processes, stints, supervisor
 from anyq.agent.cgroups import Cgroup
 from anyq.agent.confinement import Confinement
+from anyq.agent.container import START_ALLOWANCE_S
 from anyq.agent.control import PATIENCE_S, Control
 from anyq.agent.journal import Begun, History, Standing
 from anyq.agent.recipe import Json, Site, Task
+from anyq.agent.watchdog import Watchdog
 
 Targets = dict[int, tuple[Any, ...]]  # The attempts that an order is about, each with its arguments.
 
+STINT_PATIENCE_S = 2.0
 TASKS_PER_SPAWNER = 5000  # Bounds its journal.
 SWITCHED_LIFE_S = 3600  # Bounds how long it keeps groups that its user has lost.
 
@@ -33,6 +36,7 @@ class Spawner:
         self.writer = journal.writer_of(os.path.basename(path))
         self.pipes: pipes.Pipes | None = None
         self.journal = -1
+        self.padding = journal.Padding(-1)
         self.recipe: Json = {}
         self.tasks: list[Task] = []
         self.control = Control(self.writer, cell)
@@ -41,6 +45,9 @@ class Spawner:
         self.is_exposed = bool(confinement.user)  # To a user's signals.
         self.is_deposed = self._is_hastened = False
         self._born_at = time.monotonic()
+        self._watchdog = Watchdog(self.writer[0]) if self.writer else None
+        self._latest_s = 0.0  # The uptime after which it goes on to no further task of its stint.
+        self._spawned_after = 0.0  # Its task's command started at this time or later.
 
     @classmethod
     def recovered(cls, path: str, history: History) -> Spawner:
@@ -58,7 +65,9 @@ class Spawner:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(unnamed)
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            ours.callback(os.close, log := os.open(unnamed, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+            ours.callback(os.close, log := os.open(unnamed, os.O_WRONLY | os.O_CREAT, 0o600))
+            padding = journal.Padding(log)
+            padding.reserve(1)
             journal.note_confined(log, tuple(confinement), cell and cell.folders)
             their_orders, orders = os.pipe()
             theirs.callback(os.close, their_orders)
@@ -77,11 +86,15 @@ class Spawner:
             os.rename(unnamed, spawner.path)
             ours.pop_all()
         spawner.pipes, spawner.journal = pipes.Pipes(orders, results, poller), log
+        spawner.padding = padding
         spawner.tasks_left, spawner.is_exposed = TASKS_PER_SPAWNER, is_switched
         return spawner
 
     def run(self, begun: Begun, recipe: Json, tasks: list[Task], gpus: str | None) -> None:
-        self._order(begun, ("run", tuple(begun), None if recipe is self.recipe else recipe, [*map(tuple, tasks)], gpus))
+        self.padding.reserve(len(tasks))
+        self._latest_s = processes.uptime_s() + STINT_PATIENCE_S
+        new_recipe = None if recipe is self.recipe else recipe
+        self._order(begun, ("run", tuple(begun), new_recipe, [*map(tuple, tasks)], gpus, self._latest_s))
         self.recipe, self.tasks = recipe, tasks
 
     def guard(self, begun: Begun, history: History, earlier: Spawner) -> None:
@@ -119,8 +132,50 @@ class Spawner:
         """Whether it no longer holds its task to what we want."""
         if not self.writer or not self.is_alive() or processes.thread_states(self.writer[0]) & {"T", "t"}:
             return True
-        overrun_s = time.time() - begun.started_at - self.control.paused_s() - begun.time_s if begun.time_s else 0
-        return self.control.is_disobeyed() or (overrun_s > supervisor.GRACE_S + PATIENCE_S and bool(self.task_pids()))
+        return self.control.is_disobeyed() or self._has_overrun(begun)
+
+    def _has_overrun(self, begun: Begun) -> bool:
+        if not begun.time_s:
+            return False
+        allowed_s = begun.time_s + self.control.paused_s() + supervisor.GRACE_S + PATIENCE_S
+        if self.recipe.get("container"):
+            allowed_s += START_ALLOWANCE_S
+        if time.time() < max(begun.started_at, self._spawned_after) + allowed_s or not self.task_pids():
+            return False
+        spawned = journal.read(self.path).spawned  # The time that its inputs took does not count.
+        ran_s = processes.uptime_s() - spawned[1] if spawned else 0
+        self._spawned_after = time.time() - ran_s
+        return ran_s > allowed_s
+
+    def is_stint_overdue(self, begun: Begun) -> bool:
+        return len(begun.attempts) > 1 and processes.uptime_s() > self._latest_s
+
+    def ending_if_stuck(self, begun: Begun) -> tuple[str, str] | None:
+        """The outcome and detail of a task that ought to have ended, and whose spawner cannot see to that."""
+        stuck_s = self._watchdog.stuck_s() if self._watchdog else 0
+        if not stuck_s:
+            return None
+        if ordered := self.control.ordered_end():
+            return ordered
+        if begun.time_s and stuck_s >= begun.time_s:
+            return (
+                "timed out",
+                f"it waited out its time limit of {begun.time_s} s on a file system that does not answer",
+            )
+        return None
+
+    def kill_with_task(self) -> None:
+        """They may stay for as long as a mount hangs, but with SIGKILL pending they do nothing more."""
+        if not self.writer or not self.is_alive():
+            return
+        pid = self.writer[0]
+        processes.send_one(pid, signal.SIGSTOP)  # While it lives, its task's orphans stay beneath it.
+        killed: set[int] = set()
+        while left := {process.pid: process for process in _descendants_of(pid) if process.pid not in killed}:
+            processes.send(left.values(), signal.SIGKILL)
+            killed.update(left)
+        self.control.thaw()
+        self.depose()
 
     def hasten(self) -> None:
         """A scavenger's orders come when the host is busy, which is when its idle priority would starve it."""
@@ -144,6 +199,10 @@ class Spawner:
             self.pipes.close()
             os.close(self.journal)
         self.pipes, self.journal = None, -1
+
+
+def _descendants_of(pid: int) -> list[processes.Process]:
+    return processes.descendants(processes.everyone(), [pid])
 
 
 @functools.cache

@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import shutil
+import resource
 import signal
 import sys
 import tempfile
 import time
 import traceback
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from anyq.agent import hostfile, journal, pipes, processes, supervisor
 from anyq.agent.cgroups import Cgroup, Folders
@@ -27,10 +27,20 @@ from anyq.agent.launcher import Launcher
 from anyq.agent.orphan import Orphan
 from anyq.agent.preemption import Preemption
 from anyq.agent.recipe import Json, Site, Task, marker
+from anyq.agent.shortage import Shortage
 from anyq.agent.supervisor import OUT_OF_MEMORY, End
+from anyq.agent.trees import remove_tree
 
 STINT_S = 0.05
 LAST_OUTCOMES = ("lost", OUT_OF_MEMORY)  # After which a spawner runs nothing more.
+
+
+class Trouble(NamedTuple):
+    """What a spawner may report along with the end of a stint."""
+
+    shortage: str | None = None  # Why the next task was not started.
+    has_stuck_processes: bool = False  # They would count as the next task's.
+    is_unjournalled: bool = False  # The last result is.
 
 
 def serve(
@@ -51,6 +61,8 @@ def serve(
             elif descriptor > 2:
                 with contextlib.suppress(OSError):
                     os.close(descriptor)
+        if site.open_files:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (site.open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
         sys.stderr = open(os.dup(2), "w", buffering=1)  # noqa: SIM115
         supervisor.prepare()
         gauge = Gauge(confinement.hard_mib, cell)
@@ -68,7 +80,7 @@ def serve(
     finally:
         try:
             if private:
-                shutil.rmtree(private, ignore_errors=True)
+                remove_tree(private)
         finally:
             os._exit(0)
 
@@ -80,11 +92,11 @@ def _take_orders(orders: int, results: int, log: int, site: Site, confinement: C
         begun = Begun(*order[1])
         if order[0] == "guard":
             end = _guard(site, begun, order[2], order[4], Preemption(announce, Standing(*order[3])), gauge, log)
-            pipes.send(results, ([end], False))
+            pipes.send(results, ([end], False, None))
             continue
         if order[2] is not None:
             launcher = Launcher({**order[2], "limits": confinement.as_limits()}, site)
-        _Stint(begun, results, log).work(launcher, order[3], order[4], preemption, gauge)
+        _Stint(begun, results, log, order[5]).work(launcher, order[3], order[4], preemption, gauge)
 
 
 def _announce(results: int, log: int, standing: Standing) -> None:
@@ -94,34 +106,47 @@ def _announce(results: int, log: int, standing: Standing) -> None:
 
 
 class _Stint:
-    def __init__(self, begun: Begun, results: int, log: int) -> None:
+    def __init__(self, begun: Begun, results: int, log: int, latest_s: float) -> None:
+        """The agent relies on our going on to no further task after the uptime `latest_s`."""
         self.begun, self.results, self.log = begun, results, log
         self.ends: list[End] = []
         self.is_open = len(begun.attempts) > 1
-        self.until_s = processes.uptime_s() + STINT_S
+        self.until_s = min(processes.uptime_s() + STINT_S, latest_s)
+        self.child: Child | None = None
 
     def work(
         self, launcher: Launcher, tasks: list[tuple[Any, ...]], gpus: str | None, preemption: Preemption, gauge: Gauge
     ) -> None:
+        trouble = None
         for task in tasks:
-            end = supervisor.run(launcher, Task._make(task), gpus, self._spawned, preemption, gauge)
-            journal.note_ended(self.log, end)
+            try:
+                end = supervisor.try_to_run(launcher, Task._make(task), gpus, self._spawned, preemption, gauge)
+            except Shortage as shortage:
+                trouble = Trouble(shortage=str(shortage))
+                break
+            is_journalled = journal.note_ended(self.log, end)
             self.ends.append(end)
+            is_stuck = self.child is not None and not self.child.is_gone
+            if is_stuck or not is_journalled:
+                trouble = Trouble(has_stuck_processes=is_stuck, is_unjournalled=not is_journalled)
+                break
             if not self.is_open or end[1] in LAST_OUTCOMES or processes.uptime_s() > self.until_s:
                 break
-        if self.is_open and len(self.ends) < len(tasks):
+        is_cut_short = (self.is_open or not self.ends) and len(self.ends) < len(tasks)
+        if is_cut_short and not (trouble and trouble.is_unjournalled):
             self._narrow([])
-        pipes.send(self.results, (self.ends, False))
+        pipes.send(self.results, (self.ends, False, trouble and tuple(trouble)))
 
     def _spawned(self, child: Child) -> None:
-        now_s, started_at = processes.uptime_s(), time.time()
-        journal.note_spawned(self.log, child.pid, now_s)
-        if self.is_open and not child.is_gone_within(max(0, self.until_s - now_s)):
+        self.child = child
+        started_at = time.time()
+        journal.note_spawned(self.log, child.pid, child.born_by_s)
+        if self.is_open and not child.is_gone_within(max(0, self.until_s - child.born_by_s)):
             self.begun, self.is_open = self.begun._replace(started_at=started_at), False
             self._narrow([self.begun.attempts[len(self.ends)]])
-            journal.note_spawned(self.log, child.pid, now_s)
+            journal.note_spawned(self.log, child.pid, child.born_by_s)
             with contextlib.suppress(BrokenPipeError):
-                pipes.send(self.results, (self.ends, True))
+                pipes.send(self.results, (self.ends, True, None))
                 self.ends = []
 
     def _narrow(self, attempts: list[int]) -> None:
@@ -150,6 +175,8 @@ def _guard(
     was_hung_up = was_stopped and end[1] in ("exited", "broken") and end[4] in (None, 128 + signal.SIGHUP)
     if (orphan.was_missed and end[1] not in ("evicted", OUT_OF_MEMORY)) or was_hung_up:
         end[1], end[6] = "lost", "it was killed together with the process that supervised it"
+    elif begun.is_staged and end[1] == "exited" and end[4] == 0:
+        end[1], end[6] = "lost", "the process that supervised it was killed, so its outputs were not copied back"
     hostfile.remove(site, attempt)
     journal.note_ended(log, end)
     return end
