@@ -65,6 +65,7 @@ class Arrival:
         if header.name in self.shipment.streams and header.size != parcel.FOLDER and not header.extras:
             target = self.shipment.streams[header.name]
             if not header.size and "{logs}" in self.shipment.command[header.name] and not os.path.exists(target):
+                os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)  # It tells no output from missing output.
                 return None
             if not self.shipment.command.get("append"):
                 return self.placement.prepare_stream(target)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anyq import rescue
+from anyq import missing_output, rescue
 from anyq.agent import earlier_output, parcel
 from anyq.agent.launcher import explain
 from anyq.agent.placing import Ending, stamp
@@ -125,6 +125,12 @@ class Porter:
                 file.seek(offset)
                 return base64.b64encode(file.read(parcel.CHUNK)).decode()
         return ""
+
+    def missing_output(self, attempt: dict[str, Any], stream: str) -> str | None:
+        return missing_output.problem(attempt, stream)
+
+    def find_earlier_output(self, *which: Any) -> str | None:
+        return earlier_output.find(*which)
 
     def size(self, path: str) -> int:
         return os.path.getsize(path) if os.path.isfile(path) else 0
