@@ -57,15 +57,7 @@ class Scratch:
                 return copy
         return None
 
-    def bring_back(self) -> list[str]:
-        outputs = Outputs(self.routes, self.folder, self._is_as_given)
-        self._send_home(outputs.found, Ending.SUCCEEDED)
-        return outputs.missing
-
-    def keep(self) -> str:
-        return self._keep()
-
-    def finish(self, outcome: str = "", exit_code: int | None = None) -> Result:
+    def finish(self, outcome: str, exit_code: int | None) -> Result:
         """Send the outputs home, and remove the folder unless it has work that would be lost."""
         if outcome not in ("exited", "timed out"):
             self._release()
@@ -248,7 +240,7 @@ class InDepot(Scratch):
         return None
 
 
-def scratch_for(staging: Json, values: Json, home: str, submitted_at: float = float("inf")) -> Scratch:
+def scratch_for(staging: Json, values: Json, home: str, submitted_at: float) -> Scratch:
     author = Author(values["job"], values["task"], values["logs"], submitted_at)
     routes = Routes(staging, values, staging.get("home", home))
     if "parcels" in staging:
