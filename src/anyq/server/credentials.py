@@ -79,6 +79,7 @@ class Keeper:
             with self.engine.changing() as state:
                 for job in held:
                     control.release(state, job, (0, job.size), now)
+            self.site.eligibility.review()
             await self.engine.durable()
         self._changed.set()
         return [f"it has not reached every pool: {each}" for each in problems]

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Literal
 from weakref import WeakValueDictionary
@@ -13,15 +14,15 @@ from msgspec.structs import replace
 from anyq.agent.recipe import Json
 from anyq.core import control, fit, ranges
 from anyq.core.graph import Graph, Layout
-from anyq.core.model import Demand, Job
+from anyq.core.model import Job, TaskState
 from anyq.core.state import Shape, State
 from anyq.errors import AnyqError, ForbiddenError, InputError, NotFoundError
 from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
-from anyq.policy import charging
-from anyq.server import misfits, namesakes, redeeming, repeats, rights, validation
+from anyq.server import misfits, namesakes, redeeming, repeats, rights, storage_limit, validation
 from anyq.server.credentials import EXPIRED, Keeper
 from anyq.server.edits import apply_edit
+from anyq.server.eligibility import BY_CONFIGURATION
 from anyq.server.engine import Engine
 from anyq.server.logout import ends_with_login
 from anyq.server.recipes import alias, serial_of
@@ -30,6 +31,7 @@ from anyq.server.shaping import Shaped, Shaper
 from anyq.server.signin.person import Person
 from anyq.server.site import Site
 from anyq.spec import Condition, JobSpec, Overrides
+from anyq.store import sizes
 
 Verb = Literal["cancel", "hold", "release", "retry"]
 Tasks = int | ranges.Ranges | None  # One index, some positions, or all.
@@ -62,11 +64,12 @@ class Desk(Shaper):
         if is_check and len(spec.get("pools", ())) != 1:
             raise InputError("a check is of one pool")
         shaped = await self.shaped(spec, person, is_check)
-        if earlier := self._earlier(spec, person):
+        secrets = await self._prepare(spec, shaped, person)
+        if earlier := self._earlier(spec):
             await engine.durable()
             job = engine.job(earlier)
             return await self._receipt(job, False, list(job.queued))
-        job, parents = self._drafted(spec, shaped, person)
+        job, parents = self._drafted(spec, shaped, person, secrets)
         layout = Layout(spec["graph"], job.size) if "graph" in spec else None
         job.flow = layout.first_flow(job) if layout else None
         with self._entering(job) as state:
@@ -83,10 +86,11 @@ class Desk(Shaper):
         engine = self.engine
         validation.check_commands(spec, commands)
         shaped = await self.shaped(spec, person)
-        if earlier := self._earlier(spec, person):
+        secrets = await self._prepare(spec, shaped, person, commands)
+        if earlier := self._earlier(spec):
             await engine.durable()
             return await self._receipt(engine.job(earlier), False, list(engine.job(earlier).queued))
-        first, parents = self._drafted(spec, shaped, person)
+        first, parents = self._drafted(spec, shaped, person, secrets)
         jobs = [first, *(_twin(first) for _ in commands[1:])]
         with self._entering(first) as state:
             self._admit(shaped)
@@ -104,14 +108,27 @@ class Desk(Shaper):
         """A pass that is under way can bear a new job, unless that redeems a hold."""
         return self.engine.adding() if job.redeems is None else self.engine.changing()
 
-    def _earlier(self, spec: JobSpec, person: Person) -> int | None:
-        """The job that has the spec's key, which is put in the form that is stored."""
+    async def _prepare(
+        self, spec: JobSpec, shaped: Shaped, person: Person, commands: list[list[str]] | None = None
+    ) -> str:
+        """Put the spec in the form that is stored, if its owner has room. Return the id of its set of secrets."""
+        if "key" in spec:
+            spec["key"] = _printable(spec["key"])
+        if self.engine.is_shared:
+            if "key" in spec:
+                spec["key"] = f"{person.user}/{spec['key']}"
+            if not self._earlier(spec):
+                needed_bytes = storage_limit.bytes_of(spec, shaped.shapes.values(), commands)
+                await self.site.storage.charge(person.user, needed_bytes)
+        return await self.site.secret_keeper.take_from(spec, person.user)
+
+    def _earlier(self, spec: JobSpec) -> int | None:
+        """The job that has the spec's key."""
         if "key" not in spec:
             return None
-        key = spec["key"] = f"{person.user}/" * self.engine.is_shared + _printable(spec["key"])
-        return self.engine.keys.get(key) or self.engine.store.job_with_key(key)
+        return self.engine.keys.get(spec["key"]) or self.engine.store.job_with_key(spec["key"])
 
-    def _drafted(self, spec: JobSpec, shaped: Shaped, person: Person) -> tuple[Job, dict[int, Job]]:
+    def _drafted(self, spec: JobSpec, shaped: Shaped, person: Person, secrets: str) -> tuple[Job, dict[int, Job]]:
         """A job that has no number yet, and those that it depends on."""
         name = _printable(spec["name"])
         after = self._dependencies(spec, name, person)
@@ -123,6 +140,7 @@ class Desk(Shaper):
         job.owner, job.group = shaped.first.demand.runs_as, shaped.first.demand.group
         job.nice, job.after = shaped.is_nice, tuple(after)
         job.credentials = tuple(sorted(set(spec.get("credentials", ()))))
+        job.secrets = secrets
         self.keeper.require(job)
         job.on_hold = spec.get("hold", False)
         if job.redeems is not None:
@@ -176,6 +194,8 @@ class Desk(Shaper):
                 warnings.append(f"no pool can run {what}{' at present' if can_run else ''}:{reasons}")
                 break
         warnings += misfits.caveats(self.engine.state, self.engine.shape(keys[0])) if keys else []
+        if can_run:
+            warnings += self.site.secret_keeper.warnings(job, keys)
         return {"can_run": can_run, "warnings": warnings}
 
     async def explained(self, shape: Shape) -> list[Clause]:
@@ -204,29 +224,58 @@ class Desk(Shaper):
         return warnings
 
     async def act(
-        self, verb: Verb, number: int, tasks: Tasks, force: bool, person: Person, action: str | None = None
+        self,
+        verb: Verb,
+        number: int,
+        tasks: Tasks,
+        force: bool,
+        person: Person,
+        action: str | None = None,
+        environment: Mapping[str, str] | None = None,
     ) -> dict[str, object]:
-        """With the same `action`, which is from `repeats.action_id`, it is done only once."""
+        """With the same `action`, which is from `repeats.action_id`, it is done only once.
+
+        `environment` is the caller's. A retry or release takes from it the secret variables that are no longer kept.
+        """
         engine, config = self.engine, self.site.config
         job = engine.job(number)
-        if verb in ("release", "retry") and job.held_by and not rights.is_overseer(config, person, job):
-            raise ForbiddenError(f"{job.held_by} has held job {number}; ask a manager or an administrator")
         by = "" if rights.owns(config, person, job) else person.user
-        if verb == "retry" and engine.is_shared:
-            demand = engine.shape(job.parts[0][1]).demand
-            stated = Demand(group=demand.group, checker=demand.checker)
-            charging.choose_group(config, self.whose(stated, await rights.owner_now(demand)))
-        if verb == "retry":
-            lock = self._retrying.setdefault(number, asyncio.Lock())
-            async with lock:  # Failed tasks are looked up in the store, and must be taken only once.
+        if verb in ("cancel", "hold"):
+            return await self._act(verb, number, tasks, force, by, action)
+        await self._check_rerun(verb, job, tasks, person)
+        may_set_variables = not by and "create" in person.scopes  # They can change what the job runs.
+        lock = self._retrying.setdefault(number, asyncio.Lock())
+        async with lock:  # Failed tasks are looked up in the store, and must be taken only once.
+            if verb == "retry":
                 await engine.durable()
-                return await self._act(verb, number, tasks, force, by, action)
-        return await self._act(verb, number, tasks, force, by, action)
+            job = engine.job(number)
+            secrets = ""
+            if _may_run_again(verb, job):
+                secrets = await self.site.secret_keeper.for_rerun(job, environment or {}, may_set_variables)
+            return await self._act(verb, number, tasks, force, by, action, secrets)
+
+    async def _check_rerun(self, verb: Verb, job: Job, tasks: Tasks, person: Person) -> None:
+        config = self.site.config
+        await rights.require_eligible(config, self.engine.shape(job.parts[0][1]).demand)
+        if job.held_by not in ("", BY_CONFIGURATION) and not rights.is_overseer(config, person, job):
+            raise ForbiddenError(f"{job.held_by} has held job {job.id}; ask a manager or an administrator")
+        if verb == "retry":
+            count = job.failed + ranges.size(job.cancelled) if tasks is None else 1
+            await self.site.storage.charge(job.owner, count * sizes.ATTEMPT_BYTES)
+        elif job.failures:
+            await self.site.storage.charge(job.owner, 0)
 
     async def _act(
-        self, verb: Verb, number: int, tasks: Tasks, force: bool, by: str, action: str | None
+        self,
+        verb: Verb,
+        number: int,
+        tasks: Tasks,
+        force: bool,
+        by: str,
+        action: str | None,
+        secrets: str = "",
     ) -> dict[str, object]:
-        """`by` is who asks, if that is not the job's owner."""
+        """`by` is who asks, if that is not the job's owner. `secrets` is the id of the set that the job is to use."""
         engine = self.engine
         job, now = engine.job(number), time.time()
         tasks = [0, job.size] if tasks is None else tasks
@@ -243,6 +292,9 @@ class Desk(Shaper):
             return await self._acted(job, count)
         with engine.changing() as state:
             count = 0
+            if secrets and secrets != job.secrets:
+                job.secrets = secrets
+                job.revision += 1  # Agents remember a recipe by this.
             for span, (failed, retried) in zip(spans, failures, strict=True):
                 if verb != "retry":
                     touched = _CONTROLS[verb](state, job, span, now)
@@ -254,6 +306,8 @@ class Desk(Shaper):
                 count += touched
             if verb == "hold" and job.note.endswith(EXPIRED):  # A refresh must not undo this.
                 job.note = ""
+            if verb == "hold" and job.held_by == BY_CONFIGURATION:  # Nor must a change to the configuration.
+                job.held_by = ""
             if by and verb in ("hold", "cancel") and not (job.is_finished and not count):
                 job.note, job.held_by = f"{by} asked for that", by if verb == "hold" else job.held_by
             elif verb == "release" and not job.held:
@@ -288,6 +342,7 @@ class Desk(Shaper):
         if engine.is_shared and (person.user != before.owner or "group" not in changes):
             person = await rights.owner_now(first)
         shaped = await self.shaped(spec, person)
+        await self.site.storage.charge(before.owner, storage_limit.bytes_of_shapes(shaped.shapes.values()))
         job = engine.job(number)
         if job.revision != revision:
             raise AnyqError(f"job {number} was edited meanwhile; try again")
@@ -309,6 +364,12 @@ class Desk(Shaper):
 def turn_of(verb: str, job: int) -> int:
     """Among many. The newest are stopped first, or they would take the others' room."""
     return -job if verb in ("cancel", "hold") else job
+
+
+def _may_run_again(verb: Verb, job: Job) -> bool:
+    if verb == "release":
+        return not job.is_finished
+    return job.state is not TaskState.DONE or job.failed > 0  # A DAG's final node may have made it a success.
 
 
 def _twin(job: Job) -> Job:

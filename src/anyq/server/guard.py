@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from anyq.errors import ForbiddenError, SignInError, TooManyRequestsError
 from anyq.limits import MAX_REQUEST_BYTES
 from anyq.policy import charging
-from anyq.server import unix_accounts
+from anyq.server import rights, unix_accounts
 from anyq.server.signin.person import Person
 from anyq.server.site import Site
 
@@ -70,7 +70,8 @@ class Guard:
 
     async def _identify(self, address: str, uid: int, authorization: str | None) -> Person:
         settings = self.site.config.server
-        if authorization is None and address == BY_SOCKET:
+        is_by_socket = authorization is None and address == BY_SOCKET
+        if is_by_socket:
             account = await unix_accounts.fresh(uid)
             if account is None:
                 raise SignInError(f"uid {uid} has no account on the server's host")
@@ -88,7 +89,13 @@ class Guard:
         person = replace(person, memberships=(*person.memberships, *account.groups))
         names = charging.names_of(person.user, person.memberships)
         has_role = account.uid in (0, os.geteuid()) or not names.isdisjoint(settings.administrators)
+        if not (is_by_socket or has_role or self._is_admitted(person)):
+            raise ForbiddenError(f"{person.user} is not among this server's users, managers or administrators")
         return replace(person, is_administrator=has_role and "administer" in person.scopes)
+
+    def _is_admitted(self, person: Person) -> bool:
+        config = self.site.config
+        return rights.may_own_jobs(config, person.user) or bool(rights.managed_groups(config, person))
 
     def charge(self, caller: str, requests: float = 1) -> None:
         rate, now = self.site.config.server.requests_per_second, time.monotonic()

@@ -22,6 +22,7 @@ from anyq.server.desk import Desk
 from anyq.server.lease_views import Lease
 from anyq.server.signin.person import Person
 from anyq.spec import Request
+from anyq.store import json_text, sizes
 from anyq.units import show_amount
 
 MAX_USER_DATA_BYTES = 48 * 1024
@@ -63,6 +64,7 @@ class Leases:
             raise InputError(f"name one batch pool or cloud with --pool; there are: {', '.join(known) or 'none'}")
         if of_vms and names[0] in self.site.drivers:
             raise InputError(f"--{of_vms[0].replace('_', '-')} is for a VM, and pool {names[0]} is a batch pool")
+        await self.site.storage.charge(person.user, sizes.JOB_BYTES + len(json_text.encode(wishes)))
         await self.site.refresh()
         job = await (self._vm if names[0] in self.site.clouds else self._pilots)(wishes, names[0], person)
         await self.engine.durable()
@@ -168,6 +170,7 @@ class Leases:
         return [self._view(job) for job in outbox.jobs.values() if job.is_lease]
 
     async def renew(self, number: int, person: Person) -> Lease:
+        await rights.require_eligible(self.site.config, self.engine.shape(self._job(number, person).parts[0][1]).demand)
         job, now = self._job(number, person), time.time()
         if not job.pilot or not job.pilot.vm:
             raise AnyqError(f"lease {number} is a native job of a batch pool, which cannot be extended; create another")

@@ -3,9 +3,11 @@
 import re
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from anyq.config import Config
-from anyq.core.model import Demand, Job
-from anyq.errors import ForbiddenError
+from anyq.core.model import PEER, Demand, Job
+from anyq.errors import ForbiddenError, InputError
 from anyq.policy import charging
 from anyq.server import unix_accounts
 from anyq.server.signin.person import Person
@@ -72,10 +74,41 @@ def may_own_jobs(config: Config, user: str) -> bool:
 
 
 async def owner_now(demand: Demand) -> Person:
-    """With today's Unix groups. Those of a token, which are paths, cannot be asked for again."""
-    account = await unix_accounts.fresh(demand.runs_as)
-    memberships = (*(each for each in demand.memberships if each.startswith("/")), *(account.groups if account else ()))
-    return Person(user=demand.runs_as, how="", organisation=demand.organisation, memberships=memberships)
+    await unix_accounts.fresh(demand.runs_as)
+    return Person(user=demand.runs_as, how="", organisation=demand.organisation, memberships=_memberships_now(demand))
+
+
+def _memberships_now(demand: Demand) -> tuple[str, ...]:
+    """With today's Unix groups. Those of a token, which are paths, and a peer's marks cannot be asked for again."""
+    account = unix_accounts.last_known(demand.runs_as)
+    asserted = [name for name in demand.memberships if name.startswith(("/", PEER))]
+    return (*asserted, *(account.groups if account else ()))
+
+
+def objection(config: Config, demand: Demand) -> str | None:
+    """Why the owner of a stored job or lease may no longer run it."""
+    if not may_own_jobs(config, demand.runs_as):
+        return _not_admitted(config, demand.runs_as)
+    if demand.organisation.startswith(PEER) and demand.organisation.removeprefix(PEER) not in config.peers:
+        return f"{demand.organisation.removeprefix(PEER)} is no longer a peer"
+    if demand.group:
+        try:
+            charging.choose_group(config, replace(demand, memberships=list(_memberships_now(demand))))
+        except InputError as error:
+            return str(error)
+    return None
+
+
+async def require_eligible(config: Config, demand: Demand) -> None:
+    """Before a stored job or lease gets to run more."""
+    if config.server.shared:
+        await unix_accounts.fresh(demand.runs_as)
+        if words := objection(config, demand):
+            raise ForbiddenError(words)
+
+
+def _not_admitted(config: Config, user: str) -> str:
+    return f"{user} cannot own jobs here; that takes an ordinary account among {', '.join(config.server.users)}"
 
 
 def check_demand(config: Config, demand: Demand) -> None:
@@ -83,8 +116,7 @@ def check_demand(config: Config, demand: Demand) -> None:
     if not config.server.shared:
         return
     if not may_own_jobs(config, demand.runs_as):
-        admitted = ", ".join(config.server.users)
-        raise ForbiddenError(f"{demand.runs_as} cannot own jobs here; that takes an ordinary account among {admitted}")
+        raise ForbiddenError(_not_admitted(config, demand.runs_as))
     for name in demand.attributes:
         if name.lower() in _IDENTIFYING or name.lower().startswith(_IDENTIFYING_PREFIXES):
             raise ForbiddenError(

@@ -33,12 +33,15 @@ from anyq.server.cloud_driver import CloudDriver
 from anyq.server.courier import Courier
 from anyq.server.door import Caller, Door, join
 from anyq.server.driver import Driver
+from anyq.server.eligibility import Eligibility
 from anyq.server.engine import Engine, forever, log, wait_for
 from anyq.server.herald import Herald
 from anyq.server.homes import Homes
 from anyq.server.local_agents import LocalAgents
 from anyq.server.peers.driver import PeerDriver
+from anyq.server.secret_keeper import SecretKeeper
 from anyq.server.signin.checks import SignIn
+from anyq.server.storage_limit import StorageLimit
 from anyq.server.verdicts import Verdicts
 
 SETTLE_S = 5.0
@@ -62,6 +65,9 @@ class Site:
         self.clouds: dict[str, CloudDriver] = {}
         self.herald = Herald(engine, lambda: self.config)
         self.verdicts = Verdicts(self)
+        self.secret_keeper = SecretKeeper(engine)
+        self.eligibility = Eligibility(engine, lambda: self.config)
+        self.storage = StorageLimit(engine, lambda: self.config)
         self.loops: list[asyncio.Task[None]] = []
         self._local_agents = LocalAgents(engine, self.bundle)
         self._agents_changed = asyncio.Event()
@@ -97,6 +103,12 @@ class Site:
             Path(self.engine.paths.shared_mark).touch()
         self.signin.configure(self.config.signin)
         self.engine.load()
+        self.secret_keeper.hold_jobs_without_secrets()
+        self.eligibility.review()
+        self.loops.append(forever("secret variables", self.secret_keeper.remove_unused))
+        if self.engine.is_shared:
+            self.loops.append(forever("users", self.eligibility.follow_accounts))
+            self.loops.append(forever("users' storage", self.storage.hold_repeating_jobs))
         self.loops += [forever("local agents", self._keep_agents), forever("matching", self.verdicts.keep_matched)]
 
     async def stop(self) -> None:
@@ -111,9 +123,11 @@ class Site:
         self.door.close()
         self.homes.close()
         await self.matcher.close()
+        self.secret_keeper.stop()
 
     async def reload(self) -> None:
         stamp, (config, site_terms) = self._stamp(), await self.read_config()
+        await self.eligibility.look_up_owners()
         sharing.check_reload(self.config.server, config.server)
         old = self.config.pools
         replaced = {name for name in old if name not in config.pools or config.pools[name].kind != old[name].kind}
@@ -142,6 +156,7 @@ class Site:
             for ledger in state.counters.ledgers.values():  # A person has seen to it, so pilots get a fresh chance.
                 ledger.failures, ledger.paused_until, ledger.is_unreachable = 0, 0, False
             self._apply(changed)
+        self.eligibility.review()
         logs.set_up(config)
 
     def config_has_changed(self) -> bool:
