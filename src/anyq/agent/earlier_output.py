@@ -17,6 +17,7 @@ import tempfile
 
 from anyq.agent.recipe import Json, Task, command_of, stream_path
 
+CLOCK_SKEW_S = 600  # That `keep_since` allows between the server and a file system.
 MAX_COPIED_BYTES = 64 << 20  # The logs folder may be on a far smaller disk than a file that the job names.
 _KEPT_NAME = re.compile(r"before-(\d+)\.(.*)", re.DOTALL)
 
