@@ -134,3 +134,14 @@ def test_nothing_takes_its_name_until_all_is_there_and_sound(home, harm):
     with pytest.raises(parcel.Damaged if harm == "flipped" else ConnectionError):
         receive(home, data)
     assert (os.listdir(home), (home / "first").read_text()) == (["first"], "old")
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_a_stream_goes_neither_into_a_pipe_nor_into_the_servers_own_files(home, append):
+    os.mkfifo(home / "pipe")
+    with open(home / "server.log", "w") as log:
+        for path in ("pipe", f"/dev/fd/{log.fileno()}", "/dev/zero"):
+            command = {"staging": {}, "stdout": path, "append": append}
+            assert arrive(home, io.BytesIO(sent(home, "stdout")), command).problem is None
+    sizes = {path.name: path.stat().st_size for path in home.iterdir()}
+    assert sizes == {"pipe": 0, "pipe.anyq-1.0": 3_000_000, "server.log": 0}

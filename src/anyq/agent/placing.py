@@ -23,6 +23,7 @@ from anyq.agent.routes import Routes
 MAX_NOTES = 5
 MAX_NAME_BYTES = 255
 LOCK_WAIT_S = 1.0
+OWN_STREAMS = ("/dev/std", "/dev/fd/", "/proc/self/")  # Here they would lead to the server's log.
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EXDEV, errno.EACCES)
 
 
@@ -93,9 +94,10 @@ class Placement:
 
     def prepare_stream(self, target: str) -> str | None:
         """The same for standard output or error. A link is written through, as it is by a task on this host."""
-        return self._partial_for(
-            _Output(os.path.realpath(target) if os.path.islink(target) else target, is_stream=True)
-        )
+        if target.startswith(OWN_STREAMS):
+            return None
+        path = os.path.realpath(target) if os.path.islink(target) else target
+        return self._partial_for(_Output(path, is_stream=True))
 
     def temporary_beside(self, target: str) -> str | None:
         """A free path in the folder of `target`. None if that is a device such as /dev/null, which takes nothing."""

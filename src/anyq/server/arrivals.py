@@ -12,7 +12,7 @@ from typing import IO
 
 from anyq.agent import parcel
 from anyq.agent.launcher import explain
-from anyq.agent.placing import Ending, Placement
+from anyq.agent.placing import OWN_STREAMS, Ending, Placement
 from anyq.agent.routes import Routes
 from anyq.agent.staging import Result
 from anyq.server.shipments import Shipment
@@ -67,7 +67,7 @@ class Arrival:
             if not header.size and "{logs}" in self.shipment.command[header.name] and not os.path.exists(target):
                 os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)  # It tells no output from missing output.
                 return None
-            if not self.shipment.command.get("append"):
+            if not self.shipment.command.get("append") or not _can_append_to(target):
                 return self.placement.prepare_stream(target)
             if path := self.placement.temporary_beside(target):
                 self._appended[header.name] = path
@@ -88,6 +88,10 @@ class Arrival:
                 os.symlink(str(old.seek(0, os.SEEK_END)), note)
                 new.seek(0)
                 shutil.copyfileobj(new, old)
+
+
+def _can_append_to(path: str) -> bool:
+    return not path.startswith(OWN_STREAMS) and (os.path.isfile(path) or not os.path.exists(path))
 
 
 def _may_write(header: parcel.Header, routes: Routes) -> bool:
