@@ -60,7 +60,10 @@ def _leased(state: State, pool: Pool) -> str:
 def _giving_way(state: State, pool: Pool) -> str:
     nodes = [state.nodes[row] for row in state.nodes.busy_hosts]
     names = [host_name(node.name) for node in nodes if node.pool == pool.name]
-    return f"busy with their own work: {listed(names)}" if names else ""
+    if not names:
+        return ""
+    cause = next(state.nodes.busy_hosts[node.row] for node in nodes if node.pool == pool.name)
+    return f"busy: {listed(names)} ({cause})"
 
 
 def _losses(state: State, pool: Pool) -> Json:
