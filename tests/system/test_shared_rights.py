@@ -19,7 +19,7 @@ from tests.testbed import wait_until
 
 SOURCE = "".join(path.read_text() for path in Path(anyq.server.__file__).parent.rglob("*.py"))
 ROUTES = {
-    f"{method.upper()} {re.sub(r':[a-z]+', '', path)}" for method, path in re.findall(r'@(\w+)\("(/[^"]*)"', SOURCE)
+    f"{method.upper()} {re.sub(r':[a-z]+', '', path)}" for method, path in re.findall(r'@(\w+)\(\s*"(/[^"]*)"', SOURCE)
 }
 FOR_EVERYONE = {
     "POST /jobs",
@@ -122,7 +122,7 @@ def test_an_overseer_can_stop_a_job_but_neither_read_its_output_nor_change_what_
         "[groups.a.x]", f'managers = ["{BO}"]\n[groups.a.x]' if role == "manager" else "[groups.a.x]"
     )
     site = make_service(
-        FARM + groups + "[groups.c]\n", settings=f'administrators = ["{BO}"]' * (role != "manager")
+        FARM + groups + '[groups.c]\nusers = ["*"]\n', settings=f'administrators = ["{BO}"]' * (role != "manager")
     ).start()
     place = site.bo.call("GET", "/events/next")[1]["next"]
     inside, outside = (

@@ -8,6 +8,7 @@ from anyq.config import Config
 from anyq.core import control
 from anyq.core.model import Demand, Job
 from anyq.core.state import State
+from anyq.errors import AnyqError
 from anyq.server import rights, unix_accounts
 from anyq.server.engine import Engine
 
@@ -54,17 +55,25 @@ class Eligibility:
     def _objections(self) -> dict[str, str]:
         """By shape."""
         found = {}
-        by_claim: dict[tuple[str, ...], str | None] = {}
+        by_identity: dict[tuple[str, ...], str | None] = {}
         for key, shape in self.engine.state.shapes.items():
-            claim = _claim(shape.demand)
-            if claim not in by_claim:
-                by_claim[claim] = rights.objection(self._config(), shape.demand)
-            if objection := by_claim[claim]:
+            identity = _identity(shape.demand)
+            if identity not in by_identity:
+                by_identity[identity] = _objection(self._config(), shape.demand)
+            if objection := by_identity[identity]:
                 found[key] = objection
         return found
 
 
-def _claim(demand: Demand) -> tuple[str, ...]:
+def _objection(config: Config, demand: Demand) -> str | None:
+    try:
+        rights.check_eligible(config, demand)
+    except AnyqError as error:
+        return str(error)
+    return None
+
+
+def _identity(demand: Demand) -> tuple[str, ...]:
     return (demand.runs_as, demand.group, demand.organisation, *demand.memberships)
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from anyq.config import Config
 from anyq.core.model import PEER, Demand, Job
-from anyq.errors import ForbiddenError, InputError
+from anyq.errors import ForbiddenError
 from anyq.policy import charging
 from anyq.server import unix_accounts
 from anyq.server.signin.person import Person
@@ -85,38 +85,34 @@ def _memberships_now(demand: Demand) -> tuple[str, ...]:
     return (*asserted, *(account.groups if account else ()))
 
 
-def objection(config: Config, demand: Demand) -> str | None:
-    """Why the owner of a stored job or lease may no longer run it."""
-    if not may_own_jobs(config, demand.runs_as):
-        return _not_admitted(config, demand.runs_as)
-    if demand.organisation.startswith(PEER) and demand.organisation.removeprefix(PEER) not in config.peers:
-        return f"{demand.organisation.removeprefix(PEER)} is no longer a peer"
+def check_eligible(config: Config, demand: Demand) -> None:
+    """That the owner of a stored job or lease may still run it."""
+    _check_admitted(config, demand.runs_as)
+    peer = demand.organisation.removeprefix(PEER)
+    if demand.organisation.startswith(PEER) and peer not in config.peers:
+        raise ForbiddenError(f"{peer} is no longer a peer")
     if demand.group:
-        try:
-            charging.choose_group(config, replace(demand, memberships=list(_memberships_now(demand))))
-        except InputError as error:
-            return str(error)
-    return None
+        charging.choose_group(config, replace(demand, memberships=list(_memberships_now(demand))))
 
 
 async def require_eligible(config: Config, demand: Demand) -> None:
-    """Before a stored job or lease gets to run more."""
+    """The same on a shared server only, and with the owner's Unix groups of today."""
     if config.server.shared:
         await unix_accounts.fresh(demand.runs_as)
-        if words := objection(config, demand):
-            raise ForbiddenError(words)
+        check_eligible(config, demand)
 
 
-def _not_admitted(config: Config, user: str) -> str:
-    return f"{user} cannot own jobs here; that takes an ordinary account among {', '.join(config.server.users)}"
+def _check_admitted(config: Config, user: str) -> None:
+    if not may_own_jobs(config, user):
+        admitted = ", ".join(config.server.users)
+        raise ForbiddenError(f"{user} cannot own jobs here; that takes an ordinary account among {admitted}")
 
 
 def check_demand(config: Config, demand: Demand) -> None:
     """As its owner has stated it, before any route."""
     if not config.server.shared:
         return
-    if not may_own_jobs(config, demand.runs_as):
-        raise ForbiddenError(_not_admitted(config, demand.runs_as))
+    _check_admitted(config, demand.runs_as)
     for name in demand.attributes:
         if name.lower() in _IDENTIFYING or name.lower().startswith(_IDENTIFYING_PREFIXES):
             raise ForbiddenError(
