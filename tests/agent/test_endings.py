@@ -1,5 +1,6 @@
 """An attempt's end says what happened to it, and what it used."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from tests.agent.rig import PYTHON, WAITS, state
+from tests.agent.rig import PYTHON, WAITS, Rig, state
 
 
 def test_a_task_that_traps_the_pools_signal_and_exits_0_has_not_finished(rig):
@@ -71,3 +72,35 @@ def test_a_task_whose_outputs_were_not_copied_back_is_not_done(rig):
     rig.catch_up()
     rig.release(1)
     assert rig.outcome_of(1) in ("lost", "broken")  # An older kernel cannot even tell its status.
+
+
+# An agent whose clock that counts sleep is ahead by as many seconds as the file "slept" says.
+SLEEPER = """
+import pathlib, sys, types
+sys.argv = sys.argv[4:]
+sys.path.insert(0, sys.argv[0])
+from anyq.agent import main, processes, service
+
+slept = pathlib.Path(sys.argv[2]).with_name("slept")
+service.processes = types.SimpleNamespace(uptime_s=lambda: processes.uptime_s() + slept.stat().st_size)
+main.main()
+"""
+
+
+def test_a_task_ends_once_its_agent_has_been_cut_off_for_far_longer_than_its_limit(tmp_path, zipapp):
+    (tmp_path / "slept").touch()
+    with contextlib.closing(Rig(tmp_path, zipapp, prefix=[PYTHON, "-I", "-S", "-c", SLEEPER])) as rig:
+        rig.run(1, shape="short", time_s=100)
+        rig.run(2, shape="long", time_s=1000)
+        rig.run(3, shape="unlimited")
+        os.rename(tmp_path / "socket", tmp_path / "gone")
+        rig.link.close()
+        agent = psutil.Process(rig.agent.pid)
+        rig.until(lambda: not agent.net_connections("unix"))
+        os.truncate(tmp_path / "slept", 3500)
+        rig.until(lambda: not rig.processes(1))
+        os.rename(tmp_path / "gone", tmp_path / "socket")
+        rig.reconnect()
+        rig.release(2)
+        rig.release(3)
+        assert [rig.outcome_of(attempt) for attempt in (1, 2, 3)] == ["lost", "exited", "exited"]
