@@ -24,7 +24,8 @@ from anyq.client.http import Connection
 from anyq.config.server import ServerConfig
 from anyq.errors import AnyqError, InputError, UnavailableError
 from anyq.paths import OUTAGE_S, Paths
-from anyq.server import dialling, duty, listeners, main, ownership
+from anyq.server import dialling, duty, listeners, main, opening, ownership
+from anyq.server.disk import Disk
 from anyq.server.engine import Engine
 from anyq.server.ownership import AlreadyRunning
 from anyq.server.standby import standing_by
@@ -123,7 +124,7 @@ def test_a_password_that_would_be_taken_for_a_host_is_refused_without_showing_it
 def test_a_database_that_is_not_the_stores_own_is_refused_with_the_remedy(url, statement, remedy):
     databases.run(url, statement)
     with pytest.raises(AnyqError, match=f"^cannot open the database: .*{remedy}$"):
-        main._open(Paths(), url)
+        opening.open_store(Paths(), url, Disk(Paths()), lambda: True)
 
 
 def test_a_caller_passes_a_frozen_server_and_leaves_only_such_a_one(tmp_path):
@@ -223,7 +224,9 @@ def test_only_the_servers_own_account_may_call_on_behalf_of_a_user(tmp_path, mon
         await send({"type": "http.response.body", "body": b"for uid %d" % scope["client"][1]})
 
     async def run():
-        (server,) = listeners.servers(app, print, path := str(tmp_path / "socket"), ServerConfig())
+        own = socket.socket(socket.AF_UNIX)
+        own.bind(path := str(tmp_path / "socket"))
+        (server,) = listeners.servers(app, print, own, ServerConfig())
         server.sockets[0].listen()
         serving = asyncio.create_task(server.serve(server.sockets))
         reader, writer = await asyncio.open_unix_connection(path)

@@ -34,6 +34,10 @@ class Paths:
         self.secrets = os.path.join(self.state, "secrets")
         self.database = os.path.join(self.state, "anyq.db")
         self.store_mark = os.path.join(self.state, "store-in-postgresql")  # It names that store's instance.
+        self.store_record = os.path.join(self.state, "store-record")  # How far the store has got.
+        self.taken_over = os.path.join(self.state, "taken-over")  # Another host's server may have the store open.
+        self.spare = os.path.join(self.state, "spare")  # Room that is kept for a full disk.
+        self.logs = os.path.join(self.state, "logs")
 
     def create(self) -> None:
         """Only its owner may enter the state folder: it holds captured environments, and the server's sockets."""
@@ -92,7 +96,7 @@ class Paths:
         return times[0], (times[1] - times[0]) / 1e9
 
     def logs_of(self, job: int) -> str:
-        return os.path.join(self.state, "logs", str(job))
+        return os.path.join(self.logs, str(job))
 
 
 def short_path(folder_descriptor: int, name: str) -> str:

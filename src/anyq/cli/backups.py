@@ -1,4 +1,4 @@
-"""`anyq server backup`, `restore` and `move-store`."""
+"""`anyq server backup`, `restore`, `recover` and `move-store`."""
 
 import base64
 import contextlib
@@ -7,6 +7,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from anyq.cli import text
 from anyq.cli.submitting import say
@@ -14,6 +15,9 @@ from anyq.client.api import Client
 from anyq.errors import AnyqError, InputError
 from anyq.paths import Paths
 from anyq.units import counted
+
+if TYPE_CHECKING:
+    from anyq.server.restore import Restored
 
 _IDS_SHOWN = 10
 
@@ -81,8 +85,6 @@ def move_store(arguments: Namespace) -> int:
 
 
 def restore(arguments: Namespace) -> int:
-    from msgspec import to_builtins
-
     from anyq.server import restore as restoring
 
     _must_be_at_home("restored")
@@ -91,11 +93,26 @@ def restore(arguments: Namespace) -> int:
     except OSError as error:
         raise InputError(f"cannot read {arguments.file}: {error.strerror}") from error
     with source:
-        done = restoring.restore(Paths(), source, arguments.last_job)
+        return _report(restoring.restore(Paths(), source, arguments.last_job), arguments)
+
+
+def recover(arguments: Namespace) -> int:
+    from anyq.server import restore as restoring
+
+    _must_be_at_home("recovered")
+    return _report(restoring.recover(Paths(), arguments.last_job), arguments)
+
+
+def _report(done: "Restored", arguments: Namespace) -> int:
+    from msgspec import to_builtins
+
     if arguments.json:
         text.print_json(to_builtins(done))
         return 0
-    print(f"restored the backup of {text.moment(done.made_at)}; the next job is number {done.next_job}")
+    what = (
+        "the store can be used again" if done.made_at is None else f"restored the backup of {text.moment(done.made_at)}"
+    )
+    print(f"{what}; the next job is number {done.next_job}")
     if done.held:
         ids = " ".join(map(str, done.held[:_IDS_SHOWN])) + " ..." * (len(done.held) > _IDS_SHOWN)
         print(f"held {counted(len(done.held), 'job')} whose tasks may have run since: {ids}")

@@ -19,7 +19,7 @@ from anyq.errors import InputError
 from anyq.paths import BEAT_S, DEAD_S, OUTAGE_S, Paths
 from anyq.server import ownership
 from anyq.server.engine import log
-from anyq.store.backend import DatabaseAway, backend_at
+from anyq.store.backend import REMEDY, DatabaseAway, backend_at
 from anyq.store.duty import DutyRow
 
 COUNT_EVERY_S, TRUSTED_S, SILENT_S = 0.5, 3, 4
@@ -96,7 +96,7 @@ class Duty:
         if instance is None and marked is not None:
             raise InputError(
                 f"server.store: the database {self.row.backend.name} is empty, but {state} belongs to a store in "
-                f"PostgreSQL. Correct the setting, or restore a backup; to start afresh, remove {self.paths.store_mark}"
+                f"PostgreSQL. Correct the setting, or {REMEDY}"
             )
         if instance != marked or (is_in_use and self.paths.last_beat()[1] > DEAD_S):
             raise InputError(

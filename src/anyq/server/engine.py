@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import sqlite3
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from anyq import images
 from anyq.agent.recipe import Json, Task
@@ -18,13 +19,18 @@ from anyq.paths import Paths
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server import unix_accounts, wallet
 from anyq.server.chronicle import Chronicle
+from anyq.server.disk import SPARE_FILES, Disk
 from anyq.server.passes import Passes
 from anyq.server.recipes import Cookbook
+from anyq.server.retention_clock import RetentionClock
 from anyq.server.thread_pool import ThreadPool
 from anyq.spec import JobSpec
+from anyq.store.backend import StoreDamaged
 from anyq.store.batch import Batch
 from anyq.store.database import Deposed, JobGone, Store
 from anyq.store.secret_sets import SecretSets
+
+Result = TypeVar("Result")
 
 TICK_S = 0.5
 COMMITTED_AT_ONCE = 2000  # Attempts, in the middle of a pass.
@@ -51,6 +57,8 @@ class Engine:
         self.paths, self.store, self.is_owner = paths, store, is_owner
         self.on_deposed: Callable[[str], object] = lambda reason: None
         self.secret_sets = SecretSets(paths.secrets)
+        self.disk = Disk(paths)
+        self.retention_clock = RetentionClock(time.time())
         self.state = State()
         self.chronicle = Chronicle(self.state)
         self.is_shared = False
@@ -85,6 +93,20 @@ class Engine:
             await self.durable()
         elif not self.is_owner():
             raise UnavailableError(str(Deposed()))
+
+    async def look_up(self, read: Callable[..., Result], *arguments: Any) -> Result:
+        """For a read by key. SQLite answers that sooner than a thread could take it up."""
+        if self.store.backend.is_remote:
+            return await asyncio.to_thread(read, *arguments)
+        return read(*arguments)
+
+    async def between_commits(self, chore: Callable[[], None]) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._writer, chore)
+
+    def is_disk_full(self, thoroughly: bool = False) -> bool:
+        """While the store's disk is full, the room in its log is kept for results and cancellations."""
+        self.passes.is_paused = not self.store.backend.is_remote and self.disk.look(thoroughly)
+        return self.passes.is_paused
 
     async def changed(self, job: int, timeout_s: float, only_at_end: bool) -> None:
         """Return when a change to the job has been committed, or at the timeout."""
@@ -216,11 +238,16 @@ class Engine:
     def changing(self) -> contextlib.AbstractContextManager[State]:
         """For calls into the core. One that fails halfway must not be committed."""
         self.passes.abandon()
-        return self.adding()
+        return self._guarded()
+
+    def adding(self) -> contextlib.AbstractContextManager[State]:
+        """The same for submitting a job, which a pass that is under way can bear."""
+        if self.is_disk_full():
+            raise UnavailableError(f"the job was not stored, since {self.disk.message}")
+        return self._guarded()
 
     @contextlib.contextmanager
-    def adding(self) -> Iterator[State]:
-        """The same for submitting a job, which a pass that is under way can bear."""
+    def _guarded(self) -> Iterator[State]:
         try:
             yield self.state
         except Exception as error:
@@ -313,7 +340,17 @@ class Engine:
     def _commit(self, batch: Batch) -> None:
         if not self.is_owner():
             raise Deposed
-        self.store.commit(batch)
+        if self.store.backend.is_remote:
+            self.store.commit(batch)
+            return
+        try:
+            self.store.commit(batch)
+        except sqlite3.OperationalError:
+            if not self.disk.make_room(SPARE_FILES // 4):
+                raise
+            self.store.commit(batch)
+        if not self.is_owner():  # It may have gone to files that our successor has left behind.
+            raise Deposed
 
     def _tidy(self) -> None:
         if len(self._cookbooks) > MAX_COOKBOOKS:
@@ -326,9 +363,14 @@ class Engine:
             self._shapes_allowed = 1000 + 2 * len(self.state.shapes)
 
     def _discard(self, error: Exception | None) -> None:
-        log.error("discarding what was not committed", exc_info=None if isinstance(error, Deposed) else error)
-        failed, self._committing = self._committing, []
         cause = getattr(error, "orig", None) or error or "an internal error"
+        if isinstance(error, sqlite3.OperationalError) and self.is_disk_full(thoroughly=True):
+            cause = self.disk.message
+        elif isinstance(error, Deposed | StoreDamaged):
+            log.error("discarding what was not committed: %s", error)
+        else:
+            log.error("discarding what was not committed", exc_info=error)
+        failed, self._committing = self._committing, []
         for future in failed:
             if not future.done():
                 future.set_exception(UnavailableError(f"the change was not stored: {cause}"))

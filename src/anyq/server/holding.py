@@ -40,8 +40,14 @@ class Holds:
         self.desk, self.engine, self.site = desk, desk.engine, desk.site
 
     def _current(self) -> list[Hold]:
+        """This changes nothing, so a pass that is under way goes on."""
+        now = time.time()
+        return [hold for hold in self.engine.state.counters.holds if hold.ended_at is None and now < hold.expires_at]
+
+    def _settle(self) -> None:
+        """Before a change: end the holds that have expired, and give those from the store their room."""
         with self.engine.changing() as state:
-            return holds.current(state, time.time())
+            holds.current(state, time.time())
 
     def _is_bounded(self, person: Person) -> bool:
         return self.engine.is_shared and not person.is_administrator
@@ -62,6 +68,7 @@ class Holds:
             raise InputError(f"a hold lasts {show_seconds(longest_s)} at most")
         wanted = await set_plans.wishes_of(self.desk, wishes["jobs"], person)
         await self.engine.durable()  # Jobs that wait have their pass first.
+        self._settle()
         hold = next((each for each in self._own(person) if key and each.key == key), None)
         if hold is None:
             hold = self._drafted(wanted, for_s, person)
@@ -117,6 +124,7 @@ class Holds:
         """One that is over already is no error, so that the request can be repeated."""
         if not 0 < number <= self.engine.state.counters.hold:
             raise NotFoundError(f"there is no hold {number}")
+        self._settle()
         for hold in [each for each in self._current() if each.id == number]:
             if self._is_bounded(person) and hold.holder != person.user:
                 raise ForbiddenError(f"hold {number} is not yours")

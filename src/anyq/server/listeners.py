@@ -158,14 +158,12 @@ class HttpServer(uvicorn.Server):
 
 
 def servers(
-    app: Any, greet: Greeter, own_path: str, settings: ServerConfig, public: socket.socket | None = None
+    app: Any, greet: Greeter, own: socket.socket, settings: ServerConfig, public: socket.socket | None = None
 ) -> list[HttpServer]:
     """`public` is the socket that this server has had as a standby, with the callers that wait on it."""
     if public and not (settings.shared and public.getsockname() == settings.socket):
         public.close()
         public = None
-    own = socket.socket(socket.AF_UNIX)
-    own.bind(own_path)
     found = [HttpServer(app, greet, [own, public or public_socket(settings.socket)] if settings.shared else [own])]
     if settings.https:
         found.append(HttpServer(app, greet, [_on_the_network(settings.https.listen)], settings.https))

@@ -17,18 +17,21 @@ from sqlalchemy.exc import DBAPIError
 from anyq import config as configuration
 from anyq.config import Config
 from anyq.errors import AnyqError, InputError
+from anyq.limits import MAX_REQUEST_BYTES
 from anyq.paths import Paths, short_path
-from anyq.server import api, listeners, usher
+from anyq.server import api, listeners, opening, usher
+from anyq.server.disk import Disk, is_lack_of_room
 from anyq.server.duty import Duty
-from anyq.server.engine import Engine, log
+from anyq.server.engine import Engine, forever, log
 from anyq.server.ownership import Ownership
 from anyq.server.site import Site
 from anyq.server.standby import standing_by
+from anyq.server.store_record import Recorder
 from anyq.server.thread_pool import ThreadPool
 from anyq.store.backend import cause_of
-from anyq.store.database import Store
 
 CANCEL_AGAIN_S = 0.5
+WATCH_EVERY_S = 1
 
 GC_THRESHOLDS = (3000, 3, 1000)  # With larger young generations, their collection would hold requests up.
 
@@ -41,15 +44,26 @@ def run(take_over: bool, stands_by: bool = False) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
     config = configuration.read(paths.config)
+    disk = Disk(paths)
+    try:
+        _run(paths, config, disk, take_over, stands_by)
+    except OSError as error:
+        if not is_lack_of_room(error):
+            raise
+        raise AnyqError(f"the server cannot start, since {disk.message}") from error
+
+
+def _run(paths: Paths, config: Config, disk: Disk, take_over: bool, stands_by: bool) -> None:
     try:
         with standing_by(paths) if stands_by and config.server.store else contextlib.nullcontext() as public:
             owner = _take_duty(paths, config, take_over, stands_by) if config.server.store else _own(paths, take_over)
     except DBAPIError as error:
         raise AnyqError(f"cannot use the database: {cause_of(error)}") from error
     try:
-        store = _open(paths, config.server.store)
+        store = opening.open_store(paths, config.server.store, disk, owner.is_held)
         try:
             engine = Engine(paths, store, owner.is_held)
+            engine.retention_clock = opening.retention_clock(paths, store)
             if isinstance(owner, Duty):
                 engine.on_deposed = owner.give_up
             uvloop.run(_serve(engine, owner, public))
@@ -57,7 +71,7 @@ def run(take_over: bool, stands_by: bool = False) -> None:
             if not owner.is_held():
                 log.error("another server has taken over")
                 _vanish()
-            store.close()
+            opening.close_store(store, disk)
     finally:
         owner.release()
 
@@ -82,16 +96,6 @@ def _take_duty(paths: Paths, config: Config, take_over: bool, stands_by: bool) -
     return duty
 
 
-def _open(paths: Paths, url: str | None) -> Store:
-    try:
-        store = Store(url or paths.database, paths.secrets)
-    except DBAPIError as error:
-        raise AnyqError(f"cannot open {'the database' if url else paths.database}: {cause_of(error)}") from error
-    if url:
-        paths.mark_instance(store.instance)
-    return store
-
-
 async def _serve(engine: Engine, owner: Ownership | Duty, public: socket.socket | None) -> None:
     site, loop = Site(engine), asyncio.get_running_loop()
     loop.set_default_executor(ThreadPool(None, "asyncio", ready=3))
@@ -102,20 +106,24 @@ async def _serve(engine: Engine, owner: Ownership | Duty, public: socket.socket 
     else:
         owner.keep_beating(knocked, lambda: loop.call_soon_threadsafe(engine.stopping.set))
     folder = os.open(engine.paths.state, os.O_PATH)
-    for name in ("server.sock", "agents.sock"):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(name, dir_fd=folder)
+    own, for_agents = _bind(engine, "server.sock", folder), _bind(engine, "agents.sock", folder)
+    recorder = Recorder(engine.paths, engine.store, engine.retention_clock)
+    recorder.save()
     try:
         await site.start()
         site.door.name = site.config.server.name
         site.door.roles[usher.ROLE] = partial(usher.receive, site.door)
         if site.door.name:
             await site.door.open()
-        agents = await site.agents.listen(short_path(folder, "agents.sock"))
+        servers = listeners.servers(api.create(engine, site), site.door.greet, own, site.config.server, public)
+        agents = await asyncio.start_unix_server(
+            lambda *stream: site.agents.serve(None, stream), sock=for_agents, limit=MAX_REQUEST_BYTES
+        )
+        engine.disk.make_spares()
+        engine.is_disk_full()
+        site.loops.append(forever("the state folder", partial(_watch_state_folder, engine, recorder)))
         cycles = asyncio.create_task(engine.run())
         cycles.add_done_callback(lambda _: engine.stopping.set())
-        own_path = short_path(folder, "server.sock")
-        servers = listeners.servers(api.create(engine, site), site.door.greet, own_path, site.config.server, public)
         serving = asyncio.gather(*(each.serve(each.sockets) for each in servers))
         loop.add_signal_handler(signal.SIGHUP, lambda: engine.in_background(_reload(site)))
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -141,7 +149,30 @@ async def _serve(engine: Engine, owner: Ownership | Duty, public: socket.socket 
     finally:
         await site.stop()
         await end_other_tasks()
+    if engine.is_owner():
+        with contextlib.suppress(AnyqError):
+            await engine.between_commits(partial(recorder.save, is_last=True))
     log.info("stopped")
+
+
+def _bind(engine: Engine, name: str, folder: int) -> socket.socket:
+    """It refuses callers until somebody listens on it."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=folder)
+    bound = socket.socket(socket.AF_UNIX)
+    engine.disk.create(partial(bound.bind, short_path(folder, name)))
+    return bound
+
+
+async def _watch_state_folder(engine: Engine, recorder: Recorder) -> None:
+    def look() -> None:
+        has_news = recorder.is_due
+        if has_news and engine.is_owner():
+            recorder.save()
+        engine.is_disk_full(thoroughly=has_news)
+
+    await asyncio.sleep(WATCH_EVERY_S)
+    await engine.between_commits(look)
 
 
 async def end_other_tasks() -> None:

@@ -3,6 +3,7 @@
 A lock decides within a host. Between hosts, a symbolic link names the owner, since making one is atomic even over NFS.
 The owner keeps touching a file; once that has been still for DEAD_S, whoever makes a link named after its last touch
 has the folder. The old owner, if it was only frozen, must win that same link before it commits again.
+A forced take-over waits until the old owner can acknowledge no commit without having looked at the owner's link.
 """
 
 import contextlib
@@ -11,10 +12,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from anyq.errors import AnyqError
 from anyq.paths import BEAT_S, DEAD_S, Paths
+from anyq.server.disk import Disk
+
+TRUSTED_S = 2 * BEAT_S  # How long after a beat the owner takes the folder for its own without looking.
 
 
 class AlreadyRunning(AnyqError):
@@ -33,12 +38,16 @@ def lock_host(paths: Paths, how: int) -> int:
     return lock
 
 
+def _link_to_host(paths: Paths, link: str) -> None:
+    Disk(paths).create(partial(os.symlink, os.uname().nodename, link))
+
+
 def proclaim(paths: Paths) -> None:
     """Tell the clients that share the folder that the server is on this host."""
     Path(paths.heartbeat).touch()
     host = os.uname().nodename
     Path(new := f"{paths.owner}.{host}").unlink(missing_ok=True)
-    os.symlink(host, new)
+    _link_to_host(paths, new)
     os.replace(new, paths.owner)  # Even if it says the same: those who wait for a frozen server watch for a new link.
     Path(paths.contact).unlink(missing_ok=True)
 
@@ -58,12 +67,16 @@ class Ownership:
         if not os.path.islink(self.paths.owner):
             Path(self.paths.heartbeat).touch()
             with contextlib.suppress(FileExistsError):
-                os.symlink(self.host, self.paths.owner)
+                _link_to_host(self.paths, self.paths.owner)
         stamp, age_s = self.paths.last_beat()
         is_ours = self.paths.owning_host() == self.host
         if not take_over and (not (is_ours or age_s > DEAD_S) or (age_s > DEAD_S / 2 and not self._claim(stamp))):
             return False
+        if not is_ours:
+            Disk(self.paths).create(Path(self.paths.taken_over).touch)
         proclaim(self.paths)
+        if not is_ours and age_s <= DEAD_S:
+            time.sleep(TRUSTED_S + 1)
         return True
 
     def _claim(self, stamp: int) -> bool:
@@ -72,12 +85,12 @@ class Ownership:
                 old.unlink(missing_ok=True)
         link = os.path.join(self.paths.state, f"succession.{stamp}")
         with contextlib.suppress(FileExistsError):
-            os.symlink(self.host, link)
+            _link_to_host(self.paths, link)
         return os.readlink(link) == self.host
 
     def is_held(self) -> bool:
         """It costs nothing unless the heartbeat is late."""
-        return self._beat() if now() - self._beat_at > DEAD_S / 2 else not self._is_lost
+        return self._beat() if now() - self._beat_at > TRUSTED_S else not self._is_lost
 
     def _beat(self) -> bool:
         with self._beating:

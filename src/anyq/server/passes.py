@@ -17,12 +17,14 @@ BETWEEN_PASSES_S = 0.03  # A pass over a thousand users costs milliseconds howev
 LET_IN_AT_ONCE = 20
 # Nodes come and go in crowds, and each makes the next pass begin afresh. So it waits for a quiet moment.
 QUIET_S, CROWD_QUIET_S, LONGEST_SETTLE_S = 0.05, 0.5, 2.0
+PAUSED_S = 0.5  # Between two looks at whether a pause is over.
 MAX_ABANDONED = 5  # In a row. The next runs to its end, or the last in line might never have a turn.
 
 
 class Passes:
     def __init__(self) -> None:
         self.is_due = False
+        self.is_paused = False
         self._steps: schedule.Steps | None = None
         self._began: tuple[int, int] = (0, 0)  # The nodes' version, and the last attempt.
         self._abandoned = 0
@@ -69,6 +71,8 @@ class Passes:
 
     def delay_s(self, state: State) -> float:
         """Until the next pass may begin."""
+        if self.is_paused:
+            return PAUSED_S
         return max(self.unsettled_s(state), self._rests_until - time.monotonic())
 
     def advance(self, state: State) -> None:

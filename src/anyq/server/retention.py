@@ -16,13 +16,14 @@ _BEFORE_ANY_JOB = -(2**62)
 
 async def prune(engine: Engine, config: UpkeepConfig) -> int:
     """Return how many jobs went. The searching is in threads, and each commit gets only a little to delete."""
-    store, ended_before, after = engine.store, time.time() - config.keep_history, _BEFORE_ANY_JOB
+    store, after = engine.store, _BEFORE_ANY_JOB
+    ended_before = min(time.time(), engine.retention_clock.now()) - config.keep_history
     while expired := await asyncio.to_thread(store.expired_jobs, ended_before, after, 10 * JOBS_PER_COMMIT):
         after, needed = expired[-1], _needed(engine.state)
         await _commit(engine, Pruning(to_mark=[job for job in expired if job not in needed], ended_before=ended_before))
     await engine.durable()  # After this, no change is under way that could bring a marked job back.
     gone: set[int] = set()
-    while marked := store.marked_jobs(JOBS_PER_COMMIT):
+    while marked := await asyncio.to_thread(store.marked_jobs, JOBS_PER_COMMIT):
         if config.remove_output and not engine.is_shared:
             for job in set(marked) - gone:
                 await asyncio.to_thread(shutil.rmtree, engine.paths.logs_of(job), ignore_errors=True)

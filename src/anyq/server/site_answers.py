@@ -185,6 +185,7 @@ class Server(TypedDict):
     state: str
     store: str
     standbys: list[str]
+    problem: str | None  # Why it takes no jobs and starts no tasks.
     agents: list[Agent]
 
 

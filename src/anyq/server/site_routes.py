@@ -89,7 +89,7 @@ def routes(desk: Desk, views: Views, residence: Residence) -> list[HTTPRouteHand
     @get("/server", opt={"scope": "read", "gives": answers.Server})
     async def show_server(request: AnyRequest) -> Reply:
         """Describe the server."""
-        return reply(views.server(request.user))
+        return reply(await views.server(request.user))
 
     @post("/server/reload", opt={"scope": "administer", "gives": list[answers.Pool]})
     async def reload_configuration() -> Reply:
@@ -102,8 +102,9 @@ def routes(desk: Desk, views: Views, residence: Residence) -> list[HTTPRouteHand
         """Stop the server. Tasks that are running go on."""
         if not hand_over:
             await residence.move_out()
+        view = await views.server(request.user)
         engine.stopping.set()
-        return reply(views.server(request.user))
+        return reply(view)
 
     @post("/server/residence", opt={"scope": "administer", "takes": Move, "gives": answers.Moved})
     async def move_server(request: AnyRequest) -> Reply:

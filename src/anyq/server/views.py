@@ -38,8 +38,9 @@ class Views:
         self.listings = Listings(site)
         self.started_at = time.time()
 
-    def server(self, person: Person) -> Server:
+    async def server(self, person: Person) -> Server:
         paths = self.engine.paths
+        standbys = await self.engine.look_up(self.engine.store.standbys)
         return {
             "running": True,
             "pid": os.getpid(),
@@ -52,7 +53,8 @@ class Views:
             "config": paths.config if self.site.config_stamp else None,
             "state": paths.state,
             "store": self.engine.store.backend.name,
-            "standbys": self.engine.store.standbys(),
+            "standbys": standbys,
+            "problem": self.engine.disk.message if self.engine.is_disk_full() else None,
             "agents": [
                 {"pool": public_name(key[0]), "node": host_name(key[1]), "pid": each.pid}
                 for key, each in self.site.agents.connections.items()
@@ -180,6 +182,8 @@ class Views:
         lines = explain.whereabouts(engine.state, attempts)
         if view["state"] not in FINAL_STATES:
             lines += explain.holds(engine.state, job, span, shapes)
+            if engine.is_disk_full():
+                lines.append(f"No task starts while {engine.disk.message}.")
         elif view["state"] is TaskState.CANCELLED:
             lines.append(f"It was cancelled{f': {job.note}' if job.note else ''}.")
         failures = (

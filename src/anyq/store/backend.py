@@ -1,6 +1,7 @@
 """What the store needs of a database, and a connection to one that outlasts its restart."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
@@ -14,7 +15,9 @@ from anyq.paths import OUTAGE_S
 Result = TypeVar("Result")
 
 _RETRY_S = 0.2
-_REMEDIES = {  # By SQLSTATE.
+REMEDY = "restore a backup with `anyq server restore FILE`, or go on without what is lost with `anyq server recover`"
+_REMEDIES = {  # By SQLSTATE, or by SQLite's name for the error.
+    "SQLITE_BUSY": "; another program has the file open, so end that and try again",
     "42501": "; the role in server.store must own the database",
     "42P07": "; each store needs a database of its own",
 }
@@ -27,6 +30,12 @@ class Deposed(AnyqError):
 
 class DatabaseAway(UnavailableError):
     pass
+
+
+class StoreDamaged(AnyqError):
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(f"the store {name} is damaged ({cause}). With the server stopped, {REMEDY}")
+        self.cause = cause
 
 
 class Backend(Protocol):
@@ -48,6 +57,9 @@ class Backend(Protocol):
     def outage(self, error: Exception) -> str | None:
         """Why, if the error means only that the connection is gone or cannot be made."""
 
+    def damage(self, error: Exception) -> str | None:
+        """What is wrong, if the error means that the stored data is damaged."""
+
     def used_bytes(self, connection: Connection) -> int: ...
 
     def fill(self, connection: Connection, table: Table, rows: Iterable[Sequence[Any]]) -> None:
@@ -55,20 +67,24 @@ class Backend(Protocol):
 
 
 class Session:
-    """For one thread at a time."""
+    """For one thread at a time. Another may close it, and then waits for what is under way."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._connection: Connection | None = None
+        self._lock = threading.RLock()
 
     def run(self, action: Callable[[Connection], Result], patience_s: float = OUTAGE_S) -> Result:
         """If the connection breaks, `action` is run again on a new one."""
         deadline = None
         while True:
             try:
-                self._connection = self._connection or self._backend.engine.connect()
-                return action(self._connection)
+                with self._lock:
+                    self._connection = self._connection or self._backend.engine.connect()
+                    return action(self._connection)
             except Exception as error:
+                if (damage := self._backend.damage(error)) is not None:
+                    raise StoreDamaged(self._backend.name, damage) from error
                 if (cause := self._backend.outage(error)) is None:
                     raise
                 self.close()
@@ -79,15 +95,17 @@ class Session:
                     raise DatabaseAway(f"cannot reach the database {self._backend.name}: {cause}") from error
 
     def close(self) -> None:
-        if self._connection is not None:
-            connection, self._connection = self._connection, None
-            connection.invalidate()
-            connection.close()
+        with self._lock:
+            if self._connection is not None:
+                connection, self._connection = self._connection, None
+                connection.invalidate()
+                connection.close()
 
 
 def cause_of(error: DBAPIError) -> str:
     """For a person, and so without the statement."""
-    return str(error.orig).partition("\n")[0] + _REMEDIES.get(getattr(error.orig, "sqlstate", ""), "")
+    code = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "sqlite_errorname", "")
+    return str(error.orig).partition("\n")[0] + _REMEDIES.get(code, "")
 
 
 def backend_at(place: str) -> Backend:

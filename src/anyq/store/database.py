@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import secrets
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from anyq.core.model import UNFINISHED_STATES, Attempt, Counters, Demand, Job, O
 from anyq.errors import AnyqError, NotFoundError
 from anyq.spec import JobSpec
 from anyq.store import copying, duty, finding, json_text, pruning, sizes, sqlite, vacuum
-from anyq.store.backend import DatabaseAway, Deposed, Session, backend_at
+from anyq.store.backend import DatabaseAway, Deposed, Session, StoreDamaged, backend_at
 from anyq.store.batch import ASSIGNED_FIELDS, Batch, Row
 from anyq.store.expressions import text_at
 from anyq.store.finding import JobFilter
@@ -25,12 +26,13 @@ from anyq.store.pruning import IS_KEPT, MARKED
 from anyq.store.schema import attempts, blobs, jobs, letters, server, specs, usage
 from anyq.store.upgrade import upgrade
 
-__all__ = ["Deposed", "JobGone", "Store"]
+__all__ = ["Deposed", "JobGone", "Progress", "Store", "StoreBehind"]
 
 Result = TypeVar("Result")
 
 RETRIED = TaskState.QUEUED
 
+_decode_counters = msgspec.json.Decoder(Counters).decode
 _decode_job = msgspec.json.Decoder(Job).decode
 _decode_jobs = msgspec.json.Decoder(list[Job]).decode
 _STOPS: dict[str | None, Stop] = {each.value: each for each in Stop}
@@ -46,19 +48,43 @@ class JobGone(NotFoundError):
         )
 
 
+class Progress(msgspec.Struct, kw_only=True):
+    """How far a store is known to have got."""
+
+    instance: str | None = None
+    epoch: int = 0
+    commits: int = 0
+    job: int = 0
+
+
+class StoreBehind(AnyqError):
+    def __init__(self, name: str, fault: str) -> None:
+        super().__init__(f"the store {name} {fault}")
+        self.name = name
+        self.fault = fault
+
+
 class Store:
-    def __init__(self, place: str, secrets_folder: str | None = None) -> None:
-        """Open a SQLite file or a PostgreSQL URL, and start a new epoch: from now on, no earlier server can commit."""
+    def __init__(self, place: str, secrets_folder: str | None = None, known: Progress | None = None) -> None:
+        """Open a SQLite file or a PostgreSQL URL, and start a new epoch: from now on, no earlier server can commit.
+
+        A store that has not got as far as is `known` stays as it was, and raises StoreBehind.
+        """
         self.backend = backend_at(place)
         self._engine, insert = self.backend.engine, self.backend.insert
         self._writer = Session(self.backend)
         self._readers = threading.local()
+        self._reader_sessions = weakref.WeakSet[Session]()
         self._blobs_written: set[str] | None = None
-        found = self._writer.run(lambda connection: self._begin_epoch(connection, secrets_folder))
-        self._writer.run(vacuum.run_if_due)
+        try:
+            found = self._writer.run(lambda connection: self._begin_epoch(connection, secrets_folder, known))
+            self._writer.run(vacuum.run_if_due)
+        except BaseException:
+            self._writer.close()
+            raise
         self.instance: str = found.instance
         self.epoch: int = found.epoch
-        self._commits: int = found.commits
+        self.commits: int = found.commits
         # Compiled once, for rows as tuples: Core's own handling of parameters costs more than the database does.
         counted = server.update().values(counters=bindparam("c"), commits=server.c.commits + literal_column("1"))
         self._fence = self._sql(counted.where(server.c.epoch == bindparam("e"), server.c.commits == bindparam("n")))
@@ -70,7 +96,7 @@ class Store:
             "retried": self._sql(
                 attempts.update().values(result=bindparam("r")).where(attempts.c.id == bindparam("i"))
             ),
-            "attempts": self._upsert(attempts, fixed=3, stated=len(Attempt.__struct_fields__)),
+            "attempts": self._upsert(attempts, fixed=3),
             "assigned": self._upsert(attempts, fixed=3, stated=ASSIGNED_FIELDS),
             "usage": self._upsert(usage, fixed=4, adds=True),
             "delivered": self._sql(letters.delete().where(letters.c.id.in_([bindparam("id")]))),
@@ -87,13 +113,33 @@ class Store:
             select(specs.c.body, blobs.c.body).select_from(joined).where(specs.c.job == bindparam("id"))
         )
 
-    def _begin_epoch(self, connection: Connection, secrets_folder: str | None) -> Any:
+    def _begin_epoch(self, connection: Connection, secrets_folder: str | None, known: Progress | None) -> Any:
         with connection.begin():
             self.backend.begin_alone(connection)
             upgrade(connection, secrets_folder)
-            if not connection.execute(server.update().values(epoch=server.c.epoch + 1)).rowcount:
+            found = connection.execute(select(server)).first()
+            if known and (fault := self._shortfall(found, known)):
+                raise StoreBehind(self.backend.name, fault)
+            if found is None:
                 connection.execute(server.insert().values(instance=secrets.token_hex(5), epoch=1, counters="{}"))
+            else:
+                connection.execute(server.update().values(epoch=max(found.epoch, known.epoch if known else 0) + 1))
             return connection.execute(select(server)).one()
+
+    def _shortfall(self, found: Any, known: Progress) -> str | None:
+        if found is None:
+            return "is empty"
+        if known.instance not in (None, found.instance):
+            return "is not the one that was here"
+        if found.commits < known.commits or self._decoded(_decode_counters, found.counters).job < known.job:
+            return "lacks the latest changes"
+        return None
+
+    def _decoded(self, decode: Callable[[str], Result], record: str) -> Result:
+        try:
+            return decode(record)
+        except msgspec.DecodeError as error:
+            raise StoreDamaged(self.backend.name, f"a record cannot be read: {error}") from error
 
     def _sql(self, statement: ClauseElement) -> str:
         return str(statement.compile(self._engine))
@@ -106,9 +152,19 @@ class Store:
             changing = {name: table.c[name] + more for name, more in changing.items()}
         return self._sql(statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changing))
 
+    def checkpoint(self) -> None:
+        """For a SQLite file that is about to be closed: bring all of its write-ahead log into the file itself."""
+        self._close_readers()
+        is_busy = self._writer.run(lambda writer: writer.exec_driver_sql("PRAGMA wal_checkpoint(FULL)").all()[0][0])
+        if is_busy:
+            raise AnyqError("the store is still being read")
+
+    def _close_readers(self) -> None:
+        for session in list(self._reader_sessions):
+            session.close()
+
     def close(self) -> None:
-        if hasattr(self._readers, "session"):
-            self._readers.session.close()
+        self._close_readers()
         self._writer.close()
 
     def commit(self, batch: Batch) -> None:
@@ -118,7 +174,7 @@ class Store:
             self._writer.run(lambda connection: self._commit(connection, batch, is_repeat=next(tries) > 0))
         except DatabaseAway as error:  # We cannot know whether it took place, so we must not go on.
             raise Deposed(str(error)) from error
-        self._commits += 1
+        self.commits += 1
 
     def _commit(self, connection: Connection, batch: Batch, is_repeat: bool) -> None:
         driver = connection.connection
@@ -128,12 +184,12 @@ class Store:
         else:
             cursor.execute(self.backend.begin_writing)
         try:
-            cursor.execute(self._fence, (batch.counters, self.epoch, self._commits))
+            cursor.execute(self._fence, (batch.counters, self.epoch, self.commits))
             if cursor.rowcount:
                 self._write(cursor, batch)
             elif (found := connection.execute(select(server)).one()).epoch > self.epoch:
                 raise Deposed
-            elif not is_repeat or (found.epoch, found.commits) != (self.epoch, self._commits + 1):
+            elif not is_repeat or (found.epoch, found.commits) != (self.epoch, self.commits + 1):
                 raise Deposed("the database does not have exactly what was committed; was it restored, or a replica?")
             driver.commit()
         except BaseException:
@@ -150,14 +206,15 @@ class Store:
         for statement in batch.pruning.statements(written or ()) if batch.pruning else ():
             cursor.execute(str(statement.compile(self._engine, compile_kwargs={"literal_binds": True})))
 
-    def skip_to_epoch(self, epoch: int) -> None:
-        self._writer.run(lambda connection: connection.execute(server.update().values(epoch=epoch)))
+    def continue_as(self, instance: str, epoch: int) -> None:
+        self._writer.run(lambda connection: connection.execute(server.update().values(instance=instance, epoch=epoch)))
+        self.instance = instance
         self.epoch = epoch
 
     def check(self) -> None:
         """For a SQLite file."""
         if (verdict := self._rows(text("PRAGMA quick_check(1)"))[0][0]) != "ok":
-            raise AnyqError(f"the store is damaged: {' '.join(verdict.split())}")
+            raise StoreDamaged(self.backend.name, " ".join(verdict.split()))
 
     def used_bytes(self) -> int:
         return self._read(self.backend.used_bytes)
@@ -217,6 +274,7 @@ class Store:
     def _read(self, action: Callable[[Connection], Result]) -> Result:
         if not hasattr(self._readers, "session"):
             self._readers.session = Session(self.backend)
+            self._reader_sessions.add(self._readers.session)
         session: Session = self._readers.session
         return session.run(action)
 
@@ -224,18 +282,18 @@ class Store:
         return self._read(lambda connection: connection.execute(query).all())
 
     def counters(self) -> Counters:
-        return msgspec.json.decode(self._rows(select(server.c.counters))[0][0], type=Counters)
+        return self._decoded(_decode_counters, self._rows(select(server.c.counters))[0][0])
 
     def job(self, number: int) -> Job | None:
         record = self._value(self._job, number)
-        return _decode_job(record) if record else None
+        return self._decoded(_decode_job, record) if record else None
 
     def jobs(
         self, wanted: JobFilter, first: int | None = None, newest_first: bool = False, limit: int | None = None
     ) -> list[Job]:
         """Users' jobs, from the id `first` on."""
         records = self._rows(finding.joined("record", wanted, first, newest_first, limit))[0][0]
-        return sorted(_decode_jobs(f"[{records or ''}]"), key=attrgetter("id"), reverse=newest_first)
+        return sorted(self._decoded(_decode_jobs, f"[{records or ''}]"), key=attrgetter("id"), reverse=newest_first)
 
     def job_ids(self, wanted: JobFilter, first: int, limit: int) -> list[int]:
         ids = self._rows(finding.joined("id", wanted, first, False, limit))[0][0]
@@ -252,7 +310,7 @@ class Store:
 
     def unfinished_jobs(self) -> list[Job]:
         query = select(jobs.c.record).where(jobs.c.state.in_(UNFINISHED_STATES))
-        return [_decode_job(row[0]) for row in self._rows(query)]
+        return [self._decoded(_decode_job, row[0]) for row in self._rows(query)]
 
     def leases(self) -> list[Job]:
         is_lease = text_at(jobs.c.record, "$.pilot.origin").is_(None)
@@ -337,7 +395,7 @@ class Store:
         return [row.owner for row in self._rows(select(letters.c.owner).distinct().order_by(letters.c.owner))]
 
     def _attempts(self, query: Executable) -> list[Attempt]:
-        found = [Attempt(*row[: len(Attempt.__struct_fields__)]) for row in self._rows(query)]
+        found = list(itertools.starmap(Attempt, self._rows(query)))
         for each in found:
             each.stop, each.outcome = _STOPS.get(each.stop), _OUTCOMES.get(each.outcome)
             each.result = _STATES.get(each.result)

@@ -23,6 +23,7 @@ _DEFAULTS = {
     "keepalives_interval": "2",
 }
 _GONE = ("08", "57P", "25006")  # A broken connection, a shutdown, and a primary that has become a replica.
+_CORRUPT = ("XX001", "XX002")  # Data, and an index.
 _DURABLY = "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
 _END_WRITERS = """
     SELECT pg_terminate_backend(pid) FROM pg_locks
@@ -90,6 +91,10 @@ class Postgresql:
             return None
         is_gone = cause.sqlstate.startswith(_GONE) if cause.sqlstate else isinstance(cause, psycopg.OperationalError)
         return " ".join(str(cause).split()) if is_gone else None
+
+    def damage(self, error: Exception) -> str | None:
+        cause = getattr(error, "orig", error)
+        return str(cause).partition("\n")[0] if getattr(cause, "sqlstate", None) in _CORRUPT else None
 
     def used_bytes(self, connection: Connection) -> int:
         sizes = select(*(func.pg_total_relation_size(text(f"'{name}'")) for name in schema.metadata.tables))

@@ -55,6 +55,11 @@ class Sqlite:
     def outage(self, error: Exception) -> str | None:
         return None
 
+    def damage(self, error: Exception) -> str | None:
+        cause = getattr(error, "orig", error)
+        primary_code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+        return str(cause) if primary_code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) else None
+
     def used_bytes(self, connection: Connection) -> int:
         pages, free, size = (connection.exec_driver_sql(f"PRAGMA {name}").scalar_one() for name in _PAGE_PRAGMAS)
         return int((pages - free) * size)
