@@ -1,4 +1,4 @@
-"""Reports as text. A job's name may hold anything, and must not move the cursor or start a line."""
+"""Reports as text."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
+from anyq.printable import escaped
 from anyq.units import counted, show_mib, show_seconds
 
 Json = dict[str, Any]
 
 
 def clean(value: object) -> str:
-    text = "-" if value is None or value == "" else str(value)
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "-" if value is None or value == "" else escaped(str(value))
 
 
 def print_json(content: object) -> None:

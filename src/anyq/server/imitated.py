@@ -116,6 +116,8 @@ class _Clerk:
         for target, place in zip(query.targets or (), await self._find(query.targets or []), strict=True):
             if place and rights.oversees(config, person, job := engine.job(place[0])):
                 known += 1
+                if job.ended_at is not None and job.ended_at < (query.ended_since or 0):
+                    continue
                 for span in ranges.spans(self._positions(job, place[1], target)):
                     ranges.add(wanted.setdefault(job.id, (job, []))[1], *span)
         if first in wanted:

@@ -6,6 +6,7 @@ import json
 import re
 
 from anyq.compat.main import Verbatim
+from anyq.printable import masked
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,6 +43,13 @@ def plain(text: str) -> str:
     return value if isinstance(value := _value(text), str) else text
 
 
+def _shown(text: str, as_expression: bool) -> str:
+    """An expression may have been written over several lines."""
+    if not as_expression:
+        return masked(plain(text))
+    return text if text.isprintable() else masked(re.sub(r"[\t\n\r]", " ", text))
+
+
 def _picked(ad: Ad, names: list[str]) -> list[str]:
     lowered = {name.lower(): text for name, text in ad.items()}
     return [lowered.get(name.lower(), "undefined") for name in names]
@@ -52,7 +60,7 @@ def autoformat(ads: list[Ad], names: list[str], options: str) -> str:
         raise Verbatim(f"Error: anyq's condor_q does not take -af:{min(unknown)}")
     rows = []
     for ad in ads:
-        cells = [text if {*"Vr"} & {*options} else plain(text) for text in _picked(ad, names)]
+        cells = [_shown(text, as_expression="V" in options or "r" in options) for text in _picked(ad, names)]
         cells = [f"{name} = {cell}" for name, cell in zip(names, cells, strict=True)] if "l" in options else cells
         job = ("ID = " if "l" in options else "") + f"{ad['ClusterId']}.{ad['ProcId']}"
         rows.append([job] * ("j" in options) + cells)
@@ -80,7 +88,7 @@ def _converted(found: re.Match[str], text: str) -> str:
     value = _value(text)
     if found[2] in "difg":
         return f"%{found[1]}{found[2]}" % value if isinstance(value, int | float) else ""
-    return f"%{found[1]}s" % (text if found[2] == "V" else plain(text))
+    return f"%{found[1]}s" % _shown(text, as_expression=found[2] == "V")
 
 
 def _sorted(ad: Ad, wanted: list[str]) -> list[tuple[str, str]]:
@@ -90,7 +98,11 @@ def _sorted(ad: Ad, wanted: list[str]) -> list[tuple[str, str]]:
 
 
 def long(ads: list[Ad], wanted: list[str]) -> str:
-    return "".join("".join(f"{name} = {text}\n" for name, text in _sorted(ad, wanted)) + "\n" for ad in ads)
+    lines = []
+    for ad in ads:
+        lines += [_shown(f"{name} = {text}", as_expression=True) + "\n" for name, text in _sorted(ad, wanted)]
+        lines.append("\n")
+    return "".join(lines)
 
 
 def as_json(ads: list[Ad], wanted: list[str]) -> str:

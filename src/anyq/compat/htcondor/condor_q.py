@@ -9,7 +9,8 @@ from collections import Counter
 from anyq.client.api import Client
 from anyq.compat.htcondor import attributes, tables
 from anyq.compat.htcondor.schedd import Queue
-from anyq.compat.htcondor.words import Words, printable, selected_by
+from anyq.compat.htcondor.words import Words, selected_by
+from anyq.printable import masked
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -108,7 +109,7 @@ def _analysis(client: Client, cluster: Json) -> list[str]:
     view = client.call("GET", f"/jobs/{cluster['job']}/why", task=task)
     heading = f"-- Cluster {cluster['cluster']}, anyq's job {cluster['job']}, is {view['state']}"
     pools = [f"  {pool['name']}: {pool['reason']}" for pool in view["pools"] if pool["reason"]]
-    return [heading, *map(printable, [*view["reasons"], *pools])]
+    return [heading, *map(masked, [*view["reasons"], *pools])]
 
 
 def _report(wishes: _Wishes, queue: Queue) -> list[str]:

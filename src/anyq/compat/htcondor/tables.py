@@ -6,7 +6,7 @@ import os
 import time
 
 from anyq.compat.htcondor.attributes import plain
-from anyq.compat.htcondor.words import printable
+from anyq.printable import masked
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def totals(whose: str, counts: dict[str, int]) -> str:
 
 def batches(clusters: list[Json]) -> list[str]:
     """A line for each job."""
-    names = [printable(each["batch_name"] or f"ID: {each['cluster']}") for each in clusters]
+    names = [masked(each["batch_name"] or f"ID: {each['cluster']}") for each in clusters]
     owner_width = max([5, *(len(each["owner"]) for each in clusters)])
     name_width = max([10, *map(len, names)]) + 1 if clusters else 13
     has_held = not clusters or any(each["counts"].get("held") for each in clusters)
@@ -86,4 +86,4 @@ def jobs(ads: list[Ad], status: int | None) -> list[str]:
     ids = [f"{ad['ClusterId']:>4}.{ad['ProcId']:3}" for ad in ads]
     width = max([8, *map(len, ids)])
     rows = (f"{each:{width}} {plain(ad['Owner']):14} {cells(ad)}" for each, ad in zip(ids, ads, strict=True))
-    return [f"{' ID':{width}} {'OWNER':14} {heads}", *map(printable, rows)]
+    return [f"{' ID':{width}} {'OWNER':14} {heads}", *map(masked, rows)]

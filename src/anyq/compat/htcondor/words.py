@@ -72,8 +72,3 @@ def selected_by(word: str) -> Json:
     if found := re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,18})?)?", word):
         return {"ids": [(int(found[1]), int(found[2]) if found[2] else None)]}
     return {"owners": [word.partition("@")[0]]}
-
-
-def printable(text: str) -> str:
-    """A job's name may hold anything, and must not move the cursor or start a line."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from anyq.errors import InputError
+from anyq.printable import masked
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class Table:
         pattern, columns = self._prefix, []
         for column in self.columns:
             _, heading, value = self._fields[column.field]
-            texts = list(map(str, map(value, rows)))
+            texts = list(map(masked, map(str, map(value, rows))))
             width = max([_LEAST_FITTED, *map(len, texts)]) if column.width == _FITTED else column.width
             pattern += f"%{'' if column.is_right else '-'}{width}.{width}s" if width else "%s"
             pattern += column.suffix.replace("%", "%%")

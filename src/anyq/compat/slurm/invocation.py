@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 VERSION = "slurm 22.05.8"  # Tools choose their options by this.
-RECENT_S = 300  # For how long Slurm's controller remembers a job that has ended.
 COMMON = " help usage V:version "
 _MAX_TASKS_NAMED = 200_000
 

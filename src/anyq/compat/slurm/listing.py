@@ -27,7 +27,6 @@ class Listing:
         self._batches = [named[n : n + _TARGETS_PER_REQUEST] for n in range(0, len(named), _TARGETS_PER_REQUEST)]
         self._first = self._page(self._batches[0] if named else None)
         self.user: str = self._first["user"]
-        self.knows_a_target = bool(self._first["known"])
 
     def __iter__(self) -> Iterator[Record]:
         for _, pieces in groupby(self._jobs(), lambda job: job["id"]):

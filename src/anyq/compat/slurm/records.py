@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from anyq.compat.slurm import notation
 from anyq.hostlist import compress
 
@@ -39,6 +41,7 @@ SHORT_STATES = {
     "STOPPED": "ST",
 }
 UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED")
+RECENT_S = 300  # For how long Slurm's controller remembers a job that has ended: its MinJobAge.
 _STATES = {"queued": "PENDING", "held": "PENDING", "done": "COMPLETED"}
 _FAILURES = {"timed out": "TIMEOUT", "out of memory": "OUT_OF_MEMORY"}
 _WAITS = {
@@ -159,6 +162,12 @@ _FACTS: dict[str, Callable[[Record], list[str]]] = {
     "partitions": lambda r: r.partition.split(","),
     "nodes": lambda r: r.nodes,
 }
+
+
+def recent(records: Iterable[Record]) -> Iterator[Record]:
+    """Those that Slurm's controller would still have."""
+    since = time.time() - RECENT_S
+    return (record for record in records if not record.is_over or (record.ended_at or 0) >= since)
 
 
 def matching(records: Iterable[Record], **wanted: list[str]) -> Iterable[Record]:

@@ -17,6 +17,7 @@ from anyq.compat.slurm.records import Record, matching, state_named
 from anyq.compat.slurm.sacct_fields import FIELDS
 from anyq.errors import InputError
 from anyq.formats.slurm.values import moment
+from anyq.printable import masked
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -121,7 +122,7 @@ def main(words: list[str]) -> int:
     only_steps = {text.removesuffix(".batch") for text in listed(given, "jobs") if text.endswith(".batch")}
     values = [[sacct_fields.reader(name, is_step, unit) for name, _ in columns] for is_step in (False, True)]
     lines = (
-        [str(value(record)) for value in values[is_step]]
+        [masked(str(value(record))) for value in values[is_step]]
         for record in _chosen(given, with_paths=any(name in ("Comment", "WorkDir") for name, _ in columns))
         for is_step in [False] * (not only_steps or record.id() not in only_steps)
         + [True] * bool(record.started_at and "allocations" not in options)

@@ -13,9 +13,10 @@ from anyq.client.api import Client
 from anyq.compat.main import Verbatim
 from anyq.compat.slurm import invocation, notation
 from anyq.compat.slurm.listing import Listing
-from anyq.compat.slurm.records import Record
+from anyq.compat.slurm.records import RECENT_S, Record, recent
 from anyq.errors import InputError
 from anyq.formats.templates import from_pattern
+from anyq.printable import masked
 
 _SWITCHES = Switches(
     "scontrol", "a:all d:details o:oneliner Q:quiet h:help V:version", "M:clusters= u:uid= v:verbose json"
@@ -88,11 +89,11 @@ def _act(verb: str, arguments: list[str]) -> int:
 
 def _show_jobs(names: list[str], on_one_line: bool) -> None:
     targets = [invocation.target(text) or {"id": 0} for text in names]
-    found = list(Listing(Client(), targets, 0 if names else time.time() - invocation.RECENT_S))
+    found = list(recent(Listing(Client(), targets, time.time() - RECENT_S)))
     if not found and names:
         raise Verbatim("slurm_load_jobs error: Invalid job id specified")
     for record in found:
-        print((" " if on_one_line else "\n   ").join(_lines(record)), end="\n" if on_one_line else "\n\n")
+        print((" " if on_one_line else "\n   ").join(map(masked, _lines(record))), end="\n" if on_one_line else "\n\n")
     if not found:
         print("No jobs in the system")
 

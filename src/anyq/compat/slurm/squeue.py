@@ -13,7 +13,7 @@ from anyq.compat.slurm import invocation, notation
 from anyq.compat.slurm.columns import Table
 from anyq.compat.slurm.invocation import listed
 from anyq.compat.slurm.listing import Listing
-from anyq.compat.slurm.records import SHORT_STATES, UNFINISHED, Record, matching, state_named
+from anyq.compat.slurm.records import RECENT_S, SHORT_STATES, UNFINISHED, Record, matching, recent, state_named
 from anyq.errors import InputError
 from anyq.hostlist import expand
 
@@ -134,11 +134,13 @@ def main(words: list[str]) -> int:
     targets = list(map(invocation.target, ids))
     if None in targets:
         raise InputError(f"Invalid job id: {ids[targets.index(None)]}")
-    since = time.time() - invocation.RECENT_S if set(states) - {*UNFINISHED, "COMPLETING", "CONFIGURING"} else None
+    since = time.time() - RECENT_S if set(states) - {*UNFINISHED, "COMPLETING", "CONFIGURING"} else None
     with_paths = any(column.field in _OF_THE_SPEC for column in table.columns) or "sort" in options
     only_started = set(states) <= {"RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING"}
-    listing = Listing(Client(), targets, since, with_paths=with_paths, only_started=only_started)
-    if len(ids) == 1 and not listing.knows_a_target:
+    client = Client()
+    listing = Listing(client, targets, since, with_paths=with_paths, only_started=only_started)
+    records = list(recent(listing))
+    if len(targets) == 1 and targets[0] and not records and not _is_remembered(client, targets[0]["id"]):
         raise Verbatim("slurm_load_jobs error: Invalid job id specified")
     try:
         nodes = expand(options.get("nodelist", ""))
@@ -150,7 +152,7 @@ def main(words: list[str]) -> int:
         "accounts": listed(given, "account"),
         "partitions": listed(given, "partition"),
     }
-    rows = list(matching(listing, states=states, nodes=nodes, **wanted))
+    rows = list(matching(records, states=states, nodes=nodes, **wanted))
     rows = _spread(rows, "array" in options, {each["id"] for each in targets if each and "tasks" in each})
     rows.sort(key=lambda r: (r.partition, SHORT_STATES[r.state], r.is_held, -r.job["priority"], r.alias))
     table.sort(rows, options.get("sort", ""), _SORT_KEYS)
@@ -158,6 +160,14 @@ def main(words: list[str]) -> int:
         print(notation.now_as_heading())
     table.print(rows, "noheader" not in options)
     return 0
+
+
+def _is_remembered(client: Client, job: int) -> bool:
+    """Workflow tools learn that a job is over from the error that they get once it is not."""
+    for since in (None, time.time() - RECENT_S):  # The first is quick for a large array that has not ended.
+        if any(recent(Listing(client, [{"id": job}], since, with_paths=False))):
+            return True
+    return False
 
 
 def _spread(rows: list[Record], all_arrays: bool, arrays: set[int]) -> list[Record]:
