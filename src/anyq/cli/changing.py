@@ -30,7 +30,11 @@ def _act(verb: str, arguments: Namespace) -> int:
             status = max(status, receipt.exit_status)
             continue
         receipts.append(receipt)
-        if not receipt["tasks"]:
+        if not receipt["tasks"] and verb == "hold" and receipt["running"]:
+            say(f"{name} has nothing more that is waiting; what is running goes on, and is held if it must run again")
+        elif not receipt["tasks"] and verb == "release" and receipt["running"]:
+            say(f"{name} has no waiting task that is held; what is running may run again if it must")
+        elif not receipt["tasks"]:
             say(f"{name} has nothing that is {_NOTHING[verb]}; job {job} is {receipt['state']}")
             status = max(status, int(verb == "retry" or (verb != "cancel" and receipt["state"] in FINAL_STATES)))
         elif verb == "retry" and receipt["state"] == "cancelled" and receipt["note"]:

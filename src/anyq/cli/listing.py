@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from anyq import hostlist
-from anyq.cli import options, text
+from anyq.cli import file_notes, options, text
 from anyq.cli.submitting import say
 from anyq.cli.text import Json
 from anyq.client.api import FINAL_STATES, Client
@@ -109,6 +109,8 @@ def show(arguments: Namespace) -> int:
         rows = [_attempt_row(each) for each in attempts]
         heads = ("ATTEMPT", "POOL", "NODE", "NATIVE ID", "STATUS", "TIME", "CPU", "PEAK", "REASON")
         text.print_table(("TASK", *["DAG NODE"] * bool(view["dag"]), *heads), rows)
+    if notes := file_notes.lines(client, view, task, arguments.all):
+        print("", *notes, sep="\n")
     if cursor and not arguments.all:
         say("there are more attempts; --all lists them, and --failed the failures")
     return 0

@@ -17,7 +17,7 @@ COMMANDS = {
     "plan": ("planning", "say what was understood and where it fits, and submit nothing"),
     "jobs": ("listing", "list jobs"),
     "show": ("listing", "show a job or task, with its attempts"),
-    "logs": ("running", "print what a job or task has written"),
+    "logs": ("logs", "print what a job or task has written"),
     "why": ("listing", "say why a job is waiting, or why it ended as it did"),
     "wait": ("running", "wait until jobs end; exit 0 only if every task is done"),
     "cancel": ("changing", "end jobs or tasks"),

@@ -67,7 +67,7 @@ def _recall(nodes: list[str], pool: str | None) -> list[text.Json]:
     try:
         ended: list[text.Json] = client.call("POST", "/peers/recalls", {"nodes": nodes, "pool": pool})
     except InputError:
-        if not client.has_repeated:
+        if not client.has_lost_an_answer:
             raise
         left = {(lease["pool"], lease["node"]) for lease in client.call("GET", "/peers")["leases"]}
         ended = [lease for lease in before if (lease["pool"], lease["node"]) not in left]

@@ -1,19 +1,17 @@
-"""`anyq run`, `wait` and `logs`."""
+"""`anyq run` and `wait`."""
 
 import os
-import sys
 import time
 from argparse import ArgumentParser, Namespace
-from itertools import groupby
-from operator import itemgetter
+from collections.abc import Iterable
 
-from anyq.cli import listing, options, text
+from anyq.cli import file_notes, listing, options, text
 from anyq.cli.output import Output
 from anyq.cli.progress import wait_for
-from anyq.cli.submitting import hand_in, job_from, say
+from anyq.cli.submitting import job_from, say
 from anyq.cli.text import Json
+from anyq.client import interrupts
 from anyq.client.api import FINAL_STATES, Client
-from anyq.errors import ForbiddenError
 
 run_options = options.add_job
 
@@ -21,22 +19,24 @@ run_options = options.add_job
 def run(arguments: Namespace) -> int:
     spec, notes = job_from(arguments)
     client = Client()
-    receipt = hand_in(client, spec)
+    return interrupts.run(client, spec, lambda receipt: _follow(client, receipt, notes))
+
+
+def _follow(client: Client, receipt: Json, notes: Iterable[str]) -> int:
     job = receipt["id"]
     say(*notes, *receipt["warnings"])
     if not receipt["can_run"]:
         client.act("cancel", job)
         return 1
     is_single = client.status(job)["tasks"] == 1
-    try:
-        if is_single:
-            status = Output().follow(client, job, None, until_held=True)
-        else:
-            status = wait_for(client, job, None, float("inf"), until_held=True)
-    except KeyboardInterrupt:
-        Client().act("cancel", job)
-        say(f"job {job} is cancelled")
-        raise
+    if is_single:
+        output = Output(client, job)
+        status = output.follow(None, until_held=True)
+        if output.problem and status["attempt"] and status["attempt"]["state"] == "exited":
+            say(text.clean(output.problem))
+    else:
+        status = wait_for(client, job, None, float("inf"), until_held=True)
+    say(*file_notes.lines(client, status, None))
     if not is_single and status["state"] == "done":
         say(f"job {job}: {text.tally(status['counts'])}; `anyq logs {job}` prints the output")
     attempt = status.get("attempt") or {}
@@ -81,6 +81,7 @@ def wait(arguments: Namespace) -> int:
     for job, task in arguments.ids:
         status = wait_for(client, job, task, deadline)
         statuses.append(status)
+        say(*file_notes.lines(client, status, task))
         if status["state"] not in FINAL_STATES:
             say(f"timed out after {arguments.timeout:g} s")
         if status["state"] != "done":
@@ -88,49 +89,3 @@ def wait(arguments: Namespace) -> int:
     if arguments.json:
         text.print_json([{name: status[name] for name in ("id", "state", "counts")} for status in statuses])
     return 0 if all(status["state"] == "done" for status in statuses) else 1
-
-
-def logs_options(parser: ArgumentParser) -> None:
-    parser.add_argument("id", type=options.target, metavar="ID", help="a job, or one task as ID.INDEX")
-    parser.add_argument("-f", "--follow", action="store_true", help="go on printing until it ends")
-
-
-def logs(arguments: Namespace) -> int:
-    (job, task), client, output = arguments.id, Client(), Output()
-    status = client.status(job, task)
-    if not status["is_own"]:
-        raise ForbiddenError(f"only its owner may read the output of job {job}")
-    is_many = task is None and status["tasks"] > 1
-    if arguments.follow and status["state"] not in FINAL_STATES:
-        following = status["next_task"] if is_many else task
-        while True:
-            _head(job, following, is_many)
-            following = output.follow(client, job, following)["next_task"]
-            if following is None or not is_many:
-                return 0
-    return _print_so_far(client, output, job, task, is_many)
-
-
-def _print_so_far(client: Client, output: Output, job: int, task: int | None, is_many: bool) -> int:
-    """Each task's last attempt that has started, a page at a time."""
-    view = client.call("GET", f"/jobs/{job}", task=task, limit=0)
-    attempts = () if view["discards_output"] else client.pages(f"/jobs/{job}/attempts", task=task)
-    has_started, first_path, is_there = False, None, client.is_remote or view["state"] in ("running", "suspended")
-    for index, (*_, attempt) in groupby((each for each in attempts if each["started_at"]), itemgetter("task")):
-        _head(job, index, is_many, attempt["dag_node"])
-        output.copy(client, job, attempt)
-        paths = {attempt["stdout"], attempt["stderr"]} - {os.devnull}
-        has_started, first_path = True, first_path or min(paths, default=None)
-        is_there = is_there or any(os.path.exists(path) or path.startswith(view["logs"]) for path in paths)
-    if first_path is None:
-        is_discarded = has_started or (view["discards_output"] and view["started_at"])
-        say(f"the output of job {job} is discarded" if is_discarded else f"{options.label(job, task)} has not started")
-    elif not is_there:
-        say(f"{first_path} is not there")
-        return int(view["state"] in FINAL_STATES)
-    return 0
-
-
-def _head(job: int, task: int | None, is_many: bool, dag_node: str | None = None) -> None:
-    if is_many and sys.stdout.isatty():
-        print(f"==> {job}.{task}{f' {text.clean(dag_node)}' if dag_node else ''} <==", flush=True)

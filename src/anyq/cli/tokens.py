@@ -89,7 +89,7 @@ def _revoke(arguments: Namespace) -> None:
     try:
         first, *made_with_it = client.call("DELETE", f"/tokens/{found[1]}")["revoked"]
     except NotFoundError:
-        if not client.has_repeated:
+        if not client.has_lost_an_answer:
             raise
         print(f"you have no token {found[1]} now")
         return

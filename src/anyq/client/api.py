@@ -103,7 +103,7 @@ class Client:
         self.is_remote = self._named is not None and self._named.is_remote
         self.may_start = may_start
         self._connection: Connection | None = None
-        self.has_repeated = False  # The last request was sent again, and its first sending may have taken effect.
+        self.has_lost_an_answer = False  # An answer to the last request was lost, so it may have taken effect.
         self._was_connected = False
         self._asked: tuple[str, str, bytes] | None = None  # Its answer has not been read.
 
@@ -186,7 +186,7 @@ class Client:
 
     def request(self, method: str, target: str, content: bytes = b"") -> Any:
         """`target` is encoded already. If the server finds us too quick, slow down."""
-        self.has_repeated = False
+        self.has_lost_an_answer = False
         key = None if method == "GET" else os.urandom(12).hex()
         for tries_left in reversed(range(MAX_TRIES)):
             status, headers, reply = self._exchange(method, target, content, key)
@@ -220,10 +220,11 @@ class Client:
                 answer = connection.answer()
             except TimeoutError:
                 self.close()
+                self.has_lost_an_answer = True
                 raise UnavailableError(f"the server has not answered in {ANSWER_TIMEOUT_S} s") from None
             except OSError:
                 self.close()
-                self.has_repeated = True
+                self.has_lost_an_answer = True
             else:
                 self._was_connected = True
                 if answer[1].get(b"connection") == b"close":  # The server is short of descriptors, or is stopping.

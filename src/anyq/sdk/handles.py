@@ -5,6 +5,8 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from typing import Literal, Unpack
 
 from anyq.agent.recipe import Json
@@ -95,19 +97,28 @@ class Job:
         with borrowed() as client:
             return [read(Attempt, each) for each in client.pages(f"/jobs/{self.id}/attempts", task=self.index)]
 
-    def output(self, stream: Literal["stdout", "stderr"] = "stdout") -> str:
-        """What each task's last attempt has written so far, by index. Bytes that are not UTF-8 are replaced."""
-        return self.output_bytes(stream).decode(errors="replace")
+    def output(self, stream: Literal["stdout", "stderr"] = "stdout", *, all_attempts: bool = False) -> str:
+        """What each task's last attempt has written so far, by index. Bytes that are not UTF-8 are replaced.
 
-    def output_bytes(self, stream: Literal["stdout", "stderr"] = "stdout") -> bytes:
+        It raises AnyqError if some of that is missing or out of reach.
+        """
+        return self.output_bytes(stream, all_attempts=all_attempts).decode(errors="replace")
+
+    def output_bytes(self, stream: Literal["stdout", "stderr"] = "stdout", *, all_attempts: bool = False) -> bytes:
         if stream not in ("stdout", "stderr"):
             raise InputError(f"there is no stream {stream!r}; name 'stdout' or 'stderr'")
         with borrowed() as client:
             if not client.status(self.id, self.index)["is_own"]:
                 raise ForbiddenError(f"only its owner may read the output of job {self.id}")
             attempts, reader = client.pages(f"/jobs/{self.id}/attempts", task=self.index), Reader(client, self.id)
-            latest = {each["task"]: each for each in attempts if each["started_at"]}
-            return b"".join(piece for each in latest.values() for piece in reader.more(each, stream))
+            pieces: list[bytes] = []
+            for _, own in groupby([attempt for attempt in attempts if attempt["started_at"]], itemgetter("task")):
+                *earlier, last = own
+                if all_attempts:
+                    for attempt in earlier:
+                        pieces += reader.earlier(attempt, stream)
+                pieces += reader.more(last, stream)
+            return b"".join(pieces)
 
     def cancel(self, *, force: bool = False) -> int:
         """This and the next three return how many tasks they have touched."""

@@ -37,6 +37,7 @@ class Attempt:
     ended_at: float | None
     stdout: str | None
     stderr: str | None
+    file_notes: list[str]  # Where outputs were put that would have replaced other files.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,10 @@ from anyq.spec import Dependency, Format
 
 
 class Summary(TypedDict):
-    """A job. `counts` has its tasks by state, and times are seconds since 1970."""
+    """A job. `counts` has its tasks by state, and times are seconds since 1970.
+
+    `with_file_notes` is how many of its attempts have `file_notes`.
+    """
 
     id: int
     name: str
@@ -20,13 +23,17 @@ class Summary(TypedDict):
     counts: dict[TaskState, int]
     priority: int
     note: str | None
+    with_file_notes: int
     submitted_at: float
     started_at: float | None
     ended_at: float | None
 
 
 class Attempt(TypedDict):
-    """One try at a task. `result` is what became of the task, and `abroad` the streams that are not home yet."""
+    """One try at a task. `result` is what became of the task, and `abroad` the streams that are not home yet.
+
+    `logs` is the job's own folder for output. `file_notes` say where outputs were put that would have replaced others.
+    """
 
     task: int
     dag_node: str | None
@@ -48,6 +55,8 @@ class Attempt(TypedDict):
     ended_at: float | None
     stdout: str | None
     stderr: str | None
+    logs: str
+    file_notes: list[str]
 
 
 class Task(TypedDict):

@@ -12,8 +12,9 @@ from anyq.server import job_answers as answers
 from anyq.server import repeats, rights
 from anyq.server.desk import Desk, Verb
 from anyq.server.guard import require_scope
+from anyq.server.output import Outputs, Stream
 from anyq.server.paging import MAX_LIMIT, USUAL_LIMIT, Cursor, Limit, Page
-from anyq.server.views import Stream, Views
+from anyq.server.views import Views
 from anyq.server.web import AnyRequest, Ids, OfOthers, Reply, Seconds, body, note, reply
 from anyq.spec import JobSpec, Overrides
 from anyq.store.finding import JobFilter, Line
@@ -29,6 +30,7 @@ AttemptId = Annotated[int, QueryParameter(ge=1, le=2**62)]
 
 def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
     engine, site, listings = desk.engine, desk.site, views.listings
+    outputs = Outputs(site)
 
     def overseen(request: AnyRequest, job: int, only_owner: bool = False) -> int:
         if engine.is_shared:
@@ -130,11 +132,12 @@ def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
         job: FromPath[int],
         task: Index = None,
         result: Result = None,
+        with_file_notes: Annotated[bool, QueryParameter(description="Only those that have `file_notes`.")] = False,
         limit: Limit = USUAL_LIMIT,
         cursor: Cursor = None,
     ) -> Reply:
         """List a job's attempts, by task and then by age."""
-        return reply(await listings.attempts(overseen(request, job), task, result, limit, cursor))
+        return reply(await listings.attempts(overseen(request, job), task, result, limit, cursor, with_file_notes))
 
     @get("/jobs/{job:int}/status", opt={"scope": "read", "gives": answers.Status})
     async def job_status(
@@ -176,8 +179,8 @@ def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
         stream: FromQuery[Stream],
         offset: Annotated[int, QueryParameter(ge=0, le=2**50)] = 0,
     ) -> Reply:
-        """Give the job's owner a piece of what an attempt has written, in base64. At the end it is empty."""
-        piece = await views.output(overseen(request, job, only_owner=True), task, attempt, stream, offset)
+        """Give the job's owner a piece of what an attempt has written, in base64. It is empty at the end."""
+        piece = await outputs.read(overseen(request, job, only_owner=True), task, attempt, stream, offset)
         return reply(base64.b64encode(piece).decode())
 
     @get("/jobs/{job:int}/output/size", opt={"scope": "read", "gives": int})
@@ -185,7 +188,7 @@ def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
         request: AnyRequest, job: FromPath[int], task: FromQuery[int], attempt: AttemptId, stream: FromQuery[Stream]
     ) -> Reply:
         """Tell the job's owner how many bytes an attempt has written."""
-        return reply(await views.output_size(overseen(request, job, only_owner=True), task, attempt, stream))
+        return reply(await outputs.size(overseen(request, job, only_owner=True), task, attempt, stream))
 
     return [
         *(submit_job, check_pool, plan_job, edit_job, act_on_job),

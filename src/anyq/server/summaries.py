@@ -27,6 +27,7 @@ def summary(job: Job) -> answers.Summary:
         "counts": job.tally(),
         "priority": job.priority,
         "note": job.note or None,
+        "with_file_notes": job.with_file_notes,
         "submitted_at": job.submitted_at,
         "started_at": job.started_at,
         "ended_at": job.ended_at,
@@ -99,6 +100,8 @@ def attempt_view(site: Site, book: Cookbook, attempt: Attempt) -> answers.Attemp
         "ended_at": attempt.ended_at,
         "stdout": recipes.stream_path(command, "stdout", values) if has_started else None,
         "stderr": recipes.stream_path(command, "stderr", values) if has_started else None,
+        "logs": book.logs,
+        "file_notes": attempt.file_notes.split("\n") if attempt.file_notes else [],
     }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from anyq.compat.htcondor.handing import report, submitted
+from anyq.compat.htcondor.handing import report, submit
 from anyq.compat.htcondor.words import Words
 from anyq.compat.main import Verbatim
 from anyq.formats.htcondor.reader import read_submit_file
@@ -87,9 +87,11 @@ def _size(job: JobSpec) -> int:
 
 def main(words: list[str]) -> int:
     wishes = _Wishes(words)
-    job, cluster = submitted(wishes.read, wishes.overrides)
-    if wishes.is_terse:
-        print(f"{cluster}.0 - {cluster}.{_size(job) - 1}")
-    else:
-        report(_size(job), cluster)
-    return 0
+
+    def tell(job: JobSpec, cluster: int) -> None:
+        if wishes.is_terse:
+            print(f"{cluster}.0 - {cluster}.{_size(job) - 1}")
+        else:
+            report(_size(job), cluster)
+
+    return submit(wishes.read, wishes.overrides, tell)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from anyq import rescue
-from anyq.compat.htcondor.handing import report, submitted
+from anyq.compat.htcondor.handing import report, submit
 from anyq.compat.htcondor.words import Words
 from anyq.compat.main import Verbatim
 from anyq.formats import uncollected
@@ -67,6 +67,6 @@ def main(arguments: list[str]) -> int:
                 os.replace(log, f"{log}.old")
         return job
 
-    report(1, submitted(read, overrides)[1])
+    submit(read, overrides, lambda _, cluster: report(1, cluster))
     print(_RULE, f"{'Log of the life of condor_dagman itself':51}: {log}", "", _RULE, sep="\n")
     return 0

@@ -5,35 +5,41 @@ from __future__ import annotations
 import os
 import sys
 
+from anyq.client import interrupts
 from anyq.client.api import Client
-from anyq.client.handing import current_folder, current_umask, hand_in
+from anyq.client.handing import current_folder, current_umask
 from anyq.compat.main import Verbatim
 from anyq.errors import AnyqError
 from anyq.formats.overrides import apply_overrides
 from anyq.formats.submission import Submission
+from anyq.printable import escaped_message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
     from anyq.spec import JobSpec, Overrides
 
 
-def submitted(read: Callable[[Submission], JobSpec], overrides: Overrides) -> tuple[JobSpec, int]:
-    """The job, and its cluster."""
+def submit(read: Callable[[Submission], JobSpec], overrides: Overrides, tell: Callable[[JobSpec, int], None]) -> int:
+    """`tell` is given the job and its cluster, and prints that."""
+
+    def announce(receipt: dict[str, Any]) -> None:
+        for warning in (*submission.notes, *receipt["warnings"]):
+            print(f"WARNING: {escaped_message(warning)}", file=sys.stderr)
+        tell(job, receipt["alias"])
+
     try:
         submission = Submission(overrides, current_folder(), os.environ)
         job = read(submission)
         apply_overrides(job, submission)
         job["umask"] = current_umask()
-        receipt = hand_in(Client(), job)
+        return interrupts.submit(Client(), job, announce)
     except Verbatim:
         raise
     except AnyqError as error:
         raise Verbatim(f"\nERROR: {error}") from None
-    for warning in (*submission.notes, *receipt["warnings"]):
-        print(f"WARNING: {warning}", file=sys.stderr)
-    return job, receipt["alias"]
 
 
 def report(count: int, cluster: int) -> None:

@@ -7,8 +7,9 @@ import sys
 
 from anyq.agent import imitations
 from anyq.agent.switches import Switches
+from anyq.client import interrupts
 from anyq.client.api import Client
-from anyq.client.handing import current_folder, current_umask, hand_in
+from anyq.client.handing import current_folder, current_umask
 from anyq.compat.main import Verbatim
 from anyq.compat.slurm import invocation
 from anyq.errors import InputError
@@ -18,9 +19,12 @@ from anyq.formats.slurm.options import SHORT, VALUE_RULE
 from anyq.formats.slurm.reader import Reader
 from anyq.formats.submission import Submission, read_text, require_text
 from anyq.limits import MAX_SCRIPT_BYTES
+from anyq.printable import escaped_message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from anyq.spec import JobSpec
 
 _BAD_OPTION = 255
@@ -98,12 +102,17 @@ def main(words: list[str]) -> int:
     _choose_pools(job, own.get("clusters"), client)
     if "test-only" in own:
         return _try_out(job, client)
-    receipt = hand_in(client, job)
-    if "parsable" in own or "quiet" not in own:
-        print(receipt["alias"] if "parsable" in own else f"Submitted batch job {receipt['alias']}", flush=True)
-    for line in [*submission.notes * ("quiet" not in own), *receipt["warnings"]]:
-        print(f"sbatch: {line}", file=sys.stderr)
-    return _await(receipt["id"], receipt["alias"], client) if "wait" in own else 0
+
+    def announce(receipt: dict[str, Any]) -> None:
+        if "parsable" in own or "quiet" not in own:
+            print(receipt["alias"] if "parsable" in own else f"Submitted batch job {receipt['alias']}", flush=True)
+        for line in [*submission.notes * ("quiet" not in own), *receipt["warnings"]]:
+            print(f"sbatch: {escaped_message(line)}", file=sys.stderr)
+
+    def follow(receipt: dict[str, Any]) -> int:
+        return _await(receipt["id"], receipt["alias"], client) if "wait" in own else 0
+
+    return interrupts.submit(client, job, announce, follow)
 
 
 def _try_out(job: JobSpec, client: Client) -> int:
