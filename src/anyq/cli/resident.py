@@ -14,11 +14,11 @@ from anyq.server.ownership import AlreadyRunning
 
 def main(residence: str, identity: str, tag: str) -> None:
     from anyq.server.main import run
-    from anyq.server.residence import MY_TAG
+    from anyq.server.residence import MY_TAG, secrets_of
 
     while os.path.exists(residence) and (wish := json.loads(Path(residence).read_text()))["id"] == identity:
         os.environ.clear()
-        os.environ.update(wish["environment"] | {MY_TAG: tag})
+        os.environ.update(wish["environment"] | secrets_of(residence) | {MY_TAG: tag})
         with contextlib.suppress(AnyqError), contextlib.closing(Client(may_start=False)) as client:
             client.stop_server(hand_over=True)
         for _ in range(50):

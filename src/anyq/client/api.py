@@ -95,6 +95,11 @@ def _error(status: int, reply: bytes) -> AnyqError:
     return _ERRORS.get(status, AnyqError)(message)
 
 
+def environment_for(verb: str) -> Json:
+    """A part of an action's body. A job that runs again may need secret variables that the server no longer keeps."""
+    return {"environment": dict(os.environ)} if verb in ("retry", "requeue", "release") else {}
+
+
 class Client:
     def __init__(self, may_start: bool = True) -> None:
         self.paths = Paths()
@@ -277,7 +282,9 @@ class Client:
         return receipt
 
     def act(self, verb: str, job: int, task: int | None = None, force: bool = False) -> Json:
-        receipt: Json = self.call("POST", f"/jobs/{job}/actions/{verb}", task=task, force=force)
+        receipt: Json = self.call(
+            "POST", f"/jobs/{job}/actions/{verb}", environment_for(verb) or None, task=task, force=force
+        )
         return receipt
 
     def act_on_each(self, verb: str, targets: list[tuple[int, int | None]], force: bool) -> Iterator[Json | AnyqError]:
@@ -287,7 +294,8 @@ class Client:
             return
         for start in range(0, len(targets), MAX_JOBS_AT_ONCE):
             some = [{"job": job, "task": task} for job, task in targets[start : start + MAX_JOBS_AT_ONCE]]
-            for each in self.call("POST", "/job-actions", {"verb": verb, "targets": some, "force": force}):
+            order = {"verb": verb, "targets": some, "force": force} | environment_for(verb)
+            for each in self.call("POST", "/job-actions", order):
                 yield each["receipt"] or _ERRORS.get(each["status"], AnyqError)(each["error"])
 
     def status(self, job: int, task: int | None = None, wait_s: float = 0, until_change: bool = False) -> Json:

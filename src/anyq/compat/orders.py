@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from anyq.client.api import environment_for
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -13,6 +15,7 @@ _TARGETS_PER_REQUEST = 500
 
 def refusals(client: Client, order: dict[str, Any], targets: list[Any]) -> list[Any]:
     """For each target, None or why not. The last go first: in a listing they are the newest, and would take room."""
+    order = order | environment_for(order["verb"])
     answers = [
         client.call("POST", "/imitated/actions", order | {"targets": targets[start : start + _TARGETS_PER_REQUEST]})
         for start in reversed(range(0, len(targets), _TARGETS_PER_REQUEST))

@@ -33,6 +33,7 @@ class ManyActions(Struct):
     verb: Verb
     targets: Annotated[list[JobOrTask], Meta(max_length=MAX_JOBS_AT_ONCE)]
     force: bool = False
+    environment: dict[str, str] = {}  # As for one job.
 
 
 class ActedOrNot(TypedDict):
@@ -63,7 +64,9 @@ def routes(desk: Desk) -> list[HTTPRouteHandler]:
             try:
                 rights.require(desk.site.config, person, desk.engine.job(target.job))
                 action = repeats.action_id(key, person.user, order.verb, target.task, order.force)
-                receipt = await desk.act(order.verb, target.job, target.task, order.force, person, action)
+                receipt = await desk.act(
+                    order.verb, target.job, target.task, order.force, person, action, order.environment
+                )
             except UnavailableError:
                 raise
             except AnyqError as error:

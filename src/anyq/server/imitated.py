@@ -52,6 +52,7 @@ class Order(msgspec.Struct):
     targets: list[Target]
     signal: Annotated[int, msgspec.Meta(ge=1, le=64)] = 15
     scope: Literal["steps", "batch", "all"] = "steps"
+    environment: dict[str, str] = {}  # The caller's, for the secret variables of jobs that run again.
 
 
 class Listing(TypedDict):
@@ -153,12 +154,12 @@ class _Clerk:
             await self._confirm(number, action)
             return None
         if order.verb == "requeue":
-            return await self._requeue(job, positions, person, action)
+            return await self._requeue(job, positions, order, person, action)
         if job.is_finished:
             return "finished"
         if order.verb == "signal":
             return await self._signal(job, positions, order, action)
-        await self.desk.act(order.verb, job.id, positions, False, person, action)
+        await self.desk.act(order.verb, job.id, positions, False, person, action, order.environment)
         return None
 
     async def _confirm(self, number: int, action: str | None) -> None:
@@ -171,7 +172,9 @@ class _Clerk:
         attempts = self.engine.state.attempts_of.get(job.id, {}).values()
         return [each for each in attempts if ranges.contains(positions, each.position)]
 
-    async def _requeue(self, job: Job, positions: Ranges, person: Person, action: str | None) -> Refusal | None:
+    async def _requeue(
+        self, job: Job, positions: Ranges, order: Order, person: Person, action: str | None
+    ) -> Refusal | None:
         if not job.rerunnable:
             return "not rerunnable"
         with self.engine.changing() as state:
@@ -180,7 +183,7 @@ class _Clerk:
                 repeats.record(state, job, action, count)
         if count:
             await self.engine.durable()
-        elif not (await self.desk.act("retry", job.id, positions, False, person, action))["tasks"]:
+        elif not (await self.desk.act("retry", job.id, positions, False, person, action, order.environment))["tasks"]:
             return "done" if job.state is TaskState.DONE else "pending"
         return None
 

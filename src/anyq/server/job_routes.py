@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from litestar import get, patch, post
 from litestar.handlers import HTTPRouteHandler
 from litestar.params import FromPath, FromQuery, QueryParameter
+from msgspec import Struct
 
 from anyq.core.model import TaskState
 from anyq.server import job_answers as answers
@@ -26,6 +27,12 @@ Search = Annotated[
     str | None, QueryParameter(description="A part of the name, owner or group, in any letter case; or an id.")
 ]
 AttemptId = Annotated[int, QueryParameter(ge=1, le=2**62)]
+
+
+class Rerun(Struct):
+    """From the caller's `environment`, a retry or release takes the secret variables that are no longer kept."""
+
+    environment: dict[str, str] = {}
 
 
 def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
@@ -156,7 +163,10 @@ def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
         """Say why a job waits, or has failed."""
         return reply(await views.why(overseen(request, job), task))
 
-    @post("/jobs/{job:int}/actions/{verb:str}", opt={"scope": None, "gives": answers.Acted})
+    @post(
+        "/jobs/{job:int}/actions/{verb:str}",
+        opt={"scope": None, "takes": Rerun, "is_body_optional": True, "gives": answers.Acted},
+    )
     async def act_on_job(
         request: AnyRequest,
         job: FromPath[int],
@@ -168,7 +178,10 @@ def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
         """Cancel, hold, release or retry a job or one task. The first needs the scope `cancel`, the others `modify`."""
         require_scope(request.user, "cancel" if verb == "cancel" else "modify")
         action = repeats.action_id(key, request.user.user, verb, task, force)
-        return reply(await desk.act(verb, overseen(request, job), task, force, request.user, action))
+        rerun = Rerun()
+        if verb in ("retry", "release") and await request.body() not in (b"", b"null"):
+            rerun = await body(request, Rerun)
+        return reply(await desk.act(verb, overseen(request, job), task, force, request.user, action, rerun.environment))
 
     @get("/jobs/{job:int}/output", opt={"scope": "read", "gives": bytes})
     async def read_output(

@@ -9,7 +9,7 @@ import time
 
 from anyq import hostlist
 from anyq.agent.switches import Switches
-from anyq.client.api import Client
+from anyq.client.api import Client, environment_for
 from anyq.compat.main import Verbatim
 from anyq.compat.slurm import invocation, notation
 from anyq.compat.slurm.listing import Listing
@@ -80,7 +80,7 @@ def _act(verb: str, arguments: list[str]) -> int:
     if verb == "requeue":  # A task that requeues itself is told to end, and must still see this succeed.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     order = {"verb": _VERBS[verb], "targets": [invocation.target(text) or {"id": 0} for text in ids]}
-    refusals = Client().call("POST", "/imitated/actions", order)
+    refusals = Client().call("POST", "/imitated/actions", order | environment_for(_VERBS[verb]))
     for text, refusal in zip(ids, refusals, strict=True):
         if refusal:
             print(f"{_REFUSALS[refusal]} for job {text}", file=sys.stderr)
