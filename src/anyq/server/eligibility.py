@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from anyq.config import Config
-from anyq.core import control
+from anyq.core import control, ranges
 from anyq.core.model import Demand, Job
 from anyq.core.state import State
 from anyq.errors import AnyqError
@@ -44,13 +44,26 @@ class Eligibility:
             if job.is_finished or (job.pilot and not job.is_lease):  # A pilot ends when it finds no work.
                 continue
             objection = objections.get(job.parts[0][1])
-            if objection and _could_start(self.engine.state, job):
+            if job.pilot and not job.pilot.vm:
+                if objection:
+                    self._cancel_waiting_pilots(job, objection, now)
+            elif objection and _could_start(self.engine.state, job):
                 with self.engine.changing() as state:
                     _hold(state, job, objection, now)
             elif not objection and job.held_by == BY_CONFIGURATION:
                 with self.engine.changing() as state:
                     job.held_by = ""
                     control.release(state, job, (0, job.size), now)
+
+    def _cancel_waiting_pilots(self, job: Job, objection: str, now: float) -> None:
+        """Of a lease in a batch pool, which cannot be held."""
+        attempts = self.engine.state.attempts_of.get(job.id, {}).values()
+        staying = ranges.of(attempt.position for attempt in attempts if attempt.started_at or attempt.stop)
+        if job.queued or ranges.size(staying) < len(attempts):
+            with self.engine.changing() as state:
+                for span in ranges.spans(ranges.without([0, job.size], staying)):
+                    control.cancel(state, job, span, now)
+                job.note = objection
 
     def _objections(self) -> dict[str, str]:
         """By shape."""
