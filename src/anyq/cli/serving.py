@@ -17,7 +17,9 @@ SILENT_S = 5
 
 
 def server_options(parser: ArgumentParser) -> None:
-    parser.add_argument("action", choices=("start", "stop", "status", "reload", "backup", "restore", "move-store"))
+    parser.add_argument(
+        "action", choices=("start", "stop", "status", "reload", "backup", "restore", "recover", "move-store")
+    )
     parser.add_argument("file", nargs="?", metavar="FILE", help="with backup and restore; restore also takes -")
     parser.add_argument(
         "--foreground",
@@ -27,7 +29,9 @@ def server_options(parser: ArgumentParser) -> None:
     parser.add_argument("--take-over", action="store_true", help="with start: the server on another host is dead")
     parser.add_argument("--in-pool", metavar="NAME", help="with start: move into a batch job that renews itself")
     parser.add_argument("--time", type=options.seconds, default=86400, help="of each such job (default 24h)")
-    parser.add_argument("--last-job", type=int, metavar="N", help="with restore: the highest job id ever handed out")
+    parser.add_argument(
+        "--last-job", type=int, metavar="N", help="with restore and recover: the highest job id ever handed out"
+    )
     options.add_json(parser)
 
 
@@ -38,10 +42,10 @@ def server(arguments: Namespace) -> int:
         from anyq.cli import backups
 
         return (backups.backup if arguments.action == "backup" else backups.restore)(arguments)
-    if arguments.action == "move-store":
+    if arguments.action in ("recover", "move-store"):
         from anyq.cli import backups
 
-        return backups.move_store(arguments)
+        return (backups.recover if arguments.action == "recover" else backups.move_store)(arguments)
     client = Client(may_start=False)
     if arguments.action == "start" and arguments.foreground:
         from anyq.server.thread_pool import load_numpy
@@ -81,6 +85,7 @@ def server(arguments: Namespace) -> int:
                 "state": status["state"],
             }
             | _database(status)
+            | ({"problem": status["problem"]} if status.get("problem") else {})
         )
     return 0
 

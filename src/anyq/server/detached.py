@@ -26,11 +26,12 @@ def main() -> None:
     except AlreadyRunning:
         verdict = "0"
     except AnyqError as error:
-        print(error, file=sys.stderr)
+        with contextlib.suppress(OSError):  # The log's disk may be full.
+            os.write(2, f"{error}\n".encode(errors="replace"))
         verdict = f"{error.exit_status}{error}"
     with contextlib.suppress(OSError):
         os.write(client, verdict.encode(errors="replace"))
-    sys.stderr.flush()
+        sys.stderr.flush()
     os._exit(0)  # A thread that hangs on a pool's file system must not keep us.
 
 
