@@ -118,6 +118,7 @@ def test_a_sweep_over_two_remote_pools_with_the_connection_cut(remote, slurm, ht
 
 def test_an_agent_that_can_reach_only_the_relay(remote):
     """The whole cluster is in a network namespace with no way out. Only ssh's shared connection leads in."""
+    testbed.require_namespaces()
     with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as beds:
 
         def inside(call, *arguments, **options):
