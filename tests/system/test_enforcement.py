@@ -44,7 +44,7 @@ def test_a_scavenger_gives_way_to_a_busy_host(make_user):
         anyq.until_state(job, "running")
         turn("max_load = 0.001, evict_after = 1")
         anyq.until_state(job, "queued")
-        assert anyq.json("pools")[0]["reason"] == "busy with their own work: disks"
+        assert anyq.json("pools")[0]["reason"].startswith("busy: disks (its own work takes")
         anyq.write("go", "")
         turn("max_load = 1")
         first, second = anyq.finish(job)["attempts"]
