@@ -30,12 +30,6 @@ def _unmount(path):
     subprocess.run(["umount", "--lazy", "--no-canonicalize", path], check=True)
 
 
-def _require(*programs):
-    testbed.require_namespaces()
-    if not all(shutil.which(program) for program in programs):
-        testbed.unavailable(f"needs {', '.join(programs)}: see `testbed/disks install`")
-
-
 @contextlib.contextmanager
 def _mount_point(at):
     if at is not None:
@@ -83,7 +77,7 @@ class SmallDisk:
 @contextlib.contextmanager
 def small_disk(size="16M", inodes=2000, *, at=None):
     """Mount a `SmallDisk` on a new folder that all can write, or on the empty folder `at`, with its owner and mode."""
-    _require("mount")
+    testbed.require_namespaces()
     with _mount_point(at) as path:
         folder = path.stat()
         mode = 0o1777 if at is None else folder.st_mode & 0o7777
@@ -120,7 +114,8 @@ class HangingMount:
 @contextlib.contextmanager
 def hanging_mount(*, at=None):
     """Mount a `HangingMount` that all can write on a new folder, or on the empty folder `at`. It answers at first."""
-    _require("mount", "bindfs", "setpriv")
+    testbed.require_namespaces()
+    testbed.require_programs("bindfs")
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         testbed.unavailable("needs /dev/fuse")
     with contextlib.ExitStack() as stack:

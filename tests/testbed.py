@@ -84,6 +84,12 @@ def require_accounts():
         unavailable(reason)
 
 
+def require_programs(*names):
+    for name in names:
+        if not shutil.which(name, path=PATH):
+            unavailable(f"needs the program {name}: see testbed/README.md")
+
+
 def require_namespaces():
     """Root in a container often has no right to make them, or to mount."""
     if os.geteuid() != 0 or not _succeeds("unshare", "--mount", "--net", "--uts", "true"):
@@ -130,7 +136,7 @@ def _require_bed(system, accounting):
         pytest.skip("--fast starts no test bed")
     if os.geteuid() != 0 or not _is_installed(system, accounting):
         setting = "TESTBED_SACCT=1 " if system == "slurm" else ""
-        unavailable(f"needs a real {system}: on Debian 12, as root, run `{setting}testbed/{system} install`")
+        unavailable(f"needs the {system} test bed: on Debian 12, as root, run `{setting}testbed/{system} install`")
     require_accounts()
     if system == "container":
         require_namespaces()

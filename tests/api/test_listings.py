@@ -142,6 +142,7 @@ def test_a_misspelt_requirement_is_refused(anyq):
 
 
 def test_the_manuals_examples_work():
+    testbed.require_programs("curl")
     blocks = re.findall(r"```sh\n(.*?)```", (testbed.ROOT / "docs/api.md").read_text(), re.DOTALL)
     script = "".join(block for block in blocks if "https://" not in block)
     with serving(LOCAL) as user:

@@ -1,7 +1,6 @@
 """Network namespaces in a star, with links that can be cut. Nothing in them can reach this machine's own network."""
 
 import ctypes
-import os
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,6 @@ from functools import partial
 from tests import testbed
 
 CLONE_NEWNET = 0x40000000
-IP = "/usr/sbin/ip"
 HUB = "192.0.2.1"
 
 
@@ -19,8 +17,7 @@ class Network:
 
     def __init__(self, stack):
         testbed.require_namespaces()
-        if not os.path.exists(IP):
-            testbed.unavailable(f"needs {IP}")
+        testbed.require_programs("ip")
         self._thread = stack.enter_context(ThreadPoolExecutor(1))
         assert self.inside(ctypes.CDLL(None).unshare, CLONE_NEWNET) == 0
         self.id = self.inside(threading.get_native_id)
@@ -30,7 +27,7 @@ class Network:
         return self._thread.submit(call, *arguments, **options).result()
 
     def ip(self, command):
-        self.inside(subprocess.run, [IP, *command.split()], check=True)
+        self.inside(subprocess.run, ["/usr/sbin/ip", *command.split()], check=True)
 
     def house(self, *people):
         """All their commands run here, and so does a server that one of those starts."""

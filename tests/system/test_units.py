@@ -2,7 +2,6 @@
 
 import configparser
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -36,8 +35,7 @@ class Service:
 
 
 def test_systemd_accepts_the_units(tmp_path):
-    if not shutil.which("systemd-analyze"):
-        testbed.unavailable("run `testbed/systemd install`")
+    testbed.require_programs("systemd-analyze")
     for unit in UNITS.iterdir():  # It checks that each program is installed.
         (tmp_path / unit.name).write_text(unit.read_text().replace("ExecStart=anyq", f"ExecStart={ANYQ}"))
     done = subprocess.run(["systemd-analyze", "verify", *tmp_path.iterdir()], capture_output=True, text=True)
@@ -45,6 +43,7 @@ def test_systemd_accepts_the_units(tmp_path):
 
 
 def test_the_servers_unit_starts_reloads_and_restarts_without_stopping_work(make_user):
+    testbed.require_programs("kill")
     anyq = make_user(None)
     service, config = Service("anyq.service", anyq.root), anyq.root / "etc/anyq/anyq.toml"
     assert service.settings["User"] == "anyq"
