@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 
 from anyq.cli import options
+from anyq.client import interrupts
 from anyq.client.api import Client
 from anyq.client.handing import current_folder, current_umask
-from anyq.client.handing import hand_in as hand_in
 from anyq.client.handing import say as say
 from anyq.errors import InputError
 from anyq.formats import command_job, read_job
@@ -16,6 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
     from collections.abc import Iterable
+    from typing import Any
 
     from anyq.spec import JobSpec
 
@@ -56,7 +57,9 @@ def submit_options(parser: ArgumentParser) -> None:
 
 def submit(arguments: Namespace) -> int:
     spec, notes = job_from(arguments)
-    receipt = hand_in(Client(), spec)
-    print(receipt["id"], flush=True)
-    say(*notes, *receipt["warnings"])
-    return 0
+
+    def announce(receipt: dict[str, Any]) -> None:
+        print(receipt["id"], flush=True)
+        say(*notes, *receipt["warnings"])
+
+    return interrupts.submit(Client(), spec, announce)

@@ -6,6 +6,7 @@ import os
 import sys
 
 from anyq.errors import InputError
+from anyq.printable import escaped_message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 def say(*lines: str) -> None:
     """Standard output is kept for results."""
     for line in lines:
-        print(f"anyq: {line}", file=sys.stderr)
+        print(f"anyq: {escaped_message(line)}", file=sys.stderr)
 
 
 def current_folder() -> str:
