@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from anyq.cli import options, text
 from anyq.cli.text import Json
+from anyq.client import interrupts
 from anyq.client.api import Client
 from anyq.errors import InputError
 
@@ -57,8 +58,8 @@ def lease(arguments: Namespace) -> int:
     if action == "create":
         if arguments.ids:
             raise InputError("create takes no id; give sizes with options, as in --cpus 4")
-        created = client.call("POST", "/leases", stated | {"key": os.urandom(12).hex()})
-        (text.print_json if arguments.json else print)(created if arguments.json else created["id"])
+        announce = text.print_json if arguments.json else _print_id
+        interrupts.create(client, "/leases", stated | {"key": os.urandom(12).hex()}, announce)
         return 0
     if stated:
         raise InputError(f"{action} takes only ids and --json")
@@ -68,6 +69,10 @@ def lease(arguments: Namespace) -> int:
     found = [client.call(method, f"/leases/{each}{suffix}") for each in arguments.ids] or client.call("GET", "/leases")
     (text.print_json if arguments.json else _print_leases)(found)
     return 0
+
+
+def _print_id(lease: Json) -> None:
+    print(lease["id"])
 
 
 def _wishes(arguments: Namespace) -> Json:

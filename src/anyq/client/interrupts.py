@@ -121,6 +121,16 @@ def run(client: Client, spec: JobSpec, follow: Callable[[Json], int]) -> int:
             raise
 
 
+def create(client: Client, path: str, wishes: Json, announce: Callable[[Json], None]) -> None:
+    """The same as `submit`, for what is not a job."""
+    with _Signals() as signals:
+        client.open()
+        signals.defer("to confirm the request")
+        announce(client.call("POST", path, wishes))
+        sys.stdout.flush()
+        signals.resume()
+
+
 def _hand_in(client: Client, spec: JobSpec, signals: _Signals) -> Json:
     """It returns with the signals deferred."""
     client.open()  # This may take long, and nothing is submitted yet.
