@@ -128,5 +128,12 @@ def _exit_status(process: "subprocess.Popen[bytes]") -> "asyncio.Future[int]":
     """Wait in a thread of its own: in a shared executor, one pool's hung commands would hold up the others'."""
     status: Future[int] = Future()
     status.set_running_or_notify_cancel()
-    threading.Thread(target=lambda: status.set_result(process.wait()), daemon=True).start()
+
+    def start() -> None:
+        try:
+            threading.Thread(target=lambda: status.set_result(process.wait()), daemon=True).start()
+        except RuntimeError:  # The user has as many threads as `ulimit -u` allows.
+            asyncio.get_running_loop().call_later(0.2, start)
+
+    start()
     return asyncio.wrap_future(status)
