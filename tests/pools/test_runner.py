@@ -12,7 +12,7 @@ from anyq.pools.adapter import PoolUnreachable
 from anyq.pools.registry import detect
 from anyq.pools.runner import Completed, LocalRunner
 from tests.pools.harness import CannedRunner
-from tests.testbed import USER, wait_until
+from tests.testbed import USER, require_namespaces, wait_until
 
 PATH = {"PATH": "/usr/bin:/bin"}
 HANG = 'sleep 100 & echo $! >"$0.new"; mv "$0.new" "$0"; wait'
@@ -92,6 +92,8 @@ def test_nothing_is_detected_without_client_commands(tmp_path):
     reason="needs root, and Slurm's clients without a configuration",
 )
 def test_client_commands_alone_do_not_count():
+    require_namespaces()
+
     class Offline(LocalRunner):
         """Without a configuration, Slurm's clients ask the DNS for one."""
 
