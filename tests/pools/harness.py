@@ -23,6 +23,7 @@ class System:
     hold: str
     release: tuple
     show: tuple
+    retag: str  # A command that changes the tag of the job {}.
     print_node: str = "echo $HOSTNAME"
     unknown_id: str = "999999"
     edits: bool = False
@@ -37,15 +38,23 @@ class System:
 
 
 _PBS = {"hold": "-h", "release": ("qrls",), "show": ("qstat", "-f"), "unknown_id": "999999.head"}
+_PBS["retag"] = "qalter -v ANYQ_TAG=mine {}"
 SYSTEMS = {
     "slurm": System(
-        "slurm", "--hold", ("scontrol", "release"), ("scontrol", "show", "job"), "echo $SLURMD_NODENAME", edits=True
+        "slurm",
+        "--hold",
+        ("scontrol", "release"),
+        ("scontrol", "show", "job"),
+        "scontrol update JobId={} Comment=mine",
+        "echo $SLURMD_NODENAME",
+        edits=True,
     ),
     "htcondor": System(
         "htcondor",
         "hold = true",
         ("condor_release",),
         ("condor_q", "-l"),
+        'condor_qedit {} AnyqTag="mine"',
         """sed -n 's/^Name = "\\(slot[0-9]*\\)[_0-9]*\\(@.*\\)"/\\1\\2/p' $_CONDOR_MACHINE_AD""",
         "999999.0",
         edits=True,
@@ -56,6 +65,7 @@ SYSTEMS = {
         "-h",
         ("qrls",),
         ("qstat", "-j"),
+        "qalter -hold_jid mine {}",
         spans_nodes=False,
         tells_signals=False,
         assigns_gpus=False,
@@ -65,7 +75,9 @@ SYSTEMS = {
     ),
     "openpbs": System("pbs", **_PBS),
     "torque": System("pbs", **_PBS, counted=("cpus", "memory_mib"), named_resources=False),
-    "lsf": System("lsf", "-H", ("bresume",), ("bjobs", "-l"), tells_signals=False, counted=("cpus",)),
+    "lsf": System(
+        "lsf", "-H", ("bresume",), ("bjobs", "-l"), "bmod -Jd mine {}", tells_signals=False, counted=("cpus",)
+    ),
 }
 
 
@@ -103,20 +115,23 @@ class Pool:
         return {each.name: list(each.nodes) for each in self.classes if wanted(each)}
 
     def find(self, native_id):
-        listed = [job for job in self.survey() if job.id == native_id]
+        listed = [job for job in self.survey([native_id]) if job.id == native_id]
         return next(iter(listed or self.history([native_id])), None)
 
     def wait(self, native_id):
         return wait_until(lambda: (job := self.find(native_id)) and job.state not in UNENDED and job, 40)
 
+    def wait_for(self, native_id, state):
+        return wait_until(lambda: (job := self.find(native_id)) and job.state is state and job)
+
     def release(self, native_id):
-        self._by_hand(*self.system.release, native_id)
+        self.by_hand(*self.system.release, native_id)
 
     def shown(self, native_id):
         """The system's own account of a queued job."""
-        return self._by_hand(*self.system.show, native_id)
+        return self.by_hand(*self.system.show, native_id)
 
-    def _by_hand(self, *argv):
+    def by_hand(self, *argv):
         done = asyncio.run(self.runner.run(argv))
         assert done.status == 0, done
         return done.stdout

@@ -49,7 +49,12 @@ def test_exit_codes_and_signals_come_back(pool):
     assert {job.state for job in ended} == {NativeState.EXITED}
     assert [job.tag for job in ended] == [job.tag if pool.system.records_tags else "" for job in jobs]
 
-    recorded = wait_until(lambda: len(found := pool.history([*ids, pool.system.unknown_id])) == len(ids) and found)
+    def all_recorded():
+        found = pool.history([*ids, pool.system.unknown_id])
+        found = [job for job in found if job.state not in (NativeState.ENDING, NativeState.GONE)]
+        return len(found) == len(ids) and found
+
+    recorded = wait_until(all_recorded)
     assert {job.id: (job.exit_code, job.signal) for job in recorded} == dict(zip(ids, endings.values(), strict=True))
 
 
@@ -163,20 +168,19 @@ def test_an_update_reaches_a_waiting_job_or_is_refused(pool):
         pool.update(pool.system.unknown_id, job)
 
 
-def test_jobs_with_another_tag_are_left_alone(pool):
+def test_jobs_with_another_tag_are_not_listed(pool):
     other = Pool(pool.name, pool.bed, pool.folder)
-    job = other.held_job()
-    native_id = other.submit(job)
+    native_id = other.submit(other.held_job())
     assert pool.survey() == []
-    pool.cancel([native_id])
     with pytest.raises(JobRefused):
-        pool.update(native_id, job)
+        pool.update(native_id, pool.held_job())
     assert other.find(native_id).state is NativeState.HELD
     other.cancel([native_id])
     if pool.system.records_unstarted:
         assert other.wait(native_id).state is NativeState.CANCELLED
     else:
-        assert other.find(native_id) is None
+        assert other.find(native_id).state is NativeState.ENDING
+        assert other.wait(native_id).state is NativeState.GONE
 
 
 def test_direct_jobs_are_those_that_run_on_an_account_without_our_tag(pool):

@@ -97,8 +97,8 @@ def canned(kind, answers, accounts=("phys",)):
 def test_slurms_versions_spell_gpus_differently(allocated, per_job, per_node, per_task, gpus):
     def squeue(command):
         end = re.search(r"\|\w+\|", command)[0]
-        row = ["phys", "bo", "(null)", "8", "2", "4", f"cpu=8,mem=1.50G,node=2{allocated}", per_job, per_node, per_task]
-        return end.join([*row, "\n"])
+        row = ["7", "phys", "bo", "(null)", "8", "2", "4", f"cpu=8,mem=1.50G,node=2{allocated}"]
+        return end.join([*row, per_job, per_node, per_task, "\n"])
 
     assert canned("slurm", {"squeue": squeue}) == [job("phys", "bo", cpus=8, memory_mib=1536, gpus=gpus)]
 

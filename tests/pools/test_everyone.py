@@ -59,7 +59,8 @@ def test_jobs_run_as_their_users_and_their_endings_are_found(pool):
     with shared(pool) as (server, *users):
         jobs = [user.job(f"id -un >{n}; exit {n}", log="/dev/null") for n, user in enumerate(users)]
         ids = [user.submit(job) for user, job in zip(users, jobs, strict=True)]
-        ended = wait_until(lambda: len(found := server.history(ids)) == 2 and found, 40)
+        wait_until(lambda: [job.state for job in server.history(ids)] == [NativeState.EXITED] * 2, 40)
+        ended = server.history(ids)
         assert {job.id: job.exit_code for job in ended} == {ids[0]: 0, ids[1]: 1}
         if isinstance(pool.bed, Bed):
             assert [pool.written(name) for name in "01"] == ["tbuser1\n", "tbuser2\n"]
@@ -78,7 +79,7 @@ def test_a_user_changes_only_their_own_jobs(pool):
             owner.update(native_id, replace(job, name="renamed"))
             assert "renamed" in pool.shown(native_id)
         owner.cancel([native_id])
-        wait_until(lambda: (found := server.find(native_id)) is None or found.state is NativeState.CANCELLED)
+        server.wait_for(native_id, NativeState.CANCELLED if pool.system.records_unstarted else NativeState.ENDING)
 
 
 def test_the_description_is_not_narrowed_by_the_servers_own_rights(pool):

@@ -59,7 +59,7 @@ def test_needs_are_in_grid_engines_own_terms(gridengine_pool):
     lines = (line.partition(":") for line in gridengine_pool.shown(gridengine_pool.submit(job)).splitlines())
     shown = {name: value.strip() for name, _, value in lines}
     assert set(shown["hard resource_list"].split(",")) == {
-        *("mem_free=256512K", "gpu=0.25", "scratch=25M", "widget=2", "h_rt=61", "h_cpu=3730", "fast=true")
+        *("mem_free=256512K", "gpu=0.25", "scratch=25M", "widget=2", "h_rt=661", "h_cpu=3730", "fast=true")
     }
     wanted = {"parallel environment": "smp range: 4", "hard_queue_list": "gpu.q", "project": "chem", "restart": "n"}
     assert wanted.items() <= shown.items()
@@ -78,16 +78,17 @@ def test_statuses_99_and_100_neither_requeue_nor_park_a_job(gridengine_pool):
     assert sorted(gridengine_pool.written("runs").split()) == ["100", "99"]
 
 
-def test_a_job_in_an_error_state_has_ended_with_its_reason_and_can_be_cancelled(gridengine_pool):
+def test_a_job_in_an_error_state_has_its_reason_and_can_be_cancelled(gridengine_pool):
     native_id = gridengine_pool.submit(gridengine_pool.job(log="/no/such/folder"))
-    job = gridengine_pool.wait(native_id)
-    assert (job.state, job.reason.partition(" file")[0]) == (NativeState.LOST, "error: can't open output")
+    job = gridengine_pool.wait_for(native_id, NativeState.ERROR)
+    assert job.reason.startswith("error: can't open output")
     gridengine_pool.cancel([native_id])
     assert gridengine_pool.survey() == []
+    gridengine_pool.wait_for(native_id, NativeState.ERROR)
 
 
 def test_a_job_that_reaches_its_time_has_timed_out(gridengine_pool):
-    native_id = gridengine_pool.submit(gridengine_pool.job("exec sleep 300", request={"time_s": 1}))
+    native_id = gridengine_pool.submit(gridengine_pool.job("exec sleep 300", extra=["-l h_rt=1"]))
     assert gridengine_pool.wait(native_id).state is NativeState.TIMED_OUT
 
 
@@ -160,7 +161,7 @@ def test_the_sites_own_resource_names_are_used(gridengine_pool):
     assert (gpu.capacity["gpus"], gpu.capacity["licences"], gpu.reserves_memory) == (3, 2, False)
     request = {"cpus": 2, "memory_mib": 1000, "gpus": 3, "time_s": 61, "resources": {"licences": 2}}
     asked = re.search(r"hard resource_list: +(\S+)", pool.shown(pool.submit(pool.held_job(request=request))))
-    assert set(asked[1].split(",")) == {"h_vmem=500M", "widget=3", "s_rt=61", "gpu=1"}
+    assert set(asked[1].split(",")) == {"h_vmem=500M", "widget=3", "s_rt=661", "gpu=1"}
 
 
 @pytest.mark.parametrize(

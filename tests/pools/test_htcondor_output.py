@@ -59,16 +59,37 @@ def test_slots_of_another_platform_are_left_out():
     ("attributes", "state"),
     [
         ({"JobStatus": 5, "HoldReasonCode": 34, "HoldReason": "over cgroup memory limit"}, NativeState.OUT_OF_MEMORY),
-        ({"JobStatus": 5, "HoldReasonCode": 34, "HoldReason": "exceeded allocated disk"}, NativeState.HELD),
+        ({"JobStatus": 5, "HoldReasonCode": 34, "HoldReason": "exceeded allocated disk"}, NativeState.ERROR),
         ({"JobStatus": 5, "HoldReasonCode": 3, "HoldReasonSubCode": 7301}, NativeState.TIMED_OUT),
         ({"JobStatus": 3, "LastJobStatus": 5, "LastHoldReasonCode": 1, "NumJobStarts": 1}, NativeState.LOST),
-        ({"JobStatus": 3, "LastJobStatus": 2, "NumJobStarts": 1}, NativeState.RUNNING),
-        ({"JobStatus": 7}, NativeState.RUNNING),
+        ({"JobStatus": 3, "LastJobStatus": 2, "NumJobStarts": 1}, NativeState.ENDING),
+        ({"JobStatus": 5, "HoldReasonCode": 26, "ShadowBday": 1}, NativeState.ENDING),
+        ({"JobStatus": 5, "HoldReasonCode": 13, "HoldReason": "cannot transfer input"}, NativeState.ERROR),
+        ({"JobStatus": 1, "NumJobStarts": 1, "LastHoldReasonCode": 26, "VacateReasonCode": 26}, NativeState.ERROR),
+        ({"JobStatus": 1, "NumJobStarts": 1, "LastHoldReasonCode": 26, "VacateReasonCode": 1022}, NativeState.LOST),
+        ({"JobStatus": 7}, NativeState.SUSPENDED),
     ],
 )
 def test_states(attributes, state):
     adapter, _ = described(condor_q=json.dumps([{"ClusterId": 4, "ProcId": 0, "AnyqTag": "t-1", **attributes}]))
     assert [(job.id, job.state) for job in asyncio.run(adapter.survey())] == [("4.0", state)]
+
+
+@pytest.mark.parametrize(
+    ("reason", "used_mib", "state"),
+    [
+        ("out of time (by user ana)", 1, NativeState.CANCELLED),
+        ("Job restarted too many times", 1, NativeState.ERROR),
+        ("Job ran for more than 3 days", 1, NativeState.TIMED_OUT),
+        ("The expression 'RemoteWallClockTime > 9 || MemoryUsage > 128' is TRUE", 1, NativeState.TIMED_OUT),
+        ("The expression 'RemoteWallClockTime > 9 || MemoryUsage > 128' is TRUE", 200, NativeState.OUT_OF_MEMORY),
+    ],
+)
+def test_a_removal_is_read_by_its_reason(reason, used_mib, state):
+    ad = {"ClusterId": 4, "ProcId": 0, "JobStatus": 3, "LastJobStatus": 2, "RemoveReason": reason}
+    ad |= {"MemoryProvisioned": 128, "ResidentSetSize": used_mib * 1024}
+    adapter, _ = described(condor_history=json.dumps([ad]))
+    assert [job.state for job in asyncio.run(adapter.history(["4.0"]))] == [state]
 
 
 @pytest.mark.parametrize("listing", ["Welcome!", "[\n", '[{"ClusterId": 1}]'])

@@ -54,6 +54,9 @@ Mon Mar  2 10:25:00 2026: Exited by signal 11. The CPU time used is 0.2 seconds;
 
 Job <7>, User <ana>, Project <default>, Command <true>
 Mon Mar  2 10:15:00: Submitted from host <hostA>, to Queue <normal>;
+Mon Mar  2 10:16:00: Exited with exit code 99. The CPU time used is 0.2 seconds;
+Mon Mar  2 10:16:00: Pending: Job has been requeued;
+Mon Mar  2 10:17:00: Dispatched 1 Task(s) on Host(s) <hostA>;
 """
 STATUSES = {"hostA": "ok", "hostB": "closed_Excl", "hostC": "unavail", "hostD": "ok", "hostW": "ok"}
 
@@ -103,7 +106,10 @@ def test_needs_are_in_lsfs_own_terms():
     ("word", "reason", "state"),
     [
         ("UNKWN", "", NativeState.RUNNING),
-        ("SSUSP", "", NativeState.RUNNING),
+        ("SSUSP", "", NativeState.SUSPENDED),
+        ("PSUSP", "Job was suspended by the user while pending;", NativeState.HELD),
+        ("PSUSP", "The job's pre-exec command exited with non-zero status;", NativeState.ERROR),
+        ("PEND", "The job's pre-exec command exited with non-zero status;", NativeState.PENDING),
         ("EXIT", "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit", NativeState.OUT_OF_MEMORY),
         ("EXIT", "job killed after reaching LSF run time limit", NativeState.TIMED_OUT),
         ("EXIT", "TERM_PREEMPT: job killed after preemption", NativeState.LOST),
@@ -113,6 +119,7 @@ def test_needs_are_in_lsfs_own_terms():
 )
 def test_states(word, reason, state):
     row = {"JOBID": "4", "USER": "ana", "STAT": word, "JOB_DESCRIPTION": "t-1", "EXIT_CODE": "", "EXIT_REASON": reason}
+    row["PEND_REASON"] = reason
     assert [job.state for job in asyncio.run(described(bjobs=records(row))[0].survey())] == [state]
 
 

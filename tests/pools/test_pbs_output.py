@@ -46,6 +46,7 @@ Queue: closed
     queue_type = Execution
     enabled = False
 """
+GAVE_UP = "job held, too many failed attempts to run"
 TORQUE_NODES = """\
 t1
      state = free
@@ -135,7 +136,13 @@ def test_torques_nodes_and_terms():
 @pytest.mark.parametrize(
     ("version", "lines", "state"),
     [
-        ("19.1", ["job_state = E"], NativeState.RUNNING),
+        ("19.1", ["job_state = E"], NativeState.ENDING),
+        ("19.1", ["job_state = S"], NativeState.SUSPENDED),
+        ("19.1", ["job_state = H", "Hold_Types = u"], NativeState.HELD),
+        ("19.1", ["job_state = H", "Hold_Types = s", "comment = Job held by root on Sat Jan  2"], NativeState.HELD),
+        ("19.1", ["job_state = H", "Hold_Types = s", "depend = afterok:6.head"], NativeState.HELD),
+        ("19.1", ["job_state = H", "Hold_Types = s", f"comment = {GAVE_UP}"], NativeState.ERROR),
+        ("19.1", ["job_state = F", "Hold_Types = s", f"comment = {GAVE_UP} and terminated"], NativeState.ERROR),
         ("19.1", ["job_state = W"], NativeState.PENDING),
         ("19.1", ["job_state = F", "Exit_status = -29"], NativeState.TIMED_OUT),
         ("19.1", ["job_state = F", "Exit_status = -27"], NativeState.OUT_OF_MEMORY),

@@ -133,25 +133,28 @@ def test_extra_options_add_to_ours_and_never_replace_them():
         ("OUT_OF_MEMORY", "0:125", (NativeState.OUT_OF_MEMORY, None, None)),
         ("NODE_FAIL", "0", (NativeState.LOST, None, None)),
         ("PREEMPTED", "0", (NativeState.LOST, None, None)),
-        ("COMPLETING", "0", (NativeState.RUNNING, None, None)),
+        ("COMPLETING", "0", (NativeState.ENDING, None, None)),
+        ("RESV_DEL_HOLD", "0", (NativeState.ERROR, None, None)),
         ("A_NEW_STATE", "0", (NativeState.RUNNING, None, None)),
     ],
 )
 def test_states_and_endings(state, status, expected):
-    adapter, _ = described(squeue=rows(("7", state, status, "t-1", "ana", "None", "N/A")))
+    adapter, _ = described(squeue=rows(("7", state, status, "t-1", "ana", "/", "None", "N/A", "0")))
     assert [(job.state, job.exit_code, job.signal) for job in asyncio.run(adapter.survey())] == [expected]
 
 
 def test_a_pending_job_has_slurms_reason_and_estimate():
-    adapter, _ = described(squeue=rows(("7", "PENDING", "0", "t-1", "ana", "ReqNodeNotAvail, Reserved", "1800000000")))
+    row = ("7", "PENDING", "0", "t-1", "ana", "/", "ReqNodeNotAvail, Reserved", "1800000000", "0")
+    adapter, _ = described(squeue=rows(row))
     (job,) = asyncio.run(adapter.survey())
     assert (job.reason, job.start_at) == ("ReqNodeNotAvail, Reserved", 1_800_000_000)
 
 
-def test_history_has_only_our_ended_jobs():
-    table = [("1", "CANCELLED by 1000", "0:0", ""), ("2", "RUNNING", "0:0", ""), ("3", "COMPLETED", "0:0", "theirs")]
-    adapter, _ = described(sacct=rows(*((*row, "ana") for row in table)))
-    assert [(job.id, job.state) for job in asyncio.run(adapter.history("123"))] == [("1", NativeState.CANCELLED)]
+def test_history_has_only_ended_jobs_whatever_their_tags():
+    table = [("1", "CANCELLED by 1000", "0:0", ""), ("2", "RUNNING", "0:0", ""), ("3", "COMPLETED", "0:0", "edited")]
+    adapter, _ = described(sacct=rows(*((*row, "ana", "/") for row in table)))
+    ended = [(job.id, job.state) for job in asyncio.run(adapter.history("123"))]
+    assert ended == [("1", NativeState.CANCELLED), ("3", NativeState.EXITED)]
 
 
 @pytest.mark.parametrize("listing", ["Welcome!\n", rows(("7", "RUNNING"))])

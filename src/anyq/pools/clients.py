@@ -1,11 +1,14 @@
 """Whose jobs an adapter lists, and as whom it changes them."""
 
 import copy
+from collections.abc import Collection, Iterable
 from typing import Self
 
 from msgspec import Struct
 
+from anyq.core.native import NativeJob
 from anyq.pools.runner import Runner
+from anyq.pools.text import is_tag
 
 
 class Spelling(Struct, frozen=True):
@@ -29,3 +32,7 @@ class ClientAdapter:
         twin = copy.copy(self)
         twin._actor, twin._owner = runner, runner.user
         return twin
+
+    def _tagged_or_known(self, jobs: Iterable[NativeJob], known: Collection[str]) -> list[NativeJob]:
+        ids = set(known)
+        return [job for job in jobs if job.id in ids or is_tag(job.tag, self._tag_prefix)]

@@ -24,11 +24,16 @@ async def output(runner: Runner, argv: Sequence[str], *, stdin: str = "", verdic
 
 async def output_despite(runner: Runner, argv: Sequence[str], harmless: str) -> str:
     """What a command prints, if it succeeds or each line of its complaint matches the pattern `harmless`."""
+    return (await run_despite(runner, argv, harmless)).stdout
+
+
+async def run_despite(runner: Runner, argv: Sequence[str], harmless: str) -> Completed:
+    """Like `output_despite`, for a caller that reads the complaint too."""
     done = await runner.run(argv)
     lines = [line for line in (done.stderr.strip() or done.stdout).splitlines() if line.strip()]
     if done.status != 0 and not (done.status > 0 and lines and all(re.search(harmless, line) for line in lines)):
         raise failure(argv, done)
-    return done.stdout
+    return done
 
 
 def failure(argv: Sequence[str], done: Completed, verdicts: Verdicts = ()) -> Exception:

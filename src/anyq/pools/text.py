@@ -32,6 +32,11 @@ def is_plain_path(path: str) -> bool:
     return re.fullmatch(r"[\w/.+=@-]+", path, re.ASCII) is not None
 
 
+def told_folder(start: str) -> str:
+    """NativeJob.folder for a job that starts in `start`. Ours start in / where `launcher` alone knows their folder."""
+    return start if start.startswith("/") and start != "/" else ""
+
+
 def label(name: str) -> str:
     """A job's name as a pool's listings can show it: on one line, and not too long."""
     return "".join(c if c.isprintable() else " " for c in name[:_MAX_LABEL_CHARS]).strip() or "anyq"

@@ -124,6 +124,10 @@ class StandIn:
         self.stderr += "".join(complaint.format(each) + "\n" for each in ids if each not in self.jobs)
         return [self.jobs[each] for each in ids if each in self.jobs]
 
+    def callers(self, jobs, complaint):
+        self.stderr += "".join(complaint.format(job.id) + "\n" for job in jobs if job.user != self.caller)
+        return [job for job in jobs if job.user == self.caller]
+
     def owned_by(self, user):
         return [job for job in self.jobs.values() if user in (job.user, "all")]
 

@@ -141,9 +141,14 @@ class Lsf(StandIn):
 
     def do_bkill(self, *ids):
         jobs = self.known(ids, "Job <{}>: No matching job found")
+        jobs = self.callers(jobs, "Job <{}>: User permission denied")
         for job in jobs:
             self.cancel(job)
         return "".join(f"Job <{job.id}> is being terminated\n" for job in jobs)
+
+    def do_bmod(self, option, value, native_id):
+        self.jobs[native_id].options[option] = [value]
+        return f"Parameters of job <{native_id}> are being changed\n"
 
     def do_bresume(self, native_id):
         self.jobs[native_id].is_held = False
@@ -160,6 +165,8 @@ class Lsf(StandIn):
             "nalloc_slot": total(job, "cpus") if job.hosts else "",
             "gpu_num": total(job, "gpus") or "",
             "job_description": job.options["-Jd"][0],
+            "output_file": job.options["-o"][0],
+            "sub_cwd": "$HOME",
             "exit_code": exit_code(job) if job.status else "",
             "exit_reason": "TERM_OWNER: job killed by owner" if job.is_cancelled and job.phase == "ended" else "",
             "pend_reason": "Job was suspended by the user while pending;" if job.phase == "held" else "",

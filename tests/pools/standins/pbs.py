@@ -74,8 +74,12 @@ class Pbs(StandIn):
         return f"{self.accept(job)}\n"
 
     def do_qdel(self, *ids):
-        for job in self.known(ids, "qdel: Unknown Job Id {}"):
+        for job in self.callers(self.known(ids, "qdel: Unknown Job Id {}"), "qdel: Unauthorized Request  {}"):
             self.cancel(job)
+        return ""
+
+    def do_qalter(self, option, value, native_id):
+        self.jobs[native_id].options[option] = [value]
         return ""
 
     def do_qrls(self, native_id):
@@ -93,6 +97,7 @@ class Pbs(StandIn):
             "Job_Name": job.options["-N"][0],
             "Job_Owner": f"{job.user}@head",
             "job_state": letter,
+            "Output_Path": f"head:{job.options['-o'][0]}",
             **({"Account_Name": job.options["-A"][0]} if "-A" in job.options else {}),
             "Variable_List": f"PBS_O_HOME=/home/ana,PBS_O_LOGNAME=ana,{job.options['-v'][0]},PBS_O_HOST=head",
             **self.resources(job),
@@ -114,7 +119,8 @@ class OpenPbs(Pbs):
 
     @property
     def server(self):
-        return {"max_queued": f"[u:PBS_GENERIC={MAX_JOBS}]", "query_other_jobs": "True", "pbs_version": "23.06.06"}
+        settings = {"max_queued": f"[u:PBS_GENERIC={MAX_JOBS}]", "query_other_jobs": "True"}
+        return settings | {"job_history_enable": "True", "pbs_version": "23.06.06"}
 
     def programs(self):
         return {

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
@@ -10,11 +11,12 @@ from anyq.core.native import NativeJob, NativeState
 from anyq.nodes import Amounts
 from anyq.pools.adapter import GPU_VARIABLES, DirectJob, JobRefused, NativeRequest, PoolFull, PoolUnreachable
 from anyq.pools.clients import Spelling
-from anyq.pools.commands import Verdicts, output, output_despite, reading
+from anyq.pools.commands import Verdicts, batches, failure, output, output_despite, reading
 from anyq.pools.gridengine.complexes import Settings, complex_values, parse_complexes, parse_settings, with_stated_needs
 from anyq.pools.gridengine.direct import charged_jobs, detailed_tasks, listed_tasks
+from anyq.pools.gridengine.endings import Endings, flush_time_s
 from anyq.pools.gridengine.instances import Complexes, Instance, parse_instances
-from anyq.pools.gridengine.jobs import parse_accounts, parse_errors, parse_listing
+from anyq.pools.gridengine.jobs import Details, parse_accounts, parse_details, parse_listing
 from anyq.pools.gridengine.script import Site, write_script
 from anyq.pools.queued.adapter import IDS_PER_COMMAND, QueuedAdapter
 from anyq.pools.queued.hosts import Cluster, Queue
@@ -49,13 +51,15 @@ class GridEngineAdapter(QueuedAdapter):
     )
     _id_in_answer = r"^(\d+)$"
     _cancel_command = "qdel"
-    _cancel_remarks = r"has deleted job|for deletion|does not exist|already in deletion"
+    _cancel_remarks = r"has deleted job|for deletion|does not exist|already in deletion|necessary privileges"
 
     def __init__(self, runner: Runner, tag_prefix: str, everyone: bool, spelling: Spelling) -> None:
         super().__init__(runner, tag_prefix, everyone, spelling)
         self._site = Site()
         self._host_values: dict[str, Settings] = {}  # The longest unread come first.
-        self._errors: dict[str, str] = {}
+        self._details: dict[tuple[str, NativeState], Details] = {}
+        self._endings = Endings()
+        self._flush_s = flush_time_s("")
 
     async def free(self) -> Mapping[str, Amounts]:
         await self._described()
@@ -69,14 +73,9 @@ class GridEngineAdapter(QueuedAdapter):
     async def survey(self, known: Collection[str] = ()) -> list[NativeJob]:
         listing = await output(self._runner, ["qstat", "-xml", "-r", "-s", "prs", "-u", self._owner or "*"])
         with reading("qstat"):
-            jobs = await asyncio.to_thread(
-                lambda: list(filter(self._is_ours, parse_listing(listing, self._tag_prefix)))
-            )
-        errors = {job.id: self._errors.get(job.id, "") for job in jobs if job.state is NativeState.LOST}
-        if unexplained := [native_id for native_id, reason in errors.items() if not reason][:IDS_PER_COMMAND]:
-            errors |= parse_errors((await self._runner.run(["qstat", "-j", ",".join(unexplained)])).stdout)
-        self._errors = errors
-        return [replace(job, reason=errors[job.id] or "in an error state") if job.id in errors else job for job in jobs]
+            jobs = await asyncio.to_thread(self._tagged_or_known, parse_listing(listing, self._tag_prefix), known)
+        self._endings.note(jobs, known)
+        return await self._with_details(jobs)
 
     async def direct_jobs(self, accounts: Collection[str], known: Collection[str] = ()) -> list[DirectJob]:
         if not accounts:
@@ -87,18 +86,23 @@ class GridEngineAdapter(QueuedAdapter):
         else:
             tasks = detailed_tasks(await output(self._runner, ["qstat", "-xml", "-j", "*"]))
         with reading("qstat"):
-            return await asyncio.to_thread(charged_jobs, tasks, accounts, self._site, self._tag_prefix)
+            return await asyncio.to_thread(charged_jobs, tasks, accounts, self._site, self._tag_prefix, set(known))
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         if not ids:
             return []
+        asked_at = time.monotonic()
         # qacct takes one id, or none.
         selection = ["-j", *ids] if len(ids) == 1 else ["-d", str(_HISTORY_DAYS), "-j"]
         argv = ["qacct", *(["-o", self._owner] if self._owner else []), *selection]
         listing = await output_despite(self._runner, argv, r"not found|No such file|no jobs running since startup")
         with reading("qacct"):
             ended = await asyncio.to_thread(parse_accounts, listing)
-        return [ended[native_id] for native_id in ids if native_id in ended]
+        jobs = [self._endings.recorded(ended[native_id]) for native_id in ids if native_id in ended]
+        for batch in batches(set(ids) - ended.keys(), IDS_PER_COMMAND):
+            gone = set(batch) - (await self._read_details(batch)).keys()
+            jobs += [self._endings.unrecorded(native_id, self._flush_s, asked_at) for native_id in sorted(gone)]
+        return jobs
 
     def _write(self, job: NativeRequest, plan: Plan) -> str:
         return write_script(job, plan, self._site)
@@ -106,8 +110,28 @@ class GridEngineAdapter(QueuedAdapter):
     def _spread(self, argv: list[str]) -> list[str]:
         raise JobRefused("anyq cannot start a command on the other nodes of a Grid Engine job")
 
-    def _needs_cancelling(self, job: NativeJob) -> bool:
-        return True  # Even one in an error state stays until it is deleted.
+    async def _with_details(self, jobs: list[NativeJob]) -> list[NativeJob]:
+        """The listing has neither an error's reason nor the folder of a job without our tag. Each is read once."""
+        wanted = [(job.id, job.state) for job in jobs if job.state is NativeState.ERROR or not job.tag]
+        self._details = {key: self._details[key] for key in wanted if key in self._details}
+        if unread := [key for key in wanted if key not in self._details][:IDS_PER_COMMAND]:
+            found = await self._read_details([native_id for native_id, _ in unread])
+            self._details |= {(native_id, state): found[native_id] for native_id, state in unread if native_id in found}
+        detailed = []
+        for job in jobs:
+            details = self._details.get((job.id, job.state), Details("", ""))
+            reason = (details.error or "in an error state") if job.state is NativeState.ERROR else ""
+            detailed.append(replace(job, folder=details.folder, reason=reason))
+        return detailed
+
+    async def _read_details(self, ids: list[str]) -> dict[str, Details]:
+        """Of those jobs that the master has. Raises PoolUnreachable unless it shows one, or says that it has none."""
+        argv = ["qstat", "-j", ",".join(ids)]
+        done = await self._runner.run(argv)
+        details = parse_details(done.stdout)
+        if not details and "do not exist" not in done.stderr:
+            raise failure(argv, done)
+        return details
 
     async def _discover(self) -> Cluster:
         with reading("qconf"):
@@ -120,8 +144,10 @@ class GridEngineAdapter(QueuedAdapter):
             name: (await self._settings("-sp", name)).get("allocation_rule", "") for name in await self._list("-spl")
         }
         queues, environments = [], {}
+        subordinates: set[str] = set()
         for name in dict.fromkeys(instance.queue for instance in instances):
             settings = await self._settings("-sq", name)
+            subordinates.update(re.findall(r"[\w.+-]+", settings.get("subordinate_list", "")))
             environments[name] = {
                 pe: rules[pe] for pe in re.findall(r"[\w.+-]+", settings.get("pe_list", "")) if pe in rules
             }
@@ -130,8 +156,10 @@ class GridEngineAdapter(QueuedAdapter):
             max_time_s = min(filter(None, (each.max_time_s(complexes) for each in members)), default=None)
             spans = any(rule.isdigit() for rule in environments[name].values())
             queues.append(Queue(name=name, hosts=hosts, max_time_s=max_time_s, max_nodes=None if spans else 1))
-        limit = (await self._settings("-sconf")).get("max_u_jobs", "")
-        self._site = Site(complexes, environments, frozenset(await self._list("-sprjl")))
+        configuration = await self._settings("-sconf")
+        limit = configuration.get("max_u_jobs", "")
+        self._flush_s = flush_time_s(configuration.get("reporting_params", ""))
+        self._site = Site(complexes, environments, frozenset(await self._list("-sprjl")), frozenset(subordinates))
         return Cluster(queues, int(limit) or None if limit.isdigit() else None)
 
     async def _read_hosts(self, instances: list[Instance], complexes: Complexes) -> None:

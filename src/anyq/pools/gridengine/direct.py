@@ -17,6 +17,7 @@ _TRANSFERRING_OR_RUNNING = 0x40 | 0x80  # Bits of JAT_status.
 
 
 class RunningTask(Struct, frozen=True, kw_only=True):
+    id: str
     user: str
     project: str
     account: str = ""
@@ -29,6 +30,7 @@ def listed_tasks(listing: str) -> Iterator[RunningTask]:
     """Read `qstat -xml -ext -r`, which has projects but not account strings."""
     for element in document(listing).iter("job_list"):
         yield RunningTask(
+            id=element.findtext("JB_job_number", ""),
             user=element.findtext("JB_owner", ""),
             project=element.findtext("JB_project", ""),
             awaited=[each.text or "" for each in element.iter("predecessor_jobs_req")],
@@ -45,6 +47,7 @@ def detailed_tasks(details: str) -> Iterator[RunningTask]:
         hard = "".join(re.findall(r"(?s)<JB_hard_resource_list>.*?</JB_hard_resource_list>", job))
         slots = re.search(r"(?s)<JB_pe_range>.*?<RN_min>(\d+)", job)  # What was granted is not shown.
         task = RunningTask(
+            id=job.partition("<")[0],
             user=_texts("JB_owner", job)[0],
             project="".join(_texts("JB_project", job)),
             account="".join(_texts("JB_account", job)),
@@ -55,13 +58,15 @@ def detailed_tasks(details: str) -> Iterator[RunningTask]:
         yield from (task for status in _texts("JAT_status", job) if int(status) & _TRANSFERRING_OR_RUNNING)
 
 
-def charged_jobs(tasks: Iterable[RunningTask], accounts: Collection[str], site: Site, prefix: str) -> list[DirectJob]:
+def charged_jobs(
+    tasks: Iterable[RunningTask], accounts: Collection[str], site: Site, prefix: str, known: Collection[str]
+) -> list[DirectJob]:
     """An account is a project if there is one of that name, as when anyq submits. A job is charged to one only."""
     projects, strings = site.projects.intersection(accounts), set(accounts) - site.projects
     jobs = []
     for task in tasks:
         is_charged = task.project in projects or task.account in strings
-        if is_charged and not any(is_tag(name, prefix) for name in task.awaited):
+        if is_charged and task.id not in known and not any(is_tag(name, prefix) for name in task.awaited):
             held = _consumed(task, site.complexes)
             account = task.project if task.project in projects else task.account
             jobs.append(direct_job(account, task.user, task.slots, held.get("memory_mib", 0), held.get("gpus", 0)))

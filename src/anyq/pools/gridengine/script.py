@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from anyq.pools.adapter import JobRefused, NativeRequest
 from anyq.pools.gridengine.complexes import Complex, complex_for
 from anyq.pools.queued.directives import Dialect, Option, account_option, assigned, plain_name
-from anyq.pools.queued.hosts import clock
+from anyq.pools.queued.hosts import Queue, clock
 from anyq.pools.queued.plan import Plan
 from anyq.pools.shares import share
 from anyq.pools.text import is_plain_path, launcher
@@ -56,9 +56,11 @@ class Site(Struct, frozen=True):
     complexes: dict[str, Complex] = {}
     environments: dict[str, dict[str, str]] = {}  # By queue, each parallel environment's allocation rule.
     projects: frozenset[str] = frozenset()
+    subordinates: frozenset[str] = frozenset()  # Queues whose jobs are suspended to make room for another's.
 
 
 CPU_TIME_MARGIN_S = 30
+SUSPENSION_MARGIN_S = 600
 
 
 def write_script(job: NativeRequest, plan: Plan, site: Site) -> str:
@@ -116,12 +118,22 @@ def _resources(job: NativeRequest, plan: Plan, site: Site) -> dict[str, str]:
     if plan.is_exclusive:
         resources |= {each.name: "true" for each in offered if each.relation == "EXCL"}
     if "time_s" in request:
-        resources[complex_for("time_s", site.complexes, "h_rt")] = clock(request["time_s"])
+        resources[complex_for("time_s", site.complexes, "h_rt")] = clock(
+            _time_to_ask_s(request["time_s"], plan.queue, site)
+        )
     if "cpu_time_s" in request:
         # It kills without a trace of why, so the wrapper's own limit must come first.
         name = complex_for("cpu_time_s", site.complexes, "h_cpu")
         resources[name] = clock(request["cpu_time_s"] + CPU_TIME_MARGIN_S)
     return resources
+
+
+def _time_to_ask_s(time_s: int, queue: Queue, site: Site) -> int:
+    """Grid Engine counts the time for which a job is suspended. The wrapper, which enforces `time_s`, does not."""
+    if queue.max_time_s and queue.name in site.subordinates:
+        return max(time_s, queue.max_time_s)
+    whole_hours_s = share(time_s, 3600) * 3600  # A site may have limits that we cannot see, usually at whole hours.
+    return max(time_s, min(time_s + SUSPENSION_MARGIN_S, whole_hours_s, queue.max_time_s or whole_hours_s))
 
 
 def _value(consumable: Complex, amount: int, plan: Plan) -> str:

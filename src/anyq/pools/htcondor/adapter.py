@@ -20,11 +20,10 @@ from anyq.pools.clients import ClientAdapter
 from anyq.pools.commands import Verdicts, batches, failure, output, reading
 from anyq.pools.htcondor.ads import JsonAd, lowered, parse_ads
 from anyq.pools.htcondor.direct import CHARGED_FOR_A_SLOT, DIRECT_ATTRIBUTES, parse_direct_jobs
-from anyq.pools.htcondor.jobs import JOB_ATTRIBUTES, TAG_ATTRIBUTE, Status, parse_job
+from anyq.pools.htcondor.jobs import JOB_ATTRIBUTES, TAG_ATTRIBUTE, TAG_VARIABLE, Status, parse_job
 from anyq.pools.htcondor.slots import free_amounts, slot_classes
 from anyq.pools.htcondor.submit_file import ID_VARIABLE, write_submit_file
 from anyq.pools.runner import Runner
-from anyq.pools.text import is_tag
 
 _HISTORY_SCAN_LIMIT = 100_000
 # The wrapper needs this host's files and platform, and condor_submit makes a job wait for the latter.
@@ -118,7 +117,8 @@ class HTCondorAdapter(ClientAdapter):
             return str(re.findall(r"(?m)^(\d+\.\d+) - ", answer)[-1])
 
     async def survey(self, known: Collection[str] = ()) -> list[NativeJob]:
-        return await self._jobs(["condor_q", "-allusers", "-constraint", self._ours], is_in_queue=True)
+        query = ["condor_q", "-allusers", "-constraint", self._ours]
+        return self._tagged_or_known(await self._jobs(query, is_in_queue=True), known)
 
     async def direct_jobs(self, accounts: Collection[str], known: Collection[str] = ()) -> list[DirectJob]:
         if not accounts:
@@ -126,23 +126,23 @@ class HTCondorAdapter(ClientAdapter):
         argv = ["condor_q", "-allusers", "-constraint", f"{CHARGED_FOR_A_SLOT} && !({self._has_tag})"]
         listing = await output(self._runner, [*argv, "-json", "-attributes", DIRECT_ATTRIBUTES])
         with reading("condor_q"):
-            return await asyncio.to_thread(list, parse_direct_jobs(parse_ads(listing), accounts))
+            return await asyncio.to_thread(list, parse_direct_jobs(parse_ads(listing), accounts, set(known)))
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         jobs = []
         for batch in batches(ids):
             bounds = ["-match", str(len(batch)), "-scanlimit", str(_HISTORY_SCAN_LIMIT)]
-            jobs += await self._jobs(["condor_history", "-constraint", self._among(batch), *bounds], is_in_queue=False)
+            query = ["condor_history", "-constraint", self._among(batch), *bounds]
+            jobs += await self._jobs(query, is_in_queue=False)
         return jobs
 
     async def cancel(self, ids: Collection[str]) -> None:
         for batch in batches(ids):
-            unended = f"{self._among(batch)} && JobStatus != {Status.REMOVED} && JobStatus != {Status.COMPLETED}"
-            argv = ["condor_rm", "-constraint", unended]
+            unended = f"JobStatus != {Status.REMOVED} && JobStatus != {Status.COMPLETED}"
+            argv = ["condor_rm", "-totals", "-constraint", f"{self._among(batch)} && {unended}"]
             done = await self._actor.run(argv)
-            # It fails in the same words when nothing matched as when it was not allowed to remove something.
-            left = ["condor_q", "-allusers", "-constraint", unended]
-            if done.status != 0 and await self._jobs(left, is_in_queue=True):
+            # It also fails when nothing matched, in the same words.
+            if done.status != 0 and not re.search(r"\b0 Failed,.* 0 Permission Denied", done.stdout):
                 raise failure(argv, done)
 
     async def update(self, native_id: str, job: NativeRequest) -> None:
@@ -167,7 +167,10 @@ class HTCondorAdapter(ClientAdapter):
 
     @property
     def _ours(self) -> str:
-        return f"Owner =?= {quote(self._owner)} && {self._has_tag}" if self._owner else self._has_tag
+        """An id alone will not do: each schedd counts from 1, and a site can move an account to another."""
+        variable = quote(f"{TAG_VARIABLE}={self._tag_prefix}")
+        is_marked = f"({self._has_tag} || regexp({variable}, Environment) =?= true)"
+        return f"Owner =?= {quote(self._owner)} && {is_marked}" if self._owner else is_marked
 
     def _among(self, ids: Collection[str]) -> str:
         clusters = ",".join(str(int(native_id.partition(".")[0])) for native_id in ids)
@@ -186,5 +189,4 @@ class HTCondorAdapter(ClientAdapter):
     async def _jobs(self, query: list[str], is_in_queue: bool) -> list[NativeJob]:
         listing = await output(self._runner, [*query, "-json", "-attributes", JOB_ATTRIBUTES])
         with reading(query[0]):
-            jobs = [parse_job(ad, is_in_queue) for ad in parse_ads(listing)]
-        return [job for job in jobs if is_tag(job.tag, self._tag_prefix)]
+            return [parse_job(ad, is_in_queue) for ad in parse_ads(listing)]

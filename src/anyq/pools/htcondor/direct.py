@@ -19,13 +19,13 @@ CHARGED_FOR_A_SLOT = (
 )
 
 
-def parse_direct_jobs(ads: Iterable[JsonAd], accounts: Collection[str]) -> Iterator[DirectJob]:
+def parse_direct_jobs(ads: Iterable[JsonAd], accounts: Collection[str], known: Collection[str]) -> Iterator[DirectJob]:
     spellings = {account.lower(): account for account in accounts}  # The negotiator ignores the case of groups.
     for ad in map(lowered, ads):
         # AccountingGroup ends with the user's name, and jobs that set it themselves have no AcctGroup.
         charged = str(ad.get("accountinggroup") or "")
         group = str(ad.get("acctgroup") or charged.rpartition(".")[0] or charged).lower()
-        if group in spellings:
+        if group in spellings and f"{ad.get('clusterid')}.{ad.get('procid')}" not in known:
             slots = _number(ad, "currenthosts") or 1
             amounts = (_number(ad, f"{name}provisioned", f"request{name}") for name in ("cpus", "memory", "gpus"))
             yield direct_job(spellings[group], ad["owner"], *(amount * slots for amount in amounts))

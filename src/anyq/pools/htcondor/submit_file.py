@@ -6,7 +6,7 @@ from collections.abc import Collection
 from anyq.adtext import quote
 from anyq.pools.adapter import JobRefused, NativeRequest
 from anyq.pools.htcondor.expressions import IDENTIFIER, MACRO, submit_expression, submit_string
-from anyq.pools.htcondor.jobs import CPU_TIME_SUBCODE, TAG_ATTRIBUTE, Status
+from anyq.pools.htcondor.jobs import CPU_TIME_SUBCODE, TAG_ATTRIBUTE, TAG_VARIABLE, HoldCode, Status
 from anyq.pools.htcondor.slots import DEVICE_NAME_SEPARATORS
 from anyq.pools.text import is_plain_path, label, launcher, one_line
 from anyq.spec import Request
@@ -18,6 +18,11 @@ ID_VARIABLE = "ANYQ_NATIVE_ID"
 # A job is matched to a partitionable slot, and then again to the dynamic slot that is cut from it.
 _SLOT_NAME = (
     r'ifThenElse(TARGET.DynamicSlot =?= true, regexps("^([^@]*)_[0-9]+(@.*)", TARGET.Name, "\\1\\2"), TARGET.Name)'
+)
+# Once it is evicted or held it may not start again, so it need not stay. A person's hold must stay to be seen.
+_CANNOT_RUN_AGAIN = (
+    f"NumJobStarts > 0 && (JobStatus == {Status.IDLE}"
+    f" || (JobStatus == {Status.HELD} && HoldReasonCode =!= {HoldCode.USER_REQUEST}))"
 )
 _REQUEST_ATTRIBUTES = {"requestcpus", "requestmemory", "requestdisk", "requestgpus"}  # Already in the request.
 # These would change what runs, how often, or how anyq knows it.
@@ -41,7 +46,7 @@ def write_submit_file(job: NativeRequest, slots: Collection[str]) -> str:
         "executable": "/bin/sh",
         "arguments": f"\"-c '{shell_code}'\"",
         "initialdir": job.folder if is_plain_path(job.folder) else "/",
-        "environment": f'"{ID_VARIABLE}=$(Cluster).$(Process)"',
+        "environment": f'"{ID_VARIABLE}=$(Cluster).$(Process) {TAG_VARIABLE}={job.tag}"',
         "should_transfer_files": "NO",
         "transfer_executable": "false",
         "kill_sig": "SIGTERM",
@@ -50,8 +55,7 @@ def write_submit_file(job: NativeRequest, slots: Collection[str]) -> str:
         **_resources(job.request),
         **_limits(job.request),
         "requirements": " && ".join(f"({clause})" for clause in _requirements(job, slots)),
-        # Once it is evicted or held it may not start again, so it need not stay.
-        "periodic_remove": f"(JobStatus == {Status.IDLE} || JobStatus == {Status.HELD}) && NumJobStarts > 0",
+        "periodic_remove": _CANNOT_RUN_AGAIN,
     }
     if job.rank:
         commands["rank"] = submit_expression(job.rank)

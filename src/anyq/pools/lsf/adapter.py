@@ -50,7 +50,7 @@ class LsfAdapter(QueuedAdapter):
     )
     _id_in_answer = r"^Job <(\d+)> is submitted"
     _cancel_command = "bkill"
-    _cancel_remarks = f"{_NO_JOBS}|already finished|is being terminated|Operation is in progress"
+    _cancel_remarks = f"{_NO_JOBS}|already finished|is being terminated|Operation is in progress|permission denied"
 
     def __init__(self, runner: Runner, tag_prefix: str, everyone: bool, spelling: Spelling) -> None:
         super().__init__(runner, tag_prefix, everyone, spelling)
@@ -67,17 +67,20 @@ class LsfAdapter(QueuedAdapter):
     async def survey(self, known: Collection[str] = ()) -> list[NativeJob]:
         rows = await self._job_rows(BJOBS_FIELDS, "-a", "-u", self._owner or "all")
         with reading("bjobs"):
-            return list(filter(self._is_ours, map(listed_job, rows)))
+            return self._tagged_or_known(map(listed_job, rows), known)
 
     async def direct_jobs(self, accounts: Collection[str], known: Collection[str] = ()) -> list[DirectJob]:
         if not accounts:
             return []
         rows = await self._job_rows(DIRECT_FIELDS, "-r", "-u", "all")
+        ours = set(known)
         with reading("bjobs"):
             return [
                 direct_job(row["proj_name"], row["user"], count(row["nalloc_slot"]), gpus=count(row["gpu_num"]))
                 for row in rows
-                if row["proj_name"] in accounts and not is_tag(row["job_description"], self._tag_prefix)
+                if row["proj_name"] in accounts
+                and row["jobid"] not in ours
+                and not is_tag(row["job_description"], self._tag_prefix)
             ]
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
@@ -85,7 +88,7 @@ class LsfAdapter(QueuedAdapter):
         for batch in batches(ids, IDS_PER_COMMAND):
             argv = ["bhist", "-l", "-n", str(_EVENT_LOGS), "-u", self._owner or "all", *batch]
             listing = await output_despite(self._runner, argv, _NO_JOBS)
-            jobs |= {job.id: job for job in parse_history(listing) if self._is_ours(job) or not job.tag}
+            jobs |= {job.id: job for job in parse_history(listing)}
         return list(jobs.values())
 
     def _write(self, job: NativeRequest, plan: Plan) -> str:

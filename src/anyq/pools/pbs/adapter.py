@@ -6,16 +6,16 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from anyq.core.native import UNENDED, NativeJob
+from anyq.core.native import NativeJob, NativeState
 from anyq.nodes import Amounts
 from anyq.pools.adapter import GPU_VARIABLES, DirectJob, JobRefused, NativeRequest, PoolFull, PoolUnreachable
 from anyq.pools.clients import Spelling
-from anyq.pools.commands import Verdicts, batches, output, output_despite, reading
+from anyq.pools.commands import Verdicts, batches, output, output_despite, reading, run_despite
 from anyq.pools.pbs.direct import parse_direct_jobs
-from anyq.pools.pbs.jobs import parse_jobs
+from anyq.pools.pbs.jobs import parse_ended_jobs, parse_jobs
 from anyq.pools.pbs.nodes import Node, parse_nodes
 from anyq.pools.pbs.queues import Account, build_cluster, check_sees_all_jobs
-from anyq.pools.pbs.records import Record, parse_records
+from anyq.pools.pbs.records import Record, is_true, parse_records
 from anyq.pools.pbs.script import write_script
 from anyq.pools.queued.adapter import IDS_PER_COMMAND, QueuedAdapter
 from anyq.pools.queued.hosts import Cluster
@@ -24,7 +24,8 @@ from anyq.pools.runner import Runner
 
 _LAST_TORQUE = 7  # PBS Professional had passed this version by 2006.
 _ID = r"^(\d+(?:\.[\w.-]+)?)\s*$"
-_GONE = r"Unknown Job Id|Job has finished|not configured to maintain job history|nonexistent job id"
+_UNKNOWN = r"Unknown Job Id|nonexistent job id"
+_GONE = f"{_UNKNOWN}|Job has finished|not configured to maintain job history"
 # OpenPBS's pbsdsh counts the lines of the node file, where a host has one for each of its ranks.
 _ON_EACH_HOST = """for n in `awk '!seen[$0]++ {print NR - 1}' "$PBS_NODEFILE"`; do pbsdsh -n $n -- "$@" & done; wait"""
 
@@ -57,11 +58,12 @@ class PbsAdapter(QueuedAdapter):
     )
     _id_in_answer = _ID
     _cancel_command = "qdel"
-    _cancel_remarks = f"{_GONE}|invalid for state of job|Delete already in progress"
+    _cancel_remarks = f"{_GONE}|invalid for state of job|Delete already in progress|Unauthorized Request"
 
     def __init__(self, runner: Runner, tag_prefix: str, everyone: bool, spelling: Spelling) -> None:
         super().__init__(runner, tag_prefix, everyone, spelling)
         self._is_torque: bool | None = None
+        self._keeps_history = True
         self._nodes: dict[str, Node] = {}
 
     async def free(self) -> Mapping[str, Amounts]:
@@ -73,13 +75,14 @@ class PbsAdapter(QueuedAdapter):
 
     async def survey(self, known: Collection[str] = ()) -> list[NativeJob]:
         if self._owner is None:
-            return await self._listed(["qstat", "-f"])
+            return self._tagged_or_known(await self._listed(["qstat", "-f"]), known)
         # With -u, qstat changes to a format that has no room for the tag.
         listing = await output(self._runner, ["qselect", "-u", self._owner])
         ids = re.findall(_ID, listing, re.MULTILINE)
         if listing.strip() and not re.search(r"(?m)^\d", listing):
             raise PoolUnreachable(f"cannot understand what qselect printed: {listing!r:.200}")
-        return await self._jobs(ids, with_history=False)
+        jobs = [job for batch in batches(ids, IDS_PER_COMMAND) for job in await self._listed(["qstat", "-f", *batch])]
+        return self._tagged_or_known(jobs, known)
 
     async def direct_jobs(self, accounts: Collection[str], known: Collection[str] = ()) -> list[DirectJob]:
         if not accounts:
@@ -87,12 +90,25 @@ class PbsAdapter(QueuedAdapter):
         if self._is_torque is None:
             await self._server()
         listing = await output(self._runner, ["qstat", "-f", "-t"])
-        jobs = parse_direct_jobs(listing, accounts, self._tag_prefix, bool(self._is_torque))
+        jobs = parse_direct_jobs(listing, accounts, self._tag_prefix, set(known), bool(self._is_torque))
         with reading("qstat"):
             return await asyncio.to_thread(list, jobs)
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
-        return [job for job in await self._jobs(ids, with_history=True) if job.state not in UNENDED]
+        if not ids:
+            return []
+        await self._server()  # History can be turned on or off at any time.
+        # Torque lists ended jobs with the rest, and its -x means XML.
+        qstat = ["qstat", "-f", "-x"] if self._keeps_history and not self._is_torque else ["qstat", "-f"]
+        jobs: list[NativeJob] = []
+        for batch in batches(ids, IDS_PER_COMMAND):
+            done = await run_despite(self._runner, [*qstat, *batch], _GONE)
+            with reading("qstat"):
+                jobs += await asyncio.to_thread(parse_ended_jobs, done.stdout, bool(self._is_torque))
+            if not self._keeps_history:
+                unknown = set(re.findall(rf"(?:{_UNKNOWN})\D*(\d\S*)", done.stderr))
+                jobs += [NativeJob(id=gone, tag="", state=NativeState.GONE) for gone in batch if gone in unknown]
+        return jobs
 
     def _write(self, job: NativeRequest, plan: Plan) -> str:
         return write_script(job, plan, self._nodes, bool(self._is_torque))
@@ -120,6 +136,7 @@ class PbsAdapter(QueuedAdapter):
         with reading("qstat"):
             (server,) = parse_records(listing, "Server: ").values()
             self._is_torque = int(re.findall(r"\d+", server["pbs_version"])[0]) <= _LAST_TORQUE
+        self._keeps_history = is_true(server.get("job_history_enable", "")) or server.get("keep_completed", "0") != "0"
         return server
 
     async def _list_nodes(self) -> list[Node]:
@@ -127,17 +144,9 @@ class PbsAdapter(QueuedAdapter):
         with reading("pbsnodes"):
             return await asyncio.to_thread(parse_nodes, listing, bool(self._is_torque))
 
-    async def _jobs(self, ids: Collection[str], with_history: bool) -> list[NativeJob]:
-        if self._is_torque is None:
-            await self._server()
-        # Torque lists ended jobs with the rest, and its -x means XML.
-        qstat = ["qstat", "-f", *(["-x"] if with_history and not self._is_torque else [])]
-        return [job for batch in batches(ids, IDS_PER_COMMAND) for job in await self._listed([*qstat, *batch])]
-
     async def _listed(self, qstat: list[str]) -> list[NativeJob]:
         if self._is_torque is None:
             await self._server()
         listing = await output_despite(self._runner, qstat, _GONE)
         with reading("qstat"):
-            jobs = await asyncio.to_thread(parse_jobs, listing, bool(self._is_torque))
-        return list(filter(self._is_ours, jobs))
+            return await asyncio.to_thread(parse_jobs, listing, bool(self._is_torque))

@@ -10,11 +10,13 @@ from anyq.pools.pbs.records import members, mib, parse_records
 from anyq.pools.text import is_tag
 
 
-def parse_direct_jobs(listing: str, accounts: Collection[str], tag_prefix: str, is_torque: bool) -> Iterator[DirectJob]:
+def parse_direct_jobs(
+    listing: str, accounts: Collection[str], tag_prefix: str, known: Collection[str], is_torque: bool
+) -> Iterator[DirectJob]:
     for native_id, record in parse_records(listing, "Job Id: ").items():
         is_running = record["job_state"] in ("R", "E") and "[]" not in native_id  # An array is not one of its tasks.
         account = record.get("Account_Name", "")
-        if not is_running or account not in accounts or is_tag(job_tag(record), tag_prefix):
+        if not is_running or account not in accounts or native_id in known or is_tag(job_tag(record), tag_prefix):
             continue
         asked = members(record, "Resource_List")
         if is_torque:

@@ -4,14 +4,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 
-from anyq.core.native import UNENDED, NativeJob
+from anyq.core.native import NativeJob
 from anyq.pools.adapter import Description, JobRefused, NativeRequest
 from anyq.pools.clients import ClientAdapter
 from anyq.pools.commands import Verdicts, batches, output, output_despite, reading
 from anyq.pools.queued.hosts import Cluster
 from anyq.pools.queued.plan import Plan, make_plan
 from anyq.pools.runner import command_name
-from anyq.pools.text import is_tag
 
 IDS_PER_COMMAND = 1000  # Ids can hold a host's name, and over SSH a whole command is one argument.
 
@@ -24,7 +23,7 @@ class QueuedAdapter(ClientAdapter, ABC):
     _submit_verdicts: Verdicts
     _id_in_answer: str  # A pattern.
     _cancel_command: str
-    _cancel_remarks: str  # A pattern for what it says of a job that is gone or going.
+    _cancel_remarks: str  # A pattern for what it says of a job that is gone or going, or whose id is another's now.
 
     _cluster: Cluster | None = None
 
@@ -60,19 +59,11 @@ class QueuedAdapter(ClientAdapter, ABC):
             return str(re.findall(self._id_in_answer, answer, re.MULTILINE)[-1])
 
     async def cancel(self, ids: Collection[str]) -> None:
-        # None of these systems cancels by tag, and all reuse ids.
-        ours = {job.id for job in await self.survey() if self._needs_cancelling(job)} if ids else set()
-        for batch in batches(ours.intersection(ids), IDS_PER_COMMAND):
+        for batch in batches(ids, IDS_PER_COMMAND):
             await output_despite(self._actor, [self._cancel_command, *batch], self._cancel_remarks)
 
     async def update(self, native_id: str, job: NativeRequest) -> None:
         raise JobRefused("anyq does not edit jobs that are queued in this kind of pool")
-
-    def _needs_cancelling(self, job: NativeJob) -> bool:
-        return job.state in UNENDED
-
-    def _is_ours(self, job: NativeJob) -> bool:
-        return is_tag(job.tag, self._tag_prefix)
 
     def _last_described(self) -> Cluster:
         if self._cluster is None:

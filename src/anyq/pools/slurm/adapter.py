@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Collection, Mapping
 
-from anyq.core.native import UNENDED, NativeJob, NativeState
+from anyq.core.native import UNENDED, NativeJob
 from anyq.nodes import Amounts
 from anyq.pools.adapter import (
     GPU_VARIABLES,
@@ -25,7 +25,6 @@ from anyq.pools.slurm.direct import DIRECT_FIELDS, parse_direct_jobs
 from anyq.pools.slurm.jobs import SACCT_FIELDS, SQUEUE_FIELDS, new_terminator, parse_jobs
 from anyq.pools.slurm.nodes import Node, parse_nodes
 from anyq.pools.slurm.script import update_fields, write_script
-from anyq.pools.text import is_tag
 
 _TROUBLE = (
     r"(?i)unable to contact|socket timed out|zero bytes|connect(ion)? (failure|refused)|authentication|credential"
@@ -47,6 +46,7 @@ _UPDATE_VERDICTS: Verdicts = (
     (_BAD_REQUEST, JobRefused),
     (r"(?i) for job \d+$|not supported|invalid job id|invalid \w+ value", JobRefused),
 )
+_GONE = r"already (complet|finished)|Invalid job id spec|Access/permission denied"  # The last: its id is another's now.
 
 
 async def is_set_up(runner: Runner, timeout_s: float) -> bool:
@@ -111,7 +111,7 @@ class SlurmAdapter(ClientAdapter):
         squeue += [f"--user={self._owner}"] if self._owner else []
         listing = await output(self._runner, ["env", "SLURM_TIME_FORMAT=%s", *squeue])
         with reading("squeue"):
-            return [job for job in parse_jobs(listing, end, len(SQUEUE_FIELDS)) if self._is_ours(job)]
+            return self._tagged_or_known(parse_jobs(listing, end, len(SQUEUE_FIELDS)), known)
 
     async def direct_jobs(self, accounts: Collection[str], known: Collection[str] = ()) -> list[DirectJob]:
         if not accounts:
@@ -122,7 +122,9 @@ class SlurmAdapter(ClientAdapter):
         argv += [f"--account={','.join(sorted(accounts))}", f"--Format={columns}"]
         listing = await output(self._runner, argv)
         with reading("squeue"):
-            return await asyncio.to_thread(list, parse_direct_jobs(listing, end, accounts, self._tag_prefix))
+            return await asyncio.to_thread(
+                list, parse_direct_jobs(listing, end, accounts, self._tag_prefix, set(known))
+            )
 
     async def history(self, ids: Collection[str]) -> list[NativeJob]:
         jobs: list[NativeJob] = []
@@ -138,30 +140,25 @@ class SlurmAdapter(ClientAdapter):
                 raise failure(argv, done)
             with reading("sacct"):
                 jobs += parse_jobs(done.stdout, end, len(SACCT_FIELDS))
-        return [job for job in jobs if job.state not in UNENDED and (self._is_ours(job) or not job.tag)]
+        return [job for job in jobs if job.state not in UNENDED]
 
     async def cancel(self, ids: Collection[str]) -> None:
-        # scancel cannot select by comment, and ids are reused after a controller loses its state.
-        ours = {job.id for job in await self.survey() if job.state in UNENDED} if ids else set()
-        for batch in batches(ours.intersection(ids)):
-            argv = ["scancel", *batch]
+        # Given --user, scancel fetches every job. Only root needs it, to be kept from other users' jobs.
+        own_jobs = ["--user=root"] if self._actor.user == "root" else []
+        for batch in batches(ids):
+            argv = ["scancel", *own_jobs, *batch]
             done = await self._actor.run(argv)
             errors = [line for line in done.stderr.splitlines() if "error" in line]
-            gone = [line for line in errors if re.search(r"already (complet|finished)|Invalid job id spec", line)]
+            gone = [line for line in errors if re.search(_GONE, line)]
             if errors != gone or (done.status != 0 and not gone):
                 raise failure(argv, done)
 
     async def update(self, native_id: str, job: NativeRequest) -> None:
-        waiting = (NativeState.PENDING, NativeState.HELD)
-        if not any(each.id == native_id and each.state in waiting for each in await self.survey()):
-            raise JobRefused(f"Slurm's job {native_id} is no longer waiting")
+        # The script has the tag that it was submitted with, and Slurm refuses these changes once a job has started.
         argv = ["scontrol", "write", "batch_script", native_id, "-"]
         submitted = await output(self._actor, argv, verdicts=_UPDATE_VERDICTS)
         fields = update_fields(submitted, job, await self._described())
         await output(self._actor, ["scontrol", "update", f"JobId={native_id}", *fields], verdicts=_UPDATE_VERDICTS)
-
-    def _is_ours(self, job: NativeJob) -> bool:
-        return is_tag(job.tag, self._tag_prefix)
 
     async def _described(self) -> Cluster:
         while self._cluster is None:

@@ -10,16 +10,18 @@ from anyq.pools.slurm.jobs import rows
 from anyq.pools.text import is_tag
 
 DIRECT_FIELDS = (
-    "Account", "UserName", "Comment", "NumCPUs", "NumNodes", "NumTasks", "tres-alloc", "tres-per-job", "tres-per-node",
-    "tres-per-task",
+    "JobID", "Account", "UserName", "Comment", "NumCPUs", "NumNodes", "NumTasks", "tres-alloc", "tres-per-job",
+    "tres-per-node", "tres-per-task",
 )  # fmt: skip
 
 
-def parse_direct_jobs(listing: str, terminator: str, accounts: Collection[str], tag_prefix: str) -> Iterator[DirectJob]:
+def parse_direct_jobs(
+    listing: str, terminator: str, accounts: Collection[str], tag_prefix: str, known: Collection[str]
+) -> Iterator[DirectJob]:
     spellings = {account.lower(): account for account in accounts}  # Slurm's accounting keeps them in lower case.
     for row in rows(listing, terminator, len(DIRECT_FIELDS)):
-        account, user, comment, cpus, nodes, tasks, allocated, per_job, per_node, per_task = row
-        if account.lower() not in spellings or is_tag(comment, tag_prefix):
+        native_id, account, user, comment, cpus, nodes, tasks, allocated, per_job, per_node, per_task = row
+        if account.lower() not in spellings or native_id in known or is_tag(comment, tag_prefix):
             continue
         amounts = dict(re.findall(r"([^,=]+)=([^,]*)", allocated))
         typed_gpus = sum(int(amount) for name, amount in amounts.items() if name.startswith("gres/gpu:"))

@@ -1,17 +1,24 @@
 """Jobs, as squeue and sacct list them."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator
 
 from anyq.core.native import UNENDED, NativeJob, NativeState
+from anyq.pools.text import told_folder
 
-SQUEUE_FIELDS = ("JobID", "State", "exit_code", "Comment", "UserName", "Reason", "StartTime")
-SACCT_FIELDS = ("JobIDRaw", "State", "ExitCode", "Comment", "User")
+SQUEUE_FIELDS = ("JobID", "State", "exit_code", "Comment", "UserName", "WorkDir", "Reason", "StartTime", "RestartCnt")
+SACCT_FIELDS = ("JobIDRaw", "State", "ExitCode", "Comment", "User", "WorkDir")
 
+# Reasons for the holds that Slurm itself makes, such as "launch failed requeued held".
+_HELD_BY_SLURM = re.compile(r"fail.*held|JobHoldMaxRequeue")
 _STATES = {
     **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_FED"), NativeState.PENDING),
-    **dict.fromkeys(("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"), NativeState.HELD),
+    **dict.fromkeys(("REQUEUE_HOLD", "SPECIAL_EXIT"), NativeState.HELD),
+    "RESV_DEL_HOLD": NativeState.ERROR,
+    **dict.fromkeys(("SUSPENDED", "STOPPED"), NativeState.SUSPENDED),
+    **dict.fromkeys(("COMPLETING", "STAGE_OUT"), NativeState.ENDING),
     **dict.fromkeys(("COMPLETED", "FAILED"), NativeState.EXITED),
     **dict.fromkeys(("TIMEOUT", "DEADLINE"), NativeState.TIMED_OUT),
     **dict.fromkeys(("NODE_FAIL", "BOOT_FAIL", "PREEMPTED"), NativeState.LOST),
@@ -39,11 +46,21 @@ def parse_jobs(listing: str, terminator: str, width: int) -> Iterator[NativeJob]
 
 
 def _job(
-    native_id: str, words: str, status: str, comment: str, user: str, reason: str = "", start: str = ""
+    native_id: str,
+    words: str,
+    status: str,
+    comment: str,
+    user: str,
+    folder: str,
+    reason: str = "",
+    start: str = "",
+    restarts: str = "",
 ) -> NativeJob:
     # sacct writes "CANCELLED by 1000". In a state that we do not know, processes may exist.
     state = _STATES.get(words.partition(" ")[0], NativeState.RUNNING)
-    if state is NativeState.PENDING and "held" in reason.lower():
+    if state in (NativeState.PENDING, NativeState.HELD) and _HELD_BY_SLURM.search(reason):
+        state = NativeState.ERROR
+    elif state is NativeState.PENDING and "held" in reason.lower():
         state = NativeState.HELD
     if reason in ("", "None"):
         reason = "" if state in (*UNENDED, NativeState.EXITED) else words
@@ -55,10 +72,12 @@ def _job(
         tag=comment,
         state=state,
         user=user,
+        folder=told_folder(folder),
         reason=reason,
         exit_code=exit_code,
         signal=signal,
         start_at=float(start) if state is NativeState.PENDING and start.isdigit() else None,
+        restarts=int(restarts) if restarts.isdigit() else 0,
     )
 
 
