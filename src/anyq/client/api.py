@@ -201,7 +201,7 @@ class Client:
                 except ValueError:
                     pass
             error = _error(status, reply)
-            if status == TooManyRequestsError.http_status and tries_left:
+            if (status == TooManyRequestsError.http_status or b"retry-after" in headers) and tries_left:
                 _pause(headers.get(b"retry-after", b""))
             elif not (status == SignInError.http_status and self._named and self._named.has_another_way(str(error))):
                 break
