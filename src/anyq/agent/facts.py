@@ -20,12 +20,19 @@ def describe() -> Json:
         "release": _release(),
         "cpus": len(os.sched_getaffinity(0)),
         "memory_mib": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20,
-        "disk_mib": shutil.disk_usage(tempfile.gettempdir()).free // 2**30 * 1024,
+        "disk_mib": _temporary_bytes() // 2**30 * 1024,
         "gpus": devices,
         "gpu_models": gpus.models() if devices else [],
         "user": _user(),
         "containers": list(runtimes.installed()),
     }
+
+
+def _temporary_bytes() -> int:
+    try:
+        return shutil.disk_usage(tempfile.gettempdir()).free
+    except FileNotFoundError:  # It finds no folder that it can write in, as when the disk is full.
+        return 0
 
 
 def _user() -> str:

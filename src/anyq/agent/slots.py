@@ -16,14 +16,13 @@ from anyq.agent import journal, shortage
 from anyq.agent.accounts import Refusal
 from anyq.agent.cgroups import Cgroup
 from anyq.agent.confinement import Confinement, Confiner
-from anyq.agent.journal import Begun, History, Standing
+from anyq.agent.journal import Begun, Standing
 from anyq.agent.launcher import explain
 from anyq.agent.recipe import Json, Site, Task, command_of
-from anyq.agent.spawner import STINT_PATIENCE_S, Spawner, Targets, own_code
+from anyq.agent.spawner import Spawner, Targets, own_code
 from anyq.agent.stints import LAST_OUTCOMES, Trouble
 from anyq.agent.supervisor import End
 from anyq.agent.waiting import Opening, WaitingSlots
-from anyq.agent.watchdog import STUCK_S
 
 MAX_STINT = 16
 MAX_IDLE = 16  # Beyond these, a new spawner takes the place of one that is confined otherwise.
@@ -70,7 +69,7 @@ class Slots:
                 continue
             path = os.path.join(self.journals, name)
             spawner = Spawner.recovered(path, history := journal.read(path))
-            history = _after_its_stint(spawner, history, began_at)
+            history = spawner.history_after_stint(history, began_at)
             if history.begun and spawner.is_alive() and not spawner.is_deposed:
                 self.ended += history.ended
                 self.busy[spawner] = history.begun
@@ -438,22 +437,6 @@ class Slots:
         if spawner not in self.adopted:
             self.adopted.append(spawner)
         return None
-
-
-def _after_its_stint(spawner: Spawner, history: History, began_at: float) -> History:
-    """The journal of an earlier agent's spawner, once that has at most one task. A stint is cut short at once."""
-    patience_s = STINT_PATIENCE_S if spawner.is_exposed else STUCK_S
-    while history.begun and history.begun.attempts[1:] and spawner.is_alive():
-        waited_s = time.monotonic() - began_at
-        if spawner.is_deposed and waited_s > patience_s + STINT_PATIENCE_S:
-            break
-        if waited_s > patience_s and spawner.is_exposed:
-            spawner.depose()
-        elif waited_s > patience_s:
-            spawner.kill_with_task()
-        time.sleep(0.01)
-        history = journal.read(spawner.path)
-    return history
 
 
 def _plain(attempts: Iterable[int]) -> Targets:

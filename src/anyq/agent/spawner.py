@@ -19,7 +19,7 @@ from anyq.agent.container import START_ALLOWANCE_S
 from anyq.agent.control import PATIENCE_S, Control
 from anyq.agent.journal import Begun, History, Standing
 from anyq.agent.recipe import Json, Site, Task
-from anyq.agent.watchdog import Watchdog
+from anyq.agent.watchdog import STUCK_S, Watchdog
 
 Targets = dict[int, tuple[Any, ...]]  # The attempts that an order is about, each with its arguments.
 
@@ -146,6 +146,21 @@ class Spawner:
         ran_s = processes.uptime_s() - spawned[1] if spawned else 0
         self._spawned_after = time.time() - ran_s
         return ran_s > allowed_s
+
+    def history_after_stint(self, history: History, began_at: float) -> History:
+        """For an earlier agent's spawner: wait until it has at most one task, and end it if it is stuck."""
+        patience_s = STINT_PATIENCE_S if self.is_exposed else STUCK_S
+        while history.begun and history.begun.attempts[1:] and self.is_alive():
+            waited_s = time.monotonic() - began_at
+            if self.is_deposed and waited_s > patience_s + STINT_PATIENCE_S:
+                break
+            if waited_s > patience_s and self.is_exposed:
+                self.depose()
+            elif waited_s > patience_s:
+                self.kill_with_task()
+            time.sleep(0.01)
+            history = journal.read(self.path)
+        return history
 
     def is_stint_overdue(self, begun: Begun) -> bool:
         return len(begun.attempts) > 1 and processes.uptime_s() > self._latest_s
