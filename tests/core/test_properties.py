@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anyq.core import control, ranges
-from anyq.core.model import Outcome
+from anyq.core import control, drains, ranges
+from anyq.core.model import Drain, Outcome
 from tests.core.world import World, node_class
 
 REQUESTS = [
@@ -48,6 +48,29 @@ def disturb(world, chance):
     def stall():
         cluster.is_stalled = not cluster.is_stalled
 
+    def hide():
+        cluster.hides_until = world.now + chance.choice([1, 120, 400]) * (cluster.hides_until < world.now - 100)
+
+    def meddle():
+        """What a site, or a task itself, does to a native job."""
+        number = chance.choice([*cluster.running, *cluster.pending] or [None])
+        what = chance.choice(["retag", "hold", "requeue"])
+        if number and what == "retag":
+            cluster.show(number, tag="changed by the site")
+        elif number and what == "hold":
+            cluster.hold_by_policy(number)
+        elif number in cluster.running:
+            cluster.requeue_itself(number)
+
+    def evict():
+        window = Drain(pool="agents", node=agent.kind.name, ordered_at=world.now, begins_at=world.now, evicts=True)
+        window.ends_at = world.now + 1
+        drains.order(state, [window], [], world.now)
+
+    def retry():
+        world.forget_holds(job, span)
+        control.retry(state, job, span, [], {parent: world.job(parent) for parent, _ in job.after}, world.now)
+
     def reconnect():
         agent.disconnect() if agent.is_connected else agent.connect()
 
@@ -61,12 +84,11 @@ def disturb(world, chance):
         cluster.drive: 4,
     }
     weights |= {stall: 1, reconnect: 2, world.crash: 0.5, world.exchange: 2}
+    weights |= {hide: 1, meddle: 3, evict: 1, agent.reboot: 0.5}
     if job:
-        parents = {parent: world.job(parent) for parent, _ in job.after}
-        weights |= {edit: 1, lambda: control.retry(state, job, span, [], parents, world.now): 1}
-        for verb in (control.cancel, control.hold, control.release):
-            weights[lambda verb=verb: verb(state, job, span, world.now)] = 1
-    world.now += chance.choice([0.001] * 20 + [0.5, 10])
+        weights |= {edit: 1, retry: 1, lambda: control.cancel(state, job, span, world.now): 1}
+        weights |= {lambda: world.hold(job, span): 2, lambda: world.release(job, span): 1}
+    world.now += chance.choice([0.001] * 40 + [0.5, 0.5, 10, 100])
     chance.choices(list(weights), list(weights.values()))[0]()
 
 
@@ -82,10 +104,11 @@ def interrupt(world, chance):
     return what
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_nothing_is_overcommitted_or_doubled_and_all_runs_once_the_faults_end(seed):
+@pytest.mark.parametrize(("seed", "width"), [*((seed, 2) for seed in range(40)), (40, 600), (42, 600)])
+def test_nothing_is_overcommitted_doubled_or_started_while_held_and_all_runs_once_the_faults_end(seed, width):
     agents = [node_class("a", cpus=4, gpus=1), node_class("b", cpus=2)]
-    world = World(agents, [node_class("x", 2, cpus=4), node_class("y", cpus=8, gpus=2)], max_jobs=12)
+    clusters = [node_class("x", width, cpus=4), node_class("y", cpus=8, gpus=2)]
+    world = World(agents, clusters, max_jobs=6 * width)
     chance = random.Random(seed)
     if seed % 4 > 1:
         world.interrupt = lambda: interrupt(world, chance)
@@ -94,11 +117,12 @@ def test_nothing_is_overcommitted_or_doubled_and_all_runs_once_the_faults_end(se
     world.interrupt = lambda: None
     world.clusters[0].is_stalled = seed % 2  # Even a pool that never starts anything must not keep work for ever.
     world.clusters[1].is_stalled = False
+    world.now += 400
     for _ in range(400):
         world.exchange(seconds=1)
         for job in list(world.state.jobs.values()):
             if job.held:
-                control.release(world.state, job, (0, job.size), world.now)
+                world.release(job, (0, job.size))
         world.finish_all()
         if not world.state.jobs:
             break

@@ -5,9 +5,12 @@ import contextlib
 import copy
 
 import numpy as np
+from msgspec.structs import replace
 
-from anyq.core import control, forwarding, inventory, lanes, ranges, schedule
+from anyq.core import control, forwarding, inventory, lanes, ranges, reconcile, schedule
+from anyq.core.forward_states import AT_GATE, Stage
 from anyq.core.model import Demand, End, Job, Outcome, PoolTerms, Stop
+from anyq.core.native import NativeJob, NativeState
 from anyq.core.state import State, Verdict
 from anyq.nodes import NodeClass
 
@@ -25,13 +28,21 @@ class Agent:
         self.queues = collections.defaultdict(collections.deque)
         self.running, self.results = {}, []
         self.inbox, self.outbox = collections.deque(), collections.deque()
-        self.is_connected = False
+        self.is_connected, self.booted_at = False, 0
+
+    def reboot(self):
+        self.disconnect()
+        for attempt in self.running.values():
+            self.world.end(attempt, Outcome.LOST, None)
+        self.running.clear()
+        self.queues.clear()
+        self.booted_at = self.world.now = self.world.now + 0.001
 
     def connect(self):
         self.inbox.clear(), self.outbox.clear()
         queued = [attempt.id for queue in self.queues.values() for attempt in queue]
         running = [(number, self.world.now) for number in self.running]
-        holdings = lanes.Holdings(booted_at=0, running=running, queued=queued, ended=list(self.results))
+        holdings = lanes.Holdings(booted_at=self.booted_at, running=running, queued=queued, ended=list(self.results))
         lanes.connected(self.world.state, "agents", self.kind, holdings, self.world.now)
         self.is_connected = True
 
@@ -43,10 +54,11 @@ class Agent:
         if not (self.inbox and self.is_connected):
             return
         orders, report = self.inbox.popleft(), lanes.Report()
+        evicted = [number for number, _, _ in orders.evict]
         for attempt in orders.assign:
             self.queues[attempt.shape].append(attempt)
         for queue in self.queues.values():
-            for attempt in [each for each in queue if each.id in orders.recall + orders.kill]:
+            for attempt in [each for each in queue if each.id in orders.recall + orders.kill + evicted]:
                 queue.remove(attempt)
                 report.returned.append(attempt.id)
         for shape, (count, _, _) in orders.open.items():
@@ -56,6 +68,9 @@ class Agent:
         for number in orders.kill:
             if number in self.running:
                 self.finish(number, Outcome.CANCELLED, None)
+        for number in evicted:
+            if number in self.running:
+                self.finish(number, Outcome.EVICTED, None)
 
     def speak(self):
         if self.outbox and self.is_connected:
@@ -82,12 +97,18 @@ class Agent:
 
 
 class Cluster:
-    """It starts jobs in order while it has room, unless it is stalled. `others` is what other people's jobs hold."""
+    """It starts jobs in order while it has room, unless it is stalled. `others` is what other people's jobs hold.
+
+    `pending` and `running` are by attempt. `claims` and `results` are the spool, and `natives` what the pool lists.
+    """
 
     def __init__(self, world, name, kind):
         self.world, self.name, self.kind = world, name, kind
-        self.pending, self.running, self.results = {}, {}, []
+        self.pending, self.running = {}, {}
+        self.claims, self.results, self.natives, self.ids = {}, {}, {}, {}
         self.is_stalled, self.others, self.submitted = False, 0, 0
+        self.hides_until = -1000  # Until then, its listing and its history answer with nothing.
+        self.marks = reconcile.Marks("anyq-", "/spool")
 
     def free(self):
         free = {
@@ -104,12 +125,49 @@ class Cluster:
             for node, free in self.free().items():
                 if all(free[resource] >= amount for resource, amount in need.items()):
                     self.running[attempt.id] = (self.pending.pop(attempt.id), node)
+                    self.claims[attempt.id] = node
+                    self.show(attempt.id, state=NativeState.RUNNING)
                     self.world.begin(attempt)
                     break
 
+    def show(self, number, **fields):
+        self.natives[self.ids[number]] = replace(self.natives[self.ids[number]], **fields)
+
     def finish(self, number, outcome=Outcome.EXITED, exit_code=0):
-        attempt, node = self.running.pop(number)
-        self.results.append((self.world.end(attempt, outcome, exit_code), node))
+        attempt, _ = self.running.pop(number)
+        self.results[number] = (self.world.end(attempt, outcome, exit_code), False)
+        self.show(number, state=NativeState.LOST if outcome is Outcome.LOST else NativeState.EXITED)
+
+    def requeue_itself(self, number):
+        """It exits with 0, and its work is not done."""
+        attempt, _ = self.running.pop(number)
+        end = self.world.end(attempt, Outcome.REQUEUED, 0)
+        self.results[number] = (replace(end, outcome=Outcome.EXITED), True)
+        self.show(number, state=NativeState.PENDING, restarts=1)
+
+    def hold_by_policy(self, number):
+        if self.pending.pop(number, None) is None:
+            self.finish(number, Outcome.LOST, None)
+        self.show(number, state=NativeState.ERROR, reason="site policy")
+
+    def take(self, orders):
+        """What the server's submitter and canceller do. The server may have crashed since."""
+        state, now = self.world.state, self.world.now
+        pool = state.pools[self.name]
+        for attempt, _ in orders.submit:
+            forward = pool.forwards[attempt.id]
+            if forward.attempt.stop is None:
+                forwarding.submission_begun(forward)
+                native_id = self.ids[attempt.id] = attempt.native_id or str(attempt.id)
+                new = NativeJob(id=native_id, tag=f"anyq-{attempt.id}", state=NativeState.PENDING, folder="/spool")
+                self.natives.setdefault(native_id, new)
+                self.pending[attempt.id] = attempt
+                self.submitted += 1
+                forwarding.submitted(state, pool, forward, native_id, now)
+        self.pending |= {attempt.id: attempt for attempt, _ in orders.update if attempt.id in self.pending}
+        for removal in orders.remove:
+            if removal.is_id_current and removal.attempt.id in self.running:
+                self.finish(removal.attempt.id, Outcome.CANCELLED, None)
 
     def record(self, pool, end):
         forwarding.ended(self.world.state, pool, end, self.world.now)
@@ -119,22 +177,26 @@ class Cluster:
         state, now = self.world.state, self.world.now
         pool = state.pools[self.name]
         forwarding.described(state, pool, [self.kind], None)
-        results = {end.attempt: (end, node) for end, node in self.results}
+        before = reconcile.stages_before_survey(pool)
         for number, forward in list(pool.forwards.items()):
-            attempt = forward.attempt
-            if number in state.outbox.attempts:
-                continue
-            if number in self.running or number in results:
-                forwarding.started(state, pool, attempt, (self.running.get(number) or results[number])[1], now, now)
-                if number in results:
-                    self.record(pool, results[number][0])
-                elif attempt.stop is Stop.CANCEL:
+            if number in self.claims and forward.stage in AT_GATE:
+                forwarding.started(state, pool, forward.attempt, self.claims[number], now, now)
+            if reconcile.needs_probe(pool, forward) and number in self.running:
+                reconcile.answered(pool, [number], now)
+                if forward.attempt.stop is Stop.CANCEL and number not in state.outbox.attempts:
                     self.finish(number, Outcome.CANCELLED, None)
-            elif attempt.stop or number not in self.pending:
+            if number in self.results:
+                reconcile.reported(pool, *self.results[number], now)
+        listing = [] if now < self.hides_until else self.natives.values()
+        reconcile.listed(state, pool, before, reconcile.identify(pool.forwards, listing, self.marks), now)
+        for number, forward in list(pool.forwards.items()):
+            if forward.stage is Stage.CONCLUDED:
+                self.record(pool, forward.end)
+            elif forwarding.is_to_be_withdrawn(forward) and number not in state.outbox.attempts:
                 self.pending.pop(number, None)
-                forwarding.withdrawn(state, pool, attempt, now)
-            else:
-                forwarding.accepted(state, pool, attempt, str(number), now)
+                if forward.stage is Stage.DROPPED:
+                    forwarding.dropped(state, pool, forward, "", "", "/spool", now)
+                forwarding.withdrawn(state, pool, forward.attempt, now)
         forwarding.surveyed(state, pool, self.free(), now)
 
 
@@ -149,6 +211,7 @@ class World:
         self.clusters = [self.cluster_type(self, kind.name, kind) for kind in clusters]
         self.demands, self.jobs, self.attempts, self.counters = {}, {}, {}, State().counters
         self.live, self.history = set(), collections.defaultdict(list)
+        self.held = {}  # By task: the last attempt, of any task, before it was held.
         self.crash()
         self.exchange()
 
@@ -184,6 +247,21 @@ class World:
         job = Job(id=0, serial=0, name="job", parts=parts, submitted_at=self.now, **settings)
         control.submit(self.state, job, {parent: self.job(parent) for parent, _ in job.after}, self.now)
         return job.id
+
+    def hold(self, job, span):
+        count = control.hold(self.state, job, span, self.now)
+        self.commit()
+        for position in () if job.is_finished else range(*span):
+            self.held.setdefault((job.id, position), self.state.counters.attempt)
+        return count
+
+    def release(self, job, span):
+        self.forget_holds(job, span)
+        return control.release(self.state, job, span, self.now)
+
+    def forget_holds(self, job, span):
+        for position in range(*span):
+            self.held.pop((job.id, position), None)
 
     def match(self, shapes):
         table = self.state.nodes
@@ -222,11 +300,7 @@ class World:
                 agent.inbox.append(saved.agents[agent.key])
         for cluster in self.clusters:
             if orders := saved.pools.get(cluster.name):
-                cluster.submitted += len(orders.submit)
-                cluster.pending |= {attempt.id: attempt for attempt, _ in orders.submit}
-                cluster.pending |= {
-                    attempt.id: attempt for attempt, _ in orders.update if attempt.id in cluster.pending
-                }
+                cluster.take(orders)
 
     def exchange(self, seconds=0.001):
         """Let every message arrive, with no task ending."""
@@ -253,6 +327,7 @@ class World:
         task = (attempt.job, attempt.position)
         assert task not in self.live, f"{task} is running in two places"
         assert (Outcome.EXITED, 0) not in self.history[task], f"{task} runs again although it has succeeded"
+        assert attempt.id <= self.held.get(task, attempt.id), f"{task} starts although it is held"
         self.live.add(task)
 
     def end(self, attempt, outcome, exit_code):

@@ -32,9 +32,10 @@ min_run = "2m"
 class Troubled(Watched):
     """Only what was committed survives a crash, and each message to or from an agent takes a while, in order."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, more_nodes):
         chance = self.trouble = random.Random(seed)
         text = nodes(3, 4, memory="8G", node_fails_every="5h") + nodes(1, 8, "big", memory="16G")
+        text += nodes(more_nodes, 1, "many", memory="1G") if more_nodes else ""
         mode = chance.choice(["forward", "pilot", "auto"])
         batch = nodes(3, 4, "hpc", memory="8G", queue_delay="3m", node_fails_every="5h")
         text += batch.replace('"agents"', f'"slurm"\nmode = "{mode}"')
@@ -42,6 +43,7 @@ class Troubled(Watched):
         super().__init__(text, *(self.some_jobs() for _ in range(60)), seed=seed)
         self.store = Store()
         self.arrives_at, self.received, self.live = {}, [], {}
+        self.held = {}  # By job: the last attempt, of any job, before it was held.
         self.is_crashing = False
         self.clock.at(START, self.disturb)
 
@@ -66,7 +68,8 @@ class Troubled(Watched):
 
     def disturb(self):
         chance, state, now = self.trouble, self.state, self.clock.now
-        agent, cluster = chance.choice(list(self.agents.values())), self.clusters["hpc"]
+        agents = [agent for agent in self.agents.values() if agent.key[0] != "many" or agent.runs]
+        agent, cluster = chance.choice(agents), self.clusters["hpc"]
         job = chance.choice([each for each in state.jobs.values() if each.id > 0] or [None])
         what = chance.choice(["cut"] * 4 + ["crash", "pilot", "hold", "drain", "reload"])
         if what == "cut" and agent.link:
@@ -77,8 +80,11 @@ class Troubled(Watched):
         elif what == "pilot" and (pilots := [each for each in cluster.running.values() if each.crew]):
             cluster.finish(chance.choice(pilots), Outcome.LOST)
         elif what == "hold" and job:
+            if attempts := [attempt for attempt in state.attempts.values() if attempt.job > 0]:
+                job = chance.choice([job, state.jobs[chance.choice(attempts).job]])
             control.hold(state, job, (0, 1), now)
-            self.clock.at(now + 300, self.release, job.id)
+            self.held.setdefault(job.id, state.counters.attempt)
+            self.clock.at(now + chance.choice([300, 3000]), self.release, job.id)
         elif what == "drain":
             begins_at, (pool, node) = (
                 now + chance.choice([0, 900]),
@@ -94,6 +100,7 @@ class Troubled(Watched):
             self.clock.at(now + chance.expovariate(1 / 120), self.disturb)
 
     def release(self, number):
+        self.held.pop(number, None)
         if number in self.state.jobs:
             control.release(self.state, self.state.jobs[number], (0, 1), self.clock.now)
             self.wake()
@@ -137,6 +144,7 @@ class Troubled(Watched):
     def begin(self, attempt):
         assert attempt.job in self.past_jobs, "a task runs again although it has ended"
         assert self.live.setdefault(attempt.job, attempt) is attempt, "a task runs in two places"
+        assert attempt.id <= self.held.get(attempt.job, attempt.id), "a held task starts"
         run = super().begin(attempt)
         self.check_limits()
         self.clock.at(self.clock.now, self.check_node, attempt.pool, attempt.node)
@@ -176,9 +184,9 @@ class Troubled(Watched):
             assert job.suspended == sum(each.suspended_at is not None for each in attempts)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_promises_hold_under_faults_and_everything_ends_once_they_stop(seed):
-    site = Troubled(seed)
+@pytest.mark.parametrize(("seed", "more_nodes"), [*((seed, 0) for seed in range(12)), (13, 510), (15, 510)])
+def test_the_promises_hold_under_faults_and_everything_ends_once_they_stop(seed, more_nodes):
+    site = Troubled(seed, more_nodes)
     result = site.run()
     waiting = [(job, site.state.shapes[job.parts[0][1]].demand) for job in site.state.jobs.values()]
     assert not waiting and result.jobs + result.never_ran.get("fit no pool", 0) == len(site.workload.jobs)

@@ -249,5 +249,9 @@ def test_a_script_that_requeues_itself_runs_again(make_user, slurm):
         "job",
         "#!/bin/sh\n#SBATCH --requeue\n[ -e saved ] && exit\ntouch saved; scontrol requeue $SLURM_JOB_ID; sleep 100\n",
     )
-    assert [each["state"] for each in anyq.finish(anyq.submit("job"))["attempts"]] == ["lost", "exited"]
+    job = anyq.submit("job")
+    anyq.until(job, lambda view: len(view["attempts"]) == 2)
+    wait_until(lambda: list((anyq.home / "state/pools").rglob("requeued/*")))
+    slurm.run("scontrol", "update", f"JobId={pending_id(anyq, job)}", "StartTime=now", root=True)
+    assert [each["state"] for each in anyq.finish(job)["attempts"]] == ["requeued", "exited"]
     wait_until(lambda: not native_queue(slurm))

@@ -3,6 +3,8 @@
     orders/N   what attempt N is to run
     claims/N   the gate: a symbolic link, which only one party can make, even over NFS
     results/N  how it ended
+    requeued/VARIABLE=ID  the order of the attempt that a requeued native job is to run next
+    probes/N   a question to its wrapper, which answers by renaming it to N.alive
     logs/N     what the wrapper itself printed
     scripts/N  its copies of scripts
     pilots/N   if it is a pilot, its agents' journals
@@ -17,19 +19,32 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import errno
 import glob
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from anyq.agent import journal
 from anyq.agent.recipe import Json
 
 WITHDRAWN = "withdrawn"
+ASK, CANCEL = "ask", "cancel"  # What a probe says.
+RESULT_BYTES = 4096
 TURNED_AWAY = 213  # The exit status of a job that did not pass the gate.
+_FILES_OF_AN_ATTEMPT = (
+    ("orders", ".partial"),
+    ("orders", ""),
+    ("results", ".partial"),
+    ("results", ""),
+    ("probes", ""),
+    ("probes", ".alive"),
+    ("logs", ""),
+    ("claims", ""),
+)
 
 
 class Spool:
@@ -40,7 +55,7 @@ class Spool:
         return os.path.join(self.folder, kind, str(attempt))
 
     def create(self) -> None:
-        for kind in ("orders", "claims", "results", "logs", "scripts", "pilots", "server"):
+        for kind in ("orders", "claims", "results", "logs", "scripts", "pilots", "server", "requeued", "probes"):
             os.makedirs(os.path.join(self.folder, kind), 0o700, exist_ok=True)
 
     def write(self, kind: str, attempt: int | str, content: Any) -> None:
@@ -49,10 +64,26 @@ class Spool:
 
     def draft(self, kind: str, attempt: int | str, content: Any) -> None:
         partial = self.path(kind, f"{attempt}.partial")
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:  # It may have room reserved.
             json.dump(content, file)
-            file.flush()
+            file.truncate()
             os.fsync(file.fileno())
+
+    def reserve_result(self, attempt: int) -> None:
+        """So that the result can be written although the task has filled the disk."""
+        self.draft("results", attempt, " " * (RESULT_BYTES - 2))
+
+    def write_result(self, attempt: int, end: list[Any], is_doubtful: bool) -> None:
+        """It is doubtful if the pool may have had a hand in the ending."""
+        self.write("results", attempt, {"doubtful": end} if is_doubtful else end)
+
+    def read_result(self, attempt: int) -> tuple[list[Any] | None, bool]:
+        """With whether it is doubtful. One that is damaged counts as none, and the pool's word is taken instead."""
+        try:
+            result = self.read("results", attempt)
+        except (OSError, ValueError):
+            return None, False
+        return (result["doubtful"], True) if isinstance(result, dict) else (result, False)
 
     def publish(self, kind: str, attempt: int) -> None:
         """Put a draft in force, unless the attempt has been discarded since."""
@@ -73,18 +104,66 @@ class Spool:
             os.symlink(claimant, self.path("claims", attempt))
         return os.readlink(self.path("claims", attempt)) == claimant
 
+    def claimant(self, attempt: int) -> str | None:
+        return _target(self.path("claims", attempt))
+
     def withdraw(self, attempts: Iterable[int]) -> list[int]:
-        """Return those that have not started, and now never will."""
-        return [attempt for attempt in attempts if self.claim(attempt, WITHDRAWN)]
+        """Return those that have not started, and now never will. On a full disk, some must be tried again."""
+        withdrawn = []
+        for attempt in attempts:
+            with _unless_full():
+                if self.claim(attempt, WITHDRAWN):
+                    withdrawn.append(attempt)
+        return withdrawn
+
+    def pass_on(self, id_variable: str | None, native_id: str, attempt: int) -> None:
+        """Let the requeued native job run this attempt when its pool starts it again."""
+        _replace_link(f"../orders/{attempt}", self.path("requeued", f"{id_variable}={native_id}"))
+
+    def passed_to(self, environment: Mapping[str, str]) -> int | None:
+        """The attempt for the native job that has this environment."""
+        for name in self._names("requeued"):
+            variable, _, native_id = name.partition("=")
+            if environment.get(variable) == native_id and (order := _target(self.path("requeued", name))):
+                return int(os.path.basename(order))
+        return None
+
+    def probe(self, attempts: list[int], to_cancel: list[int]) -> list[int]:
+        """Ask these attempts' wrappers for a sign of life, and return those that have answered since the last call."""
+        os.makedirs(os.path.join(self.folder, "probes"), 0o700, exist_ok=True)
+        names = set(self._names("probes"))
+        alive = [attempt for attempt in attempts if f"{attempt}.alive" in names]
+        for attempt in alive:
+            os.unlink(self.path("probes", f"{attempt}.alive"))
+        for attempt in attempts:
+            if attempt in to_cancel or str(attempt) not in names:
+                with _unless_full():
+                    _replace_link(CANCEL if attempt in to_cancel else ASK, self.path("probes", attempt))
+        return alive
+
+    def answer_probe(self, attempt: int) -> str | None:
+        """Return what it said, if there was one."""
+        if question := _target(self.path("probes", attempt)):
+            with contextlib.suppress(OSError):
+                os.replace(self.path("probes", attempt), self.path("probes", f"{attempt}.alive"))
+        return question
 
     def news(self, unstarted: Iterable[int], unfinished: Iterable[int]) -> Json:
         """Claims of `unstarted` and results of `unfinished` attempts, at the cost of two listings."""
-        results, claims = (set(os.listdir(os.path.join(self.folder, kind))) for kind in ("results", "claims"))
-        claimants = [os.readlink(self.path("claims", each)) for each in unstarted if str(each) in claims]
+        results, claims = set(self._names("results")), set(self._names("claims"))
+        claimants = [self.claimant(attempt) for attempt in unstarted if str(attempt) in claims]
+        found = [self.read_result(attempt) for attempt in unfinished if str(attempt) in results]
         return {
-            "claims": [json.loads(claimant) for claimant in claimants if claimant != WITHDRAWN],
-            "results": [self.read("results", each) for each in unfinished if str(each) in results],
+            "claims": [json.loads(claimant) for claimant in claimants if claimant and claimant != WITHDRAWN],
+            "results": [end for end, _ in found if end],
+            "doubtful": [end[0] for end, is_doubtful in found if end and is_doubtful],
         }
+
+    def _names(self, kind: str) -> list[str]:
+        try:
+            return os.listdir(os.path.join(self.folder, kind))
+        except FileNotFoundError:
+            return []
 
     def keep_credentials(self, contents: dict[str, str]) -> None:
         """These, which are in base64, and no others."""
@@ -114,16 +193,44 @@ class Spool:
         }
 
     def attempts(self) -> list[int]:
-        names = {name for kind in ("orders", "claims", "logs") for name in os.listdir(os.path.join(self.folder, kind))}
+        names = {name.partition(".")[0] for kind in ("orders", "claims", "logs") for name in self._names(kind)}
         return sorted(int(name) for name in names if name.isdigit())
 
     def discard(self, attempts: Iterable[int]) -> None:
         """The order goes first: a job that takes the claim afterwards finds nothing to run."""
         for attempt in attempts:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self.path("orders", f"{attempt}.partial"))
-            for kind in ("orders", "results", "logs", "claims"):
+            for kind, suffix in _FILES_OF_AN_ATTEMPT:
                 with contextlib.suppress(FileNotFoundError):
-                    os.unlink(self.path(kind, attempt))
+                    os.unlink(self.path(kind, f"{attempt}{suffix}"))
             for kind in ("scripts", "pilots"):
                 shutil.rmtree(self.path(kind, attempt), ignore_errors=True)
+        for name in self._names("requeued"):
+            if not os.path.exists(self.path("requeued", name)):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(self.path("requeued", name))
+
+
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextlib.contextmanager
+def _unless_full() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_full(error):
+            raise
+
+
+def _target(link: str) -> str | None:
+    try:
+        return os.readlink(link)
+    except FileNotFoundError:
+        return None
+
+
+def _replace_link(target: str, link: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(link)
+    os.symlink(target, link)

@@ -30,7 +30,7 @@ def restore(state: State, jobs: Iterable[Job], unfinished: Iterable[Attempt], no
             state.outbox.jobs[attempt.job] = state.jobs[attempt.job]
         state.attempts[attempt.id] = state.attempts_of.setdefault(attempt.job, {})[attempt.id] = attempt
         if _is_forwarded(state, attempt):
-            forwarding.adopt(state, state.pools[attempt.pool], attempt, now)
+            forwarding.restore(state, state.pools[attempt.pool], attempt, now)
         else:
             lanes.set_adrift(state, attempt, now)
         if not attempt.pool.endswith(CREW):
@@ -194,7 +194,8 @@ def edit(state: State, job: Job, parts: list[tuple[int, str]], now: float) -> No
 def is_in_contact(state: State, attempt: Attempt) -> bool:
     if _is_forwarded(state, attempt):
         pool = state.pools[attempt.pool]  # The gate of one on this host is within reach, whatever the pool does.
-        if state.jobs[attempt.job].owner in pool.silent_users:
+        forward = pool.forwards.get(attempt.id)  # Views also ask about attempts that have just ended.
+        if forward is not None and (forward.is_silent or state.jobs[attempt.job].owner in pool.silent_users):
             return False
         return pool.problem is None or (attempt.started_at is None and not pool.terms.is_away)
     return lanes.is_in_contact(state, attempt)
@@ -205,8 +206,7 @@ def give_up(state: State, job: Job, span: Span, now: float) -> int:
     chosen = [each for each in _attempts_in(state, job, span) if not is_in_contact(state, each)]
     for attempt in chosen:
         if _is_forwarded(state, attempt):
-            forwarding.abandon(state, state.pools[attempt.pool], attempt.id, now)
-            state.outbox.for_pool(attempt.pool).sweep = True
+            forwarding.give_up(state, state.pools[attempt.pool], attempt, now)
         else:
             lanes.abandon(state, attempt, now)
         if attempt.started_at is None:

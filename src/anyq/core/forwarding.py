@@ -10,9 +10,11 @@ import numpy as np
 
 from anyq.core import attempts, budget, fit, health, inventory, placement, tasks, usage
 from anyq.core.accounts import RESOURCES
-from anyq.core.model import Attempt, End, Job, Stop
+from anyq.core.forward_states import AT_GATE, WITHOUT_GATE, Event, Stage, advance
+from anyq.core.model import Attempt, End, Job, Outcome, Stop
+from anyq.core.native import UNENDED, NativeState
 from anyq.core.placement import Holding
-from anyq.core.state import Forward, Pool, Shape, State
+from anyq.core.state import Forward, Pool, Removal, Shape, State
 from anyq.nodes import Amounts, NodeClass
 
 MAX_UNSENT = 32  # What a pool has not been sent yet is better kept where any pool can have it.
@@ -20,7 +22,10 @@ MIN_BACKLOG = 4
 STARTS_HALF_LIFE_S = 600
 MIN_PATIENCE_S, MAX_PATIENCE_S = 15, 180
 MAX_PAUSE_S = 600
+MAX_FALSE_STARTS = 3
+TURNED_AWAY = 213  # The exit status of a native job that did not pass the gate.
 SLOW_S = 3
+_MAY_STAY_QUEUED = (NativeState.PENDING, NativeState.HELD, NativeState.ERROR, NativeState.LOST)
 MOVE_S = 5  # That room is kept for a job while it is withdrawn, which may be impossible for now.
 
 
@@ -55,11 +60,16 @@ def overtake(state: State, pool: Pool, job: Job, shape: Shape) -> None:
         theirs = state.books.payer(other.demand)
         if not (fits & fit.fitting(state, other)[pool.rows]).any():
             continue
-        for attempt in [each.attempt for each in reversed(pending.values()) if not each.holding]:
+        for attempt in [each.attempt for each in reversed(pending.values()) if _is_in_backlog(each)]:
             rival = state.jobs[attempt.job]
             is_lesser = outranks(state, job, shape, rival, other, theirs.group.is_borrowing(other.load))
             if is_lesser and not attempt.stop and (rival.id > 0 or ours.group is not theirs.group):
                 stop(state, attempt, Stop.RECALL)
+
+
+def _is_in_backlog(forward: Forward) -> bool:
+    """One that was requeued is not taken out: its task may know its checkpoint by the native job's id."""
+    return not forward.holding and not forward.was_requeued
 
 
 def outranks(state: State, job: Job, shape: Shape, rival: Job, other: Shape, rival_borrows: bool) -> bool:
@@ -116,39 +126,69 @@ def send(state: State, pool: Pool, job: Job, shape: Shape, holding: Holding, now
     (attempt,) = tasks.assign(state, job, shape, 1, pool.name, None, now)
     if shape.whole_node:  # Which nodes it gets is the pool's affair.
         attempt.nodes = msgspec.json.encode({"": dict(zip(RESOURCES[:3], shape.load, strict=False))}).decode()
-    _expect(state, adopt(state, pool, attempt, now), holding, now)
+    _expect(state, adopt(state, pool, attempt, now, Stage.UNSENT), holding, now)
     state.outbox.for_pool(pool.name).submit.append((attempt, landing_rows(state, shape, pool, holding)))
 
 
-def adopt(state: State, pool: Pool, attempt: Attempt, now: float) -> Forward:
+def restore(state: State, pool: Pool, attempt: Attempt, now: float) -> None:
+    """The store does not say how far a submission came, so the pool may have it."""
+    adopt(state, pool, attempt, now, Stage.SUBMITTED if attempt.started_at is None else Stage.RUNNING)
+
+
+def adopt(state: State, pool: Pool, attempt: Attempt, now: float, stage: Stage) -> Forward:
     claim = tasks.claim_in(pool, state.shapes[attempt.shape], usage.load_of_attempt(state, attempt))
-    forward = pool.forwards[attempt.id] = Forward(attempt, claim)
-    state.books.set(claim, 1, attempt.started_at is not None, now)
+    forward = Forward(attempt, claim, stage)
+    _enter(state, pool, forward, now)
+    return forward
+
+
+def _enter(state: State, pool: Pool, forward: Forward, now: float) -> None:
+    attempt = forward.attempt
+    pool.forwards[attempt.id] = forward
+    state.books.set(forward.claim, 1, attempt.started_at is not None, now)
     if attempt.started_at is None:
         pool.pending.setdefault(attempt.shape, {})[attempt.id] = forward
         if attempt.native_id is None:
             pool.unsent.add(attempt.id)
-    return forward
 
 
 def stop(state: State, attempt: Attempt, why: Stop) -> None:
-    if attempts.order_stop(attempt, why):
-        state.outbox.attempts[attempt.id] = attempt
+    if not attempts.order_stop(attempt, why):
+        return
+    state.outbox.attempts[attempt.id] = attempt
+    forward = state.pools[attempt.pool].forwards[attempt.id]
+    if forward.stage is Stage.RUNNING:
+        remove_native(state, forward)
+    else:
         state.outbox.for_pool(attempt.pool).stop.append(attempt)
+
+
+def remove_native(state: State, forward: Forward) -> None:
+    attempt = forward.attempt
+    if attempt.native_id is not None:
+        state.outbox.for_pool(attempt.pool).remove.append(Removal(attempt, attempt.native_id, forward.is_id_current))
+
+
+def is_to_be_withdrawn(forward: Forward) -> bool:
+    if forward.stage is Stage.DROPPED:
+        return True
+    return forward.attempt.stop is not None and forward.stage in (*WITHOUT_GATE, *AT_GATE)
 
 
 def reshape(state: State, attempt: Attempt, shape: Shape, now: float) -> None:
     """Let a pending job follow an edit: in place if the pool still fits it."""
     pool = state.pools[attempt.pool]
     rows, books = landing_rows(state, shape, pool, []), state.books
-    payer, before = books.payer(shape.demand), pool.forwards[attempt.id].claim.demand
+    forward = pool.forwards[attempt.id]
+    payer, before = books.payer(shape.demand), forward.claim.demand
     is_charged_alike = payer is books.payer(before) and not payer.capped and not books.horizons
-    if attempt.native_id is None or not rows or not is_charged_alike:
+    if forward.stage is not Stage.SUBMITTED or not forward.is_id_current or not rows or not is_charged_alike:
         stop(state, attempt, Stop.RECALL)
         return
-    abandon(state, pool, attempt.id, now)
+    _release(state, pool, forward, now)
     attempt.shape = shape.key
-    adopt(state, pool, attempt, now)
+    forward.claim = tasks.claim_in(pool, shape, usage.load_of_attempt(state, attempt))
+    _enter(state, pool, forward, now)
     state.outbox.attempts[attempt.id] = attempt
     state.outbox.for_pool(pool.name).update.append((attempt, rows))
 
@@ -182,7 +222,38 @@ def surveyed(state: State, pool: Pool, free: Mapping[str, Amounts], now: float) 
         places = placement.holdings(state, shape, pool, rows[:0] if key in pool.stalled else rows)
         for forward in pending.values():
             forward.holding = []
-            _expect(state, forward, next(places, []), now)
+            _expect(state, forward, [] if forward.was_requeued else next(places, []), now)
+
+
+def slow_to_copy(pool: Pool, forward: Forward) -> None:
+    """The delay is the job's own, and says nothing of the pool."""
+    advance(forward, Event.SLOW_TO_COPY)
+    pool.unsent.discard(forward.attempt.id)
+
+
+def submission_begun(forward: Forward) -> None:
+    advance(forward, Event.SUBMISSION_BEGUN)
+
+
+def submitted(state: State, pool: Pool, forward: Forward, native_id: str, now: float) -> None:
+    """The pool's answer. The job may have passed the gate already."""
+    accepted(state, pool, forward.attempt, native_id, now)
+    forward.is_id_current = True
+    if forward.stage is Stage.SUBMITTING:
+        advance(forward, Event.SUBMISSION_OVER)
+        forward.expected_since = forward.expected_since and now
+    elif forward.stage is Stage.RUNNING and forward.attempt.stop is Stop.CANCEL:
+        remove_native(state, forward)
+
+
+def submission_failed(state: State, pool: Pool, forward: Forward, user: str) -> None:
+    """Or it was not tried. If the pool took the job all the same, the gate decides."""
+    if forward.stage is Stage.SUBMITTING:
+        advance(forward, Event.SUBMISSION_OVER)
+    if user:  # If it cannot be withdrawn, it must not make the pool seem to hang for the others.
+        pool.unsent.discard(forward.attempt.id)
+    if forward.attempt.started_at is None:
+        stop(state, forward.attempt, Stop.RECALL)
 
 
 def accepted(state: State, pool: Pool, attempt: Attempt, native_id: str, now: float) -> None:
@@ -198,6 +269,10 @@ def started(state: State, pool: Pool, attempt: Attempt, node: str, at: float, no
     if attempt.started_at is not None:
         return
     forward, shape = pool.forwards[attempt.id], state.shapes[attempt.shape]
+    advance(forward, Event.PASSED_GATE)
+    for counts in (pool.false_starts, pool.user_setbacks):
+        counts.pop(state.jobs[attempt.job].owner, None)
+        counts.pop("", None)
     if forward.expected_since is not None:
         pool.prompt_wait_s += (now - forward.expected_since - pool.prompt_wait_s) / 4
     else:
@@ -214,12 +289,21 @@ def started(state: State, pool: Pool, attempt: Attempt, node: str, at: float, no
     attempt.node = node
     state.books.set(forward.claim, 1, 1, now)
     tasks.start(state, attempt, at)
+    if attempt.stop is Stop.CANCEL:
+        remove_native(state, forward)
 
 
 def ended(state: State, pool: Pool, end: End, now: float) -> None:
-    attempt = abandon(state, pool, end.attempt, now)
+    """`end` is what was concluded, as it stands now that the attempt's files are home."""
+    forward = pool.forwards[end.attempt]
+    attempt = _close(state, pool, forward, Event.RECORDED, now)
     job = tasks.finish(state, attempt, end, now)
     budget.spend(state, pool, attempt)
+    native = forward.native
+    if native is not None and native.state is NativeState.PENDING and attempt.outcome is Outcome.REQUEUED:
+        _follow_requeue(state, pool, forward, now)
+    elif native is not None and native.state in _MAY_STAY_QUEUED and end.outcome is not Outcome.EXITED:
+        remove_native(state, forward)
     if attempt.node and not job.pilot:
         shape, is_quick = state.shapes[attempt.shape], (attempt.ended_at or now) - (attempt.started_at or now) < 60
         shape.quick_forwards = shape.quick_forwards + 1 if is_quick and not end.exit_code else 0
@@ -228,11 +312,64 @@ def ended(state: State, pool: Pool, end: End, now: float) -> None:
     tasks.changed(state, job, now)
 
 
+def _follow_requeue(state: State, pool: Pool, earlier: Forward, now: float) -> None:
+    """The native job runs the task's next attempt, under the same id, as it would without anyq."""
+    may_run = budget.allows(state, pool, state.shapes[earlier.attempt.shape])
+    attempt = tasks.assign_again(state, earlier.attempt, now) if may_run else None
+    if attempt is None:
+        remove_native(state, earlier)
+        return
+    attempt.native_id = earlier.attempt.native_id
+    attempt.nodes = earlier.attempt.nodes
+    forward = adopt(state, pool, attempt, now, Stage.UNSENT)
+    forward.native = earlier.native
+    forward.is_id_current = earlier.is_id_current
+    forward.was_requeued = True
+    state.outbox.for_pool(pool.name).submit.append((attempt, []))
+
+
+def dropped(state: State, pool: Pool, forward: Forward, user: str, printed: str, folder: str, now: float) -> None:
+    """The pool is done with a job that never passed the gate. `printed` is the end of its own output.
+
+    Call `withdrawn` next. `user` is empty on a personal server.
+    """
+    attempt, native = forward.attempt, forward.native
+    job = state.jobs[attempt.job]
+    if native is None or attempt.stop is not None or (forward.was_requeued and native.exit_code == TURNED_AWAY):
+        return
+    has_vanished = native.state is NativeState.GONE and not printed
+    if native.state is NativeState.CANCELLED or (has_vanished and job.pilot):
+        attempts.order_stop(attempt, Stop.CANCEL)
+        job.note = f"its job {native.id} was cancelled in pool {pool.name}"
+        if job.pilot:  # Or another would take its place at once.
+            set_back(pool, f"pilot {native.id} was cancelled in the pool", now, user)
+    elif has_vanished:
+        tasks.mark_held(job, attempt.position, attempt.position + 1)
+        job.note = (
+            f"its job {native.id} left pool {pool.name} before it started, and the pool keeps no record of why: "
+            f"somebody deleted it, or its node does not share {folder}"
+        )
+    elif native.state is NativeState.ERROR and not job.pilot:
+        tasks.mark_held(job, attempt.position, attempt.position + 1)
+        job.note = f"pool {pool.name} will not start its job {native.id}: {native.reason or 'it gives no reason'}"
+    else:
+        cause = printed or native.reason or "no cause given"
+        reason = f"a job ended before anyq's wrapper ran ({cause}); its nodes must share {folder}"
+        pool.false_starts[user] = pool.false_starts.get(user, 0) + 1
+        set_back(pool, reason, now, user)
+        if pool.false_starts[user] >= MAX_FALSE_STARTS:
+            refused(state, pool, state.shapes[attempt.shape], reason, now)
+
+
 def withdrawn(state: State, pool: Pool, attempt: Attempt, now: float) -> None:
     """The attempt lost its gate to us, so it has not run and never will."""
-    if pool.forwards[attempt.id].moving_to:
+    forward = pool.forwards[attempt.id]
+    if forward.moving_to:
         state.moved.append((attempt.job, attempt.shape))
-    tasks.changed(state, tasks.give_back(state, abandon(state, pool, attempt.id, now), now), now)
+    if forward.native is None or forward.native.state in (*UNENDED, NativeState.LOST):
+        remove_native(state, forward)
+    _close(state, pool, forward, Event.WITHDRAWN, now)
+    tasks.changed(state, tasks.give_back(state, attempt, now), now)
 
 
 def refused(state: State, pool: Pool, shape: Shape, reason: str, now: float) -> None:
@@ -249,8 +386,20 @@ def refused(state: State, pool: Pool, shape: Shape, reason: str, now: float) -> 
     tasks.hold_shape(state, shape, jobs, f"pool {pool.name} refused it: {reason}", now)
 
 
-def set_back(pool: Pool, reason: str, now: float) -> None:
-    """Send nothing for a while, and for twice as long each time until a job starts."""
+def paused_until(pool: Pool, user: str) -> float:
+    return max(pool.paused_until, pool.paused_users.get(user, (0, ""))[0])
+
+
+def set_back(pool: Pool, reason: str, now: float, user: str = "") -> None:
+    """Send nothing for a while, and for twice as long each time until a job starts.
+
+    With `user`, only their jobs wait: one user's trouble must not pause the pool for the others.
+    """
+    if user:
+        if now >= paused_until(pool, user):
+            setbacks = pool.user_setbacks[user] = min(pool.user_setbacks.get(user, 0) + 1, 10)
+            pool.paused_users[user] = (now + min(MAX_PAUSE_S, 2**setbacks), reason)
+        return
     if now >= pool.paused_until:
         pool.paused_until = now + min(MAX_PAUSE_S, 2 * 2**pool.setbacks)
         pool.setbacks = min(pool.setbacks + 1, 10)
@@ -264,13 +413,14 @@ def movable(state: State, pool: Pool, key: str, now: float) -> list[Forward]:
         if forward.moving_to and now - forward.moving_since > MOVE_S:
             placement.release_move(state, forward)
     overdue_before = now - patience_s(pool)
-    if any(each.expected_since is not None and each.expected_since < overdue_before for each in pending):
+    expected = (each.expected_since for each in pending if each.stage is not Stage.COPYING)
+    if any(since is not None and since < overdue_before for since in expected):
         pool.stalled.add(key)
     is_slow = _is_slow(pool, now)
     for forward in pending:
         if key in pool.stalled or pool.problem is not None or (is_slow and forward.attempt.id in pool.unsent):
             _expect(state, forward, [], now)
-    return [each for each in pending if not each.holding and each.attempt.stop is None]
+    return [each for each in pending if _is_in_backlog(each) and each.attempt.stop is None]
 
 
 def move(state: State, forward: Forward, holding: Holding, now: float) -> None:
@@ -279,13 +429,25 @@ def move(state: State, forward: Forward, holding: Holding, now: float) -> None:
     stop(state, forward.attempt, Stop.RECALL)
 
 
-def abandon(state: State, pool: Pool, number: int, now: float) -> Attempt:
-    """Stop expecting anything of an attempt from its pool."""
-    forward = pool.forwards.pop(number)
+def give_up(state: State, pool: Pool, attempt: Attempt, now: float) -> None:
+    """Stop expecting anything of an attempt. If its native job turns up after all, it is cancelled."""
+    forward = pool.forwards[attempt.id]
+    remove_native(state, forward)
+    _close(state, pool, forward, Event.GIVEN_UP, now)
+    state.outbox.for_pool(pool.name).sweep = True
+
+
+def _close(state: State, pool: Pool, forward: Forward, event: Event, now: float) -> Attempt:
+    advance(forward, event)
+    _release(state, pool, forward, now)
+    return forward.attempt
+
+
+def _release(state: State, pool: Pool, forward: Forward, now: float) -> None:
+    del pool.forwards[forward.attempt.id]
     state.books.set(forward.claim, 0, 0, now)
     _no_longer_pending(state, pool, forward)
     _expect(state, forward, [], 0)
-    return forward.attempt
 
 
 def _expect(state: State, forward: Forward, holding: Holding, now: float) -> None:

@@ -189,6 +189,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, gc=False):
     displaced: int = 0  # Tasks that were preempted and have not started again.
     done: int = 0
     failed: int = 0
+    has_failed_attempt: bool = False  # Then a task may find the output of its earlier attempt.
     with_file_notes: int = 0  # How many of its attempts have some.
     failures: dict[int, int] = _NO_DICT  # By position, for tasks that will be tried again.
     losses: dict[int, int] = _NO_DICT

@@ -174,7 +174,7 @@ def ended(
     was_brief = (attempt.ended_at or now) - (attempt.started_at or now) < BRIEF_LIFE_S
     is_failure = {
         Fate.NEVER_CONNECTED: (attempt.started_at or now) >= open_since,
-        Fate.FAILED: was_brief or attempt.id not in pilot.worked,
+        Fate.FAILED: was_brief or attempt.id not in pilot.worked or end.outcome is Outcome.HELD,
         Fate.PREEMPTED: was_brief,
         Fate.WARNED: was_brief,
         Fate.CANCELLED: attempt.stop is None,  # Somebody at the site does not want it.
@@ -222,8 +222,10 @@ def count_fate(
 def _fate(pilot: Pilot, attempt: Attempt, end: End, shape: Shape, now: float) -> Fate:
     if attempt.stop is Stop.CANCEL or end.outcome is Outcome.CANCELLED:
         return Fate.CANCELLED
-    if end.outcome is Outcome.LOST:
+    if end.outcome in (Outcome.LOST, Outcome.REQUEUED):
         return Fate.PREEMPTED
+    if end.outcome is Outcome.HELD:
+        return Fate.FAILED
     if attempt.id not in pilot.connected:
         return Fate.NEVER_CONNECTED
     if end.outcome is Outcome.TIMED_OUT:

@@ -12,6 +12,7 @@ from msgspec import Struct, field
 from anyq.core.accounts import Account, Books, Claim, Load, Payer, load_of
 from anyq.core.capacity import Mask, Node, NodeTable, Numbers, Scores
 from anyq.core.families import Families
+from anyq.core.forward_states import Stage
 from anyq.core.graph import Graph
 from anyq.core.model import (
     CREW,
@@ -19,6 +20,7 @@ from anyq.core.model import (
     Attempt,
     Counters,
     Demand,
+    End,
     Job,
     Ledger,
     Loan,
@@ -27,6 +29,7 @@ from anyq.core.model import (
     digest_of,
     public_name,
 )
+from anyq.core.native import NativeJob
 from anyq.core.terms import SiteTerms
 from anyq.core.vms import CloudTerms, Track
 from anyq.nodes import Amounts, NodeClass
@@ -180,14 +183,19 @@ class Silence:
 class Forward:
     """An attempt on a batch pool."""
 
-    def __init__(self, attempt: Attempt, claim: Claim) -> None:
-        self.attempt, self.claim = attempt, claim
+    def __init__(self, attempt: Attempt, claim: Claim, stage: Stage) -> None:
+        self.attempt, self.claim, self.stage = attempt, claim, stage
+        self.native: NativeJob | None = None  # As the last survey had it.
+        self.is_id_current = False  # Its native id cannot have been reused: the pool has just given or listed it.
+        self.was_requeued = False  # It has the native job of its task's last attempt, and so stays in this pool.
+        self.absent_since: float | None = None  # That neither the pool nor its wrapper has shown it to be there.
+        self.is_silent = False  # For too long.
+        self.end: End | None = None  # Its wrapper's result, and then the conclusion.
+        self.unsure_since: float | None = None  # That only one of the wrapper and the pool has said that it is over.
         self.holding: list[tuple[int, Amounts]] = []  # Rows that it uses, or is expected to. Empty in the backlog.
         self.expected_since: float | None = None
         self.moving_to: list[tuple[int, Amounts]] = []  # Rows kept for it elsewhere while it is withdrawn.
         self.moving_since = 0.0
-        self.reason = ""
-        self.start_at: float | None = None
 
 
 class Pool:
@@ -210,6 +218,8 @@ class Pool:
         self.pause_reason = ""
         self.setbacks = 0
         self.paused_users: dict[str, tuple[float, str]] = {}  # Until when, and why.
+        self.user_setbacks: dict[str, int] = {}
+        self.false_starts: dict[str, int] = {}  # By user: jobs in a row that ended before the gate.
         self.silent_users: set[str] = set()  # Those whose spools cannot be read.
         self.forwards: dict[int, Forward] = {}
         self.pending: dict[str, dict[int, Forward]] = {}  # By shape.
@@ -350,10 +360,19 @@ class AgentOrders(Struct):
     leave: bool = False
 
 
+class Removal(Struct):
+    """The order that an attempt's native job be cancelled."""
+
+    attempt: Attempt
+    native_id: str
+    is_id_current: bool
+
+
 class PoolOrders(Struct):
     submit: list[tuple[Attempt, list[int]]] = []  # With the rows that it may land on.
     update: list[tuple[Attempt, list[int]]] = []
-    stop: list[Attempt] = []
+    stop: list[Attempt] = []  # To be withdrawn.
+    remove: list[Removal] = []
     sweep: bool = False  # Attempts have been given up, and their orders must go.
 
 

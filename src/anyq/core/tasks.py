@@ -205,6 +205,8 @@ def finish(state: State, attempt: Attempt, end: End, now: float) -> Job:
             _grow(state, job, attempt)
             put(job, result, [attempt.position, attempt.position + 1])
     attempt.result = result
+    if result is not TaskState.DONE:
+        job.has_failed_attempt = True
     if graph and result in (TaskState.DONE, TaskState.FAILED):
         graph.ended(attempt)
     if (job.failures or job.losses) and result not in (TaskState.QUEUED, TaskState.HELD):

@@ -21,7 +21,6 @@ from anyq.core import lanes, pilots
 from anyq.core.model import CREW, QUOTA, Attempt, host_name, public_name
 from anyq.core.state import Outbox
 from anyq.errors import UnavailableError
-from anyq.limits import MAX_REQUEST_BYTES
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server import admission, doubt
 from anyq.server.admission import Hello
@@ -84,10 +83,6 @@ class Agents:
         self._called_at: OrderedDict[Key, float] = OrderedDict()
         self.amendments = Amendments(engine, lambda: site.config)
         self._admitting = asyncio.Semaphore(ADMITTED_AT_ONCE)
-
-    async def listen(self, path: str) -> asyncio.Server:
-        """For this host's own agents."""
-        return await asyncio.start_unix_server(lambda *stream: self.serve(None, stream), path, limit=MAX_REQUEST_BYTES)
 
     def has_couriers(self) -> bool:
         """Whether any agent may be on a host that does not share this one's folders."""

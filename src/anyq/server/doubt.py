@@ -39,7 +39,9 @@ def believable(ends: Iterable[End], attempts: dict[int, Attempt], now: float) ->
 
 def temper(news: lanes.Report | lanes.Holdings, attempts: dict[int, Attempt], now: float) -> None:
     """The core ignores what an agent says of other agents' attempts."""
-    news.ended, news.finishing, news.host_busy = believable(news.ended, attempts, now), [], None
+    news.ended, news.finishing = believable(news.ended, attempts, now), []
+    if news.host_busy:  # Other users read this. Without it, the tasks that it hands back would be sent again at once.
+        news.host_busy = "a pilot is short of disk space, processes or open files"
     starts = news.started if isinstance(news, lanes.Report) else news.running
     starts[:] = [(n, moment(at, attempts[n].assigned_at, now) if n in attempts else now) for n, at in starts]
     if isinstance(news, lanes.Report):

@@ -5,6 +5,7 @@ Its loops share nothing with another pool's, so one that hangs delays only itsel
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping
@@ -12,12 +13,14 @@ from functools import partial
 from typing import Any
 
 from anyq.config import BatchConfig
-from anyq.core import fit, forwarding, usage
-from anyq.core.model import Attempt
-from anyq.core.state import Pool, PoolOrders
+from anyq.core import fit, forwarding, reconcile, usage
+from anyq.core.forward_states import Stage
+from anyq.core.model import Attempt, Stop
+from anyq.core.native import NativeJob
+from anyq.core.state import Forward, Pool, PoolOrders
 from anyq.nodes import Amounts
 from anyq.pools import registry
-from anyq.pools.adapter import Adapter, NativeJob, PoolUnreachable
+from anyq.pools.adapter import Adapter, PoolUnreachable
 from anyq.server import places
 from anyq.server.courier import Courier
 from anyq.server.door import Door
@@ -118,6 +121,8 @@ class Driver:
             own[self._tenancy_of(entry[0])].update.append(entry)
         for attempt in orders.stop:
             own[self._tenancy_of(attempt)].stop.append(attempt)
+        for removal in orders.remove:
+            own[self._tenancy_of(removal.attempt)].remove.append(removal)
         actions = [tenancy.prepare(each) for tenancy, each in own.items()]
 
         def carry_out() -> None:
@@ -126,6 +131,26 @@ class Driver:
             self._survey_due.set()
 
         return carry_out
+
+    async def withdraw_pilots(self) -> None:
+        """Before the server stops: pilots that have not started would find nobody. Leases keep their place."""
+        state = self.engine.state
+        waiting = [
+            forward.attempt
+            for pending in self.pool.pending.values()
+            for forward in pending.values()
+            if forward.attempt.job < 0 and not state.jobs[forward.attempt.job].is_lease
+        ]
+        with self.engine.changing():
+            self.pool.paused_until, self.pool.pause_reason = math.inf, "the server is stopping"
+            for attempt in waiting:
+                forwarding.stop(state, attempt, Stop.RECALL)
+        for tenancy in {self._tenancy_of(attempt) for attempt in waiting}:
+            with contextlib.suppress(PoolUnreachable, OSError):
+                await tenancy.submitter.settled()
+                await tenancy.withdraw()
+                await self.engine.durable()
+                await tenancy.canceller.cancel_due()
 
     def want_survey(self) -> None:
         """One comes at once, unless the last was within the interval."""
@@ -158,21 +183,20 @@ class Driver:
         return any(not pool.is_described or fit.fitting(state, shape)[pool.rows].any() for shape in shapes)
 
     async def _look(self) -> None:
-        before = {
-            number: each.attempt.started_at
-            for number, each in self.pool.forwards.items()
-            if number not in self._tenancy_of(each.attempt).submitter.sending
-        }
+        for forward in self.pool.forwards.values():  # After a restart, this makes their tenancies.
+            self._tenancy_of(forward.attempt)
         description = None
         if time.monotonic() - self.described_at > DESCRIBE_EVERY_S:
             description = await self.adapter.describe()
-        listing = await self.adapter.survey()
+        before = reconcile.stages_before_survey(self.pool)
+        known = {forward.attempt.native_id for forward in self.pool.forwards.values() if forward.attempt.native_id}
+        known.update(*(tenancy.canceller.unwanted for tenancy in self.tenancies.values()))
+        listing = await self.adapter.survey(known)
         free = await self.adapter.free()
         direct: dict[tuple[str, str], list[Amounts]] = {}
-        for job in (
-            await self.adapter.direct_jobs(set(accounts.values())) if (accounts := self.pool.terms.accounts) else ()
-        ):
-            direct.setdefault((self.group_of(job.account), job.user), []).append(job.amounts)
+        if accounts := set(self.pool.terms.accounts.values()):
+            for job in await self.adapter.direct_jobs(accounts, known):
+                direct.setdefault((self.group_of(job.account), job.user), []).append(job.amounts)
         with self.engine.changing() as state:
             usage.found_running(state, self.pool, direct, time.time())
             if description is not None:
@@ -186,31 +210,50 @@ class Driver:
             if not self.pool.classes or (not self.config.partitions and free.keys() - self.pool.rows_by_name.keys()):
                 self.described_at = min(self.described_at, time.monotonic() - DESCRIBE_EVERY_S * 0.9)
             forwarding.surveyed(state, self.pool, free, time.time())
-        await self._reconcile(before, listing)
+        await self._reconcile(before, known, listing)
         for tenancy in self.tenancies.values():  # A job that was turned away may have left its log.
             if not tenancy.forwards() or description is not None:
                 tenancy.sweep_soon()
 
-    async def _reconcile(self, before: dict[int, float | None], listing: list[NativeJob]) -> None:
+    async def _reconcile(self, before: dict[int, Stage], known: set[str], listing: list[NativeJob]) -> None:
         """Anybody can put our tag on a job, so one counts only if its user is the attempt's owner."""
         own: dict[Tenancy, list[NativeJob]] = {each: [] for each in self.tenancies.values()}
         for job in listing:
-            if tenancy := self.tenancies.get(job.user * self.engine.is_shared):
+            if tenancy := self.tenancies.get(job.user if self.engine.is_shared else ""):
                 own[tenancy].append(job)
-        natives, missing = dict[int, NativeJob](), dict[int, str]()
         tenancies = await self._each({tenancy: tenancy.read_spool for tenancy in own})
+        natives: dict[int, NativeJob] = {}
+        unlisted: dict[Tenancy, dict[int, Forward]] = {}
         for tenancy in tenancies:
-            tenancy.cancel_strays(own[tenancy])
-            by_tag = {job.tag: job for job in own[tenancy]}
-            for attempt in [each.attempt for number, each in tenancy.forwards().items() if number in before]:
-                if native := by_tag.get(self.handover.tag(attempt.id)):
-                    natives[attempt.id] = native
-                elif attempt.native_id:
-                    missing[attempt.id] = attempt.native_id
-        with contextlib.suppress(PoolUnreachable):  # The listing has said that they are gone; this only adds how.
-            ended = {job.id: job for job in await self.adapter.history(set(missing.values()))} if missing else {}
-            natives |= {number: ended[each] for number, each in missing.items() if each in ended}
-        await self._each({tenancy: partial(tenancy.reconcile, before, natives) for tenancy in tenancies})
+            forwards = tenancy.forwards()
+            found = reconcile.identify(forwards, own[tenancy], tenancy.marks)
+            taken = {native.id for native in found.values()}
+            tenancy.canceller.review(known, [job for job in own[tenancy] if job.id not in taken], tenancy.marks)
+            natives |= found
+            unlisted[tenancy] = {
+                number: forward
+                for number, forward in forwards.items()
+                if number in before and number not in found and forward.stage is not Stage.CONCLUDED
+            }
+        natives |= await self._history(unlisted)
+        if heard := {number: before[number] for each in tenancies for number in each.forwards() if number in before}:
+            with self.engine.changing() as state:
+                reconcile.listed(state, self.pool, heard, natives, time.time())
+        for tenancy in tenancies:
+            tenancy.wake()
+
+    async def _history(self, unlisted: dict[Tenancy, dict[int, Forward]]) -> dict[int, NativeJob]:
+        """By attempt, how the pool says that these ended. Nothing, if it cannot be asked."""
+        ids = {forward.attempt.native_id or "" for forwards in unlisted.values() for forward in forwards.values()}
+        ids.discard("")
+        ended: list[NativeJob] = []
+        with contextlib.suppress(PoolUnreachable):
+            ended = await self.adapter.history(ids) if ids else []
+        found: dict[int, NativeJob] = {}
+        for tenancy, forwards in unlisted.items():
+            own = [job for job in ended if not self.engine.is_shared or job.user in ("", tenancy.user)]
+            found |= reconcile.identify(forwards, own, tenancy.marks)
+        return found
 
     async def _each(self, errands: Mapping[Tenancy, Callable[[], Coroutine[Any, Any, None]]]) -> list[Tenancy]:
         """Return those that got done. Users can stop their deputies, so none of those is awaited for long."""

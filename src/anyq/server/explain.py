@@ -6,6 +6,7 @@ import time
 import numpy as np
 
 from anyq.core import budget, control, fit, forecast, forwarding, health, outlook, pilots, placement, ranges
+from anyq.core.forward_states import Stage
 from anyq.core.holds import awaiting
 from anyq.core.model import CREW, Attempt, Job, Outcome, Stop, public_name
 from anyq.core.openings import Openings
@@ -248,14 +249,24 @@ def _place(state: State, attempt: Attempt) -> str:
             else "being suspended in"
         )
         return f"{doing} {pool}: {attempt.detail}"
+    forward = state.pools[attempt.pool].forwards.get(attempt.id)
+    if attempt.suspended_at is not None:
+        return f"suspended by {pool}"
+    if forward is not None and forward.stage is Stage.REPORTED:
+        return f"ending in {pool}, which has yet to say why"
+    if forward is not None and forward.stage is Stage.RUNNING and forward.absent_since is not None:
+        return f"running in {pool}, which does not list it just now"
     if attempt.started_at is not None:
         return f"running in {pool}"
-    forward = state.pools[attempt.pool].forwards.get(attempt.id)
+    if forward is not None and forward.stage is Stage.COPYING:
+        return f"waiting for input to be copied to {pool}"
     if forward is None or attempt.native_id is None:
         return f"on the way to {pool}"
-    expected = (
-        f", and expects a start at {time.strftime('%m-%d %H:%M', time.localtime(forward.start_at))}"
-        if forward.start_at
-        else ""
-    )
-    return f"pending in {pool}" + (f", which says: {forward.reason}" if forward.reason else "") + expected
+    if forward.absent_since is not None:
+        return f"submitted to {pool}, which does not list it just now"
+    place, native = f"pending in {pool}", forward.native
+    if native and native.reason:
+        place += f", which says: {native.reason}"
+    if native and native.start_at:
+        place += f", and expects a start at {time.strftime('%m-%d %H:%M', time.localtime(native.start_at))}"
+    return place

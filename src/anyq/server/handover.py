@@ -3,12 +3,16 @@
 import os
 import zlib
 
+from msgspec.structs import replace
+
 from anyq.agent.recipe import Json, Task
 from anyq.config import BatchConfig
 from anyq.core.model import Attempt, Demand
 from anyq.formats.templates import literal
 from anyq.matching import ads
+from anyq.pools import registry
 from anyq.pools.adapter import Adapter, NativeRequest
+from anyq.secret_variables import is_secret
 from anyq.server.channel import set_up
 from anyq.server.courier import Courier
 from anyq.server.door import Door
@@ -17,6 +21,7 @@ from anyq.server.places import Afar, Here
 
 Nodes = dict[str, list[str]]
 
+_MAY_REQUEUE = "--requeue"  # Without it, a task that checkpoints could not requeue itself.
 PILOT_PATIENCE_S = 300  # That an idle pilot waits for a server that has gone away.
 
 
@@ -29,6 +34,10 @@ class Handover:
     def __init__(self, engine: Engine, name: str, config: BatchConfig, adapter: Adapter, place: Here | Afar) -> None:
         self.engine, self.name, self.config, self.adapter, self.place = engine, name, config, adapter, place
 
+    def acting_adapter(self) -> Adapter:
+        """For the calls that must be made as the jobs' owner."""
+        return registry.acting(self.adapter, self.place.runner) if self.engine.is_shared else self.adapter
+
     def tag(self, attempt: int) -> str:
         return f"{tag_prefix(self.engine.store.instance, self.name)}{attempt}"
 
@@ -39,13 +48,24 @@ class Handover:
                 nodes.setdefault(node.kind.name, []).append(node.name)
         return nodes
 
+    def request_for(self, attempt: Attempt, nodes: Nodes) -> NativeRequest:
+        job, demand = self.engine.state.jobs[attempt.job], self.engine.state.shapes[attempt.shape].demand
+        request = self.request(attempt.id, job.name, demand, nodes)
+        if not job.rerunnable:
+            return replace(request, extra=[option for option in request.extra if option != _MAY_REQUEUE])
+        return request
+
     def request(self, attempt: int, name: str, demand: Demand, nodes: Nodes) -> NativeRequest:
         config, pool = self.config, self.engine.state.pools[self.name]
         is_native = ads.is_native(demand, config.site_ad()) and not config.requirements
         request = demand.request.copy()
         if not all("disk_mib" in kind.capacity for kind in pool.classes if kind.name in nodes):
             request.pop("disk_mib", None)  # The pool would refuse any amount. `explain.caveats` tells the user.
-        outlives_a_node = demand.is_pilot and config.kind == "slurm" and request.get("nodes", 1) > 1
+        extra = [*demand.native.get(config.kind, ()), *config.options]
+        if config.kind == "slurm" and not demand.is_pilot and "--no-requeue" not in extra:
+            extra.append(_MAY_REQUEUE)
+        elif config.kind == "slurm" and demand.is_pilot and request.get("nodes", 1) > 1:
+            extra.append("--no-kill")  # It outlives one of its nodes.
         return NativeRequest(
             tag=self.tag(attempt),
             name=name,
@@ -58,7 +78,7 @@ class Handover:
             rank=demand.rank if is_native else None,
             attributes=demand.attributes,
             account=pool.terms.account_for(demand),
-            extra=[*demand.native.get(config.kind, ()), *config.options, *["--no-kill"] * outlives_a_node],
+            extra=extra,
         )
 
     @property
@@ -73,13 +93,16 @@ class Handover:
 
     async def order(self, attempt: Attempt, courier: Courier | None, door: Door) -> Json:
         """This sends the task's inputs ahead, if it has any."""
-        ours = {} if self.engine.is_shared else os.environb  # A deputy has next to no variables.
+        ours = {} if self.engine.is_shared else dict(os.environb)  # A deputy has next to no variables.
+        if self.config.is_away:  # From its checksum, one could guess a password.
+            ours = {name: value for name, value in ours.items() if not is_secret(os.fsdecode(name), os.fsdecode(value))}
         order = {
             "instance": self.engine.store.instance,
             "pool": self.name,
             "passed_variables": self.adapter.passed_variables,
             "id_variable": self.adapter.id_variable,
             "node_variable": self.adapter.node_variable,
+            "control_commands": self.adapter.control_commands,
             "ours": {name.decode(errors="replace"): zlib.crc32(value) for name, value in ours.items()},
         }
         if pilot := self.engine.state.jobs[attempt.job].pilot:

@@ -79,7 +79,7 @@ def _pilot(state: State, attempt: Attempt, agents: list[Agent]) -> Json:
         "asked_at": attempt.assigned_at,
         "started_at": attempt.started_at,
         "ends_at": attempt.started_at and request.get("time_s") and attempt.started_at + request["time_s"],
-        "note": forward.reason if forward and not attempt.started_at else "",
+        "note": forward.native.reason if forward and forward.native and not attempt.started_at else "",
     }
 
 

@@ -1,26 +1,31 @@
-"""Puts one user's attempts into one batch pool and takes them out again, at the pace that the pool allows."""
+"""Puts one user's attempts into one batch pool, at the pace that the pool allows."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Collection
+import weakref
+from collections.abc import Callable, Coroutine
+from typing import Any
 
-from anyq.core import forwarding
-from anyq.core.model import Attempt
-from anyq.core.state import Pool, PoolOrders
-from anyq.pools import registry
-from anyq.pools.adapter import Adapter, JobRefused, PoolFull, PoolUnreachable
+from anyq.agent.recipe import Json
+from anyq.core import control, forwarding
+from anyq.core.forward_states import WITHOUT_GATE, Stage
+from anyq.core.model import Attempt, Stop
+from anyq.core.state import Forward, Pool, PoolOrders
+from anyq.errors import UnavailableError
+from anyq.pools.adapter import JobRefused, PoolFull, PoolUnreachable
+from anyq.server.canceller import Canceller
 from anyq.server.channel import NoDepot
 from anyq.server.courier import Courier
 from anyq.server.door import Door
-from anyq.server.engine import log, wait_for
+from anyq.server.engine import log
 from anyq.server.handover import Handover, Nodes
 from anyq.server.pace import Pace
 from anyq.server.way_in import WayIn
 
 CANCEL_EVERY_S = 1.0
-CANCELS_PER_CALL = 500
 WAY_IN_WAIT_S = 10
+SLOW_COPY_S = 1.0
 
 
 class Counter:
@@ -32,154 +37,170 @@ class Counter:
 
 
 class Submitter:
-    def __init__(self, counter: Counter, handover: Handover, user: str, way_in: WayIn, courier: Courier | None) -> None:
-        self.counter, self.handover, self.user, self.way_in, self.courier = counter, handover, user, way_in, courier
+    """Jobs' inputs are sent side by side, so that a slow one holds up no other. Submissions go one at a time."""
+
+    def __init__(
+        self,
+        counter: Counter,
+        handover: Handover,
+        user: str,
+        way_in: WayIn,
+        courier: Courier | None,
+        canceller: Canceller,
+    ) -> None:
+        self.counter, self.handover, self.user = counter, handover, user
+        self.way_in, self.courier, self.canceller = way_in, courier, canceller
         self.engine, self.name, self.place = handover.engine, handover.name, handover.place
-        self.sending: set[int] = set()  # Not yet with the pool, so their absence there means nothing.
-        self._orderless: set[int] = set()  # Nothing there could run them, so they need no gate.
-        self._unsent: asyncio.Queue[tuple[Attempt, Nodes, bool]] = asyncio.Queue()
-        self._to_cancel: dict[str, None] = {}
-        self._cancel_due, self._setbacks = asyncio.Event(), 0
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._turn = asyncio.Lock()
+        self._copying = weakref.WeakValueDictionary[int, asyncio.Lock]()  # By job.
 
     @property
     def pool(self) -> Pool:
         return self.engine.state.pools[self.name]
 
-    @property
-    def adapter(self) -> Adapter:
-        adapter = self.handover.adapter
-        return registry.acting(adapter, self.place.runner) if self.engine.is_shared else adapter
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
 
-    def set_back(self, reason: str) -> None:
-        """One user's trouble must not pause the pool for the others."""
-        now = time.time()
-        if not self.engine.is_shared:
-            forwarding.set_back(self.pool, reason, now)
-        elif now >= self._paused_until():
-            self._setbacks += 1
-            self.pool.paused_users[self.user] = (
-                now + min(forwarding.MAX_PAUSE_S, 2 ** min(self._setbacks, 10)),
-                reason,
-            )
-
-    def has_started_one(self) -> None:
-        self._setbacks = 0
-
-    def _paused_until(self) -> float:
-        return max(self.pool.paused_until, self.pool.paused_users.get(self.user, (0,))[0])
+    async def settled(self) -> None:
+        """Return when no submission is under way."""
+        async with self._turn:
+            pass
 
     def prepare(self, orders: PoolOrders) -> Callable[[], None]:
-        sending = [(attempt, self.handover.nodes_of(rows), False) for attempt, rows in orders.submit]
-        sending += [(attempt, self.handover.nodes_of(rows), True) for attempt, rows in orders.update]
-        self.sending.update(attempt.id for attempt, _ in orders.submit)
-        self._orderless.update(attempt.id for attempt, _ in orders.submit)
+        work = [(self._submit, attempt, self.handover.nodes_of(rows)) for attempt, rows in orders.submit]
+        work += [(self._update, attempt, self.handover.nodes_of(rows)) for attempt, rows in orders.update]
 
         def send() -> None:
-            for each in sending:
-                self._unsent.put_nowait(each)
+            for step, attempt, nodes in work:
+                if forward := self.pool.forwards.get(attempt.id):
+                    task = asyncio.create_task(self._guarded(step(forward, nodes), attempt.job))
+                    self._tasks.add(task)
+                    task.add_done_callback(self._tasks.discard)
 
         return send
 
-    async def submit_next(self) -> None:
-        attempt, nodes, is_update = await self._unsent.get()
+    async def _guarded(self, step: Coroutine[Any, Any, None], number: int) -> None:
         try:
-            if attempt.id not in self.pool.forwards or attempt.stop is not None or attempt.started_at is not None:
-                return
-            if not is_update and (self.pool.problem is not None or time.time() < self._paused_until()):
-                await self.withdraw([attempt.id])
-                return
-            await self.counter.submissions.turn()
-            if attempt.id in self.pool.forwards and attempt.stop is None:
-                await self._hand_over(attempt, nodes, is_update)
-        finally:
-            self.sending.discard(attempt.id)
+            await step
+        except UnavailableError as error:
+            log.warning("pool %s: %s", self.name, error)
+        except Exception as error:  # It would happen again at every try.
+            log.exception("job %d cannot be sent to pool %s", number, self.name)
+            if job := self.engine.state.jobs.get(number):
+                note = f"the server met an internal error in sending it to pool {self.name} ({error!r})"
+                with self.engine.changing() as state:
+                    control.hold(state, job, (0, job.size), time.time(), note)
 
-    async def _hand_over(self, attempt: Attempt, nodes: Nodes, is_update: bool) -> None:
-        job, shape = self.engine.state.jobs[attempt.job], self.engine.state.shapes[attempt.shape]
+    async def _submit(self, forward: Forward, nodes: Nodes) -> None:
+        attempt, is_sent = forward.attempt, False
         try:
-            await self.place.call("create")
-            if job.pilot:
-                self.way_in.is_wanted.set()
-                with contextlib.suppress(TimeoutError):  # If it stays shut, the pilot will say so.
-                    await asyncio.wait_for(self.way_in.is_open.wait(), WAY_IN_WAIT_S)
-            if attempt.id not in self.pool.forwards:
-                return
-            request = self.handover.request(attempt.id, job.name, shape.demand, nodes)
-            order = await self.handover.order(attempt, self.courier, self.counter.door)
-            if is_update and attempt.native_id:
-                await self.adapter.update(attempt.native_id, request)
-            if attempt.id not in self.pool.forwards:
-                return
-            self._orderless.discard(attempt.id)
-            # A successor withdraws an attempt and then discards its order, draft first. So one that we drafted in
-            # our own time is gone by then, and one that we draft later is never put where a job would find it.
-            await self.place.call("draft" if is_update else "write", "orders", attempt.id, order)
-            await self.engine.confirm()
-            if is_update:
-                await self.place.call("publish", "orders", attempt.id)
-            if attempt.id not in self.pool.forwards:  # Withdrawn meanwhile, so its claim may be gone already.
-                await self.place.call("discard", [attempt.id])
-            elif not is_update:
-                self.accepted(attempt, await self.adapter.submit(request))
+            order = await self._order(forward) if self._is_due(forward) else None
+            async with self._turn:
+                if order is not None and self._is_due(forward):
+                    await self.counter.submissions.turn()
+                    is_sent = await self._hand_over(forward, nodes, order)
         except (JobRefused, PoolFull, PoolUnreachable, OSError) as error:
             log.warning("pool %s did not take attempt %d: %s", self.name, attempt.id, error)
-            if not is_update:
+            self._note_failure(attempt, error)
+        finally:
+            if not is_sent and self._is_current(forward):
                 with self.engine.changing() as state:
-                    if self.engine.is_shared:  # If it cannot be withdrawn, it must not make the pool seem to hang.
-                        self.pool.unsent.discard(attempt.id)
-                    if isinstance(error, JobRefused) or (self.engine.is_shared and isinstance(error, NoDepot)):
-                        forwarding.refused(state, self.pool, shape, str(error), time.time())
-                    else:
-                        self.set_back(str(error))
-            await self.withdraw([attempt.id])
+                    forwarding.submission_failed(state, self.pool, forward, self.user)
 
-    def accepted(self, attempt: Attempt, native_id: str) -> None:
-        if attempt.id in self.pool.forwards:
+    def _is_current(self, forward: Forward) -> bool:
+        """Not if it is over, or the engine has loaded its state afresh."""
+        return self.engine.state.attempts.get(forward.attempt.id) is forward.attempt
+
+    def _is_due(self, forward: Forward) -> bool:
+        is_open = self.pool.problem is None and time.time() >= forwarding.paused_until(self.pool, self.user)
+        return is_open and forward.stage in WITHOUT_GATE and forward.attempt.stop is None
+
+    async def _order(self, forward: Forward) -> Json | None:
+        """None if the attempt is no longer wanted."""
+        attempt = forward.attempt
+        if attempt.job < 0:
+            self.way_in.is_wanted.set()
+            with contextlib.suppress(TimeoutError):  # If it stays shut, the pilot will say so.
+                await asyncio.wait_for(self.way_in.is_open.wait(), WAY_IN_WAIT_S)
+        await self.place.call("create")
+        timer = asyncio.get_running_loop().call_later(SLOW_COPY_S, self._note_slow_copy, forward)
+        try:
+            lock = self._copying.setdefault(attempt.job, asyncio.Lock())
+            async with lock:
+                if forward.stage is Stage.CLOSED or attempt.stop is not None:
+                    return None
+                return await self.handover.order(attempt, self.courier, self.counter.door)
+        finally:
+            timer.cancel()
+
+    def _note_slow_copy(self, forward: Forward) -> None:
+        if forward.stage is Stage.UNSENT and self._is_current(forward):
+            with self.engine.changing():
+                forwarding.slow_to_copy(self.pool, forward)
+
+    async def _hand_over(self, forward: Forward, nodes: Nodes, order: Json) -> bool:
+        """Say whether the pool has the attempt now."""
+        attempt = forward.attempt
+        if not self._is_due(forward):
+            return False
+        request = self.handover.request_for(attempt, nodes)
+        # A successor withdraws an attempt and then discards its order. So one that we write later meets no job.
+        await self.place.call("write", "orders", attempt.id, order)
+        await self.engine.confirm()
+        if forward.stage not in WITHOUT_GATE or attempt.stop is not None:
+            await self.place.call("discard", [attempt.id])
+            return False
+        forwarding.submission_begun(forward)
+        if attempt.native_id:
+            await self.place.call("pass_on", self.handover.adapter.id_variable, attempt.native_id, attempt.id)
+            self._accepted(forward, attempt.native_id)
+        else:
+            self._accepted(forward, await self.handover.acting_adapter().submit(request))
+        return True
+
+    def _accepted(self, forward: Forward, native_id: str) -> None:
+        attempt = forward.attempt
+        if forward.stage is not Stage.CLOSED:
             with self.engine.changing() as state:
-                forwarding.accepted(state, self.pool, attempt, native_id, time.time())
+                forwarding.submitted(state, self.pool, forward, native_id, time.time())
         elif attempt.started_at is None:
-            self.cancel_soon([native_id])
+            self.canceller.remove(native_id, attempt.id, is_id_current=True)
         elif attempt.native_id is None:  # It has run and ended before the pool's answer came.
             attempt.native_id = native_id
             with self.engine.changing() as state:
                 state.outbox.attempts[attempt.id] = attempt
 
-    async def withdraw(self, numbers: Collection[int]) -> None:
-        """Close the gate on attempts, and requeue those that had not passed it."""
-        placed = [number for number in numbers if number not in self._orderless]
-        self._requeue([number for number in numbers if number in self._orderless])
-        if placed and (attempts := self._requeue([*{*await self.place.call("withdraw", placed)} & {*placed}])):
-            await self.let_go(attempts)
-            self.cancel_soon([attempt.native_id for attempt in attempts if attempt.native_id])
+    def _note_failure(self, attempt: Attempt, error: Exception) -> None:
+        with self.engine.changing() as state:
+            is_refusal = isinstance(error, JobRefused) or (self.engine.is_shared and isinstance(error, NoDepot))
+            if not is_refusal:
+                forwarding.set_back(self.pool, str(error), time.time(), self.user)
+            elif attempt.shape in state.shapes:
+                forwarding.refused(state, self.pool, state.shapes[attempt.shape], str(error), time.time())
 
-    def _requeue(self, numbers: list[int]) -> list[Attempt]:
-        self._orderless.difference_update(numbers)
-        attempts = [self.pool.forwards[number].attempt for number in numbers if number in self.pool.forwards]
-        for attempt in attempts:
-            with self.engine.changing() as state:
-                forwarding.withdrawn(state, self.pool, attempt, time.time())
-        return attempts
-
-    async def let_go(self, attempts: list[Attempt]) -> None:
-        """The spool is the only record of these attempts until their end is committed."""
-        await self.engine.durable()
-        await self.place.call("discard", [attempt.id for attempt in attempts])
-
-    def cancel_soon(self, ids: list[str]) -> None:
-        if ids:
-            self._to_cancel.update(dict.fromkeys(ids))
-            self._cancel_due.set()
-            self.counter.want_survey()
-
-    async def cancel_next(self) -> None:
-        """A failure needs no retry here: the next survey finds what is still there."""
-        if not self._to_cancel:
-            await wait_for(self._cancel_due, None)
-        if self._to_cancel:
-            await self.counter.cancellations.turn()
-            ids = list(self._to_cancel)[:CANCELS_PER_CALL]
-            await self.engine.confirm()  # A successor's jobs would look like strays.
-            for each in ids:
-                self._to_cancel.pop(each, None)
-            with contextlib.suppress(PoolUnreachable):
-                await self.adapter.cancel(ids)
+    async def _update(self, forward: Forward, nodes: Nodes) -> None:
+        attempt, is_updated = forward.attempt, False
+        try:
+            order = await self._order(forward) if forward.stage is Stage.SUBMITTED else None
+            async with self._turn:
+                await self.counter.submissions.turn()
+                if order is None or forward.stage is not Stage.SUBMITTED or attempt.stop or not attempt.native_id:
+                    return
+                await self.handover.acting_adapter().update(
+                    attempt.native_id, self.handover.request_for(attempt, nodes)
+                )
+                # A successor discards a draft before the order. So one that we write later is never put in force.
+                await self.place.call("draft", "orders", attempt.id, order)
+                await self.engine.confirm()
+                await self.place.call("publish", "orders", attempt.id)
+                if not self._is_current(forward):  # Withdrawn meanwhile, so its claim may be gone already.
+                    await self.place.call("discard", [attempt.id])
+                is_updated = True
+        except (JobRefused, PoolFull, PoolUnreachable, OSError) as error:
+            log.warning("pool %s did not take the edit of attempt %d: %s", self.name, attempt.id, error)
+        finally:
+            if not is_updated and self._is_current(forward) and attempt.started_at is None:
+                with self.engine.changing() as state:
+                    forwarding.stop(state, attempt, Stop.RECALL)

@@ -1,4 +1,4 @@
-"""One user's jobs in one batch pool: their spool, and how each has ended. A personal server has one for each pool."""
+"""One user's jobs in one batch pool: it tells the core what their spool says. A personal server has one a pool."""
 
 import asyncio
 import re
@@ -7,32 +7,30 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from anyq.core import forwarding, lanes, pilots
-from anyq.core.model import CREW, Attempt, End, Outcome, Stop
+from anyq.core import forwarding, reconcile
+from anyq.core.forward_states import AT_GATE, WITHOUT_GATE, Stage
+from anyq.core.model import End, Stop
 from anyq.core.state import Forward, Pool, PoolOrders
-from anyq.pools.adapter import NativeJob, NativeState, PoolUnreachable
-from anyq.server import doubt, reconcile
+from anyq.pools.adapter import PoolUnreachable
+from anyq.server import doubt
+from anyq.server.canceller import Canceller
+from anyq.server.collector import Collector
 from anyq.server.courier import Courier
 from anyq.server.engine import forever, wait_for
-from anyq.server.handover import Handover
+from anyq.server.handover import Handover, tag_prefix
 from anyq.server.submitter import Counter, Submitter
 from anyq.server.way_in import WayIn
 
 SPOOL_EVERY_S = 0.25
-MAX_FALSE_STARTS = 3
-_WAITING = (NativeState.PENDING, NativeState.HELD)
+REMOTE_SPOOL_EVERY_S = 1.0
+PROBE_EVERY_S = 5.0
 _NATIVE_ID = re.compile(r"\w[\w.@#-]{0,200}", re.ASCII)
 
 
 class News(msgspec.Struct):
     claims: list[tuple[int, str | None, str, float, int]]
-    results: list[End | None]
-
-
-class Leftovers(msgspec.Struct):
-    ended: list[End]
-    begun: list[int]
-    printed: str
+    results: list[End]
+    doubtful: list[int]
 
 
 class Tenancy:
@@ -40,23 +38,25 @@ class Tenancy:
         self.handover, self.user, self.courier = handover, user, courier
         self.engine, self.name, self.place = handover.engine, handover.name, handover.place
         self.way_in = WayIn(counter.door, self.place, handover.config)
-        self.submitter = Submitter(counter, handover, user, self.way_in, courier)
-        self._stopping: set[int] = set()
-        self._results: dict[int, End] = {}  # That wait for the pool's word, or for their files.
-        self._verdicts: dict[int, End] = {}
-        self._unsure_since: dict[int, float] = {}
-        self._lost_strays: set[str] = set()
-        self._false_starts = 0
-        self._spool_due, self._ends_due = asyncio.Event(), asyncio.Event()
+        self.canceller = Canceller(self.engine, handover.acting_adapter, counter.cancellations, counter.want_survey)
+        self.submitter = Submitter(counter, handover, user, self.way_in, courier, self.canceller)
+        self._collector = Collector(handover, self.way_in, courier)
+        self._spool_due, self._withdrawals_due = asyncio.Event(), asyncio.Event()
+        self._probed_at = float("-inf")
         self._must_sweep = True
+        self._had_jobs = False
         self._is_in_use = not self.engine.is_shared  # No deputy is started for nothing.
-        steps = [self._watch_spool, self._record_ends]
-        steps += [self.submitter.submit_next, self.submitter.cancel_next, self.way_in.keep_open]
-        self._loops = [forever(f"pool {self.name}" + f", as {user}" * bool(user), step) for step in steps]
+        steps = [self._watch_spool, self._keep_withdrawing, self.canceller.cancel_next, self.way_in.keep_open]
+        name = f"pool {self.name}, as {user}" if user else f"pool {self.name}"
+        self._loops = [forever(name, step) for step in steps]
 
     @property
     def pool(self) -> Pool:
         return self.engine.state.pools[self.name]
+
+    @property
+    def marks(self) -> reconcile.Marks:
+        return reconcile.Marks(tag_prefix(self.engine.store.instance, self.name), self.place.folder)
 
     def forwards(self) -> dict[int, Forward]:
         if not self.engine.is_shared:
@@ -69,6 +69,8 @@ class Tenancy:
     def stop(self) -> None:
         for loop in self._loops:
             loop.cancel()
+        self.submitter.stop()
+        self._collector.stop()
         self.place.close()
 
     def prepare(self, orders: PoolOrders) -> Callable[[], None]:
@@ -76,21 +78,20 @@ class Tenancy:
 
         def carry_out() -> None:
             send()
-            self._stopping.update(attempt.id for attempt in orders.stop)
+            for removal in orders.remove:
+                self.canceller.remove(removal.native_id, removal.attempt.id, removal.is_id_current)
             self._must_sweep |= orders.sweep
-            self._spool_due.set()
+            self.wake()
 
         return carry_out
+
+    def wake(self) -> None:
+        self._spool_due.set()
+        self._withdrawals_due.set()
 
     def sweep_soon(self) -> None:
         self._must_sweep = True
         self._spool_due.set()
-
-    def _believed(self, ends: Iterable[End], among: Iterable[int]) -> list[End]:
-        if not self.engine.is_shared:
-            return list(ends)
-        attempts = self.engine.state.attempts
-        return doubt.believable(ends, {each: attempts[each] for each in among if each in attempts}, time.time())
 
     async def _sweep(self) -> None:
         """Remove the orders of attempts that are no longer ours: from before a restart, or given up by a person."""
@@ -99,167 +100,91 @@ class Tenancy:
         stale = [each for each in left if each not in self.pool.forwards]
         await self.engine.durable()
         await self.place.call("discard", stale)
-        self._stopping.update(number for number, each in self.forwards().items() if each.attempt.stop)
         self._must_sweep, self._is_in_use = False, not self.engine.is_shared
 
     async def _watch_spool(self) -> None:
-        forwards = self.pool.forwards
         if own := self.forwards():
             self._is_in_use = True
+        self._must_sweep |= self._had_jobs and not own  # A job that was requeued or turned away has left its log.
+        self._had_jobs = bool(own)
         if any(each.attempt.job < 0 for each in own.values()):
             self.way_in.is_wanted.set()
-        stopping = [forwards[each].attempt for each in self._stopping if each in forwards]
-        await self.submitter.withdraw([each.id for each in stopping if each.started_at is None and each.stop])
+        await self.read_spool()
+        self._collector.collect(self.forwards())
         if self._must_sweep and self._is_in_use:
             await self._sweep()
-        await self.read_spool()
-        for attempt in stopping:
-            if attempt.id in forwards and attempt.stop is Stop.CANCEL and attempt.started_at and attempt.native_id:
-                self.submitter.cancel_soon([attempt.native_id])
-                self._stopping.discard(attempt.id)
-        self._stopping = {each for each in self._stopping if each in forwards and forwards[each].attempt.stop}
-        await wait_for(self._spool_due, SPOOL_EVERY_S * (4 if self.courier else 1) if self.forwards() else None)
+        if time.monotonic() - self._probed_at > PROBE_EVERY_S:
+            await self._probe()
+        interval_s = REMOTE_SPOOL_EVERY_S if self.courier else SPOOL_EVERY_S
+        await wait_for(self._spool_due, interval_s if self.forwards() else None)
 
     async def read_spool(self) -> None:
         if not (forwards := self.forwards()):
             return
-        unstarted = [number for number, each in forwards.items() if each.attempt.started_at is None]
+        unstarted = [number for number, forward in forwards.items() if forward.stage in AT_GATE]
+        running = [number for number, forward in forwards.items() if forward.stage in (Stage.RUNNING, Stage.REPORTED)]
         try:
-            news = msgspec.convert(
-                await self.place.call("news", unstarted, list(forwards.keys() - self._results.keys())), News
-            )
+            news = msgspec.convert(await self.place.call("news", unstarted, unstarted + running), News)
         except (PoolUnreachable, OSError, msgspec.ValidationError) as error:
-            self.pool.silent_users.update([self.user] * self.engine.is_shared)
+            if self.engine.is_shared:
+                self.pool.silent_users.add(self.user)
             raise PoolUnreachable(str(error)) from error
         self.pool.silent_users.discard(self.user)
-        forwards, now = self.forwards(), time.time()
+        forwards, now, doubtful = self.forwards(), time.time(), set(news.doubtful)
         for number, native_id, node, started_at, _ in news.claims:
-            if number in forwards:
-                attempt, self._false_starts = forwards[number].attempt, 0
-                self.submitter.has_started_one()
+            if number in forwards and forwards[number].stage in AT_GATE:
+                attempt = forwards[number].attempt
                 started_at = doubt.moment(started_at, attempt.assigned_at, now) if self.engine.is_shared else started_at
                 with self.engine.changing() as state:
                     if native_id and _NATIVE_ID.fullmatch(native_id):
                         forwarding.accepted(state, self.pool, attempt, native_id, now)
                     forwarding.started(state, self.pool, attempt, node[: doubt.MAX_TEXT_CHARS], started_at, now)
-        for result in self._believed(filter(None, news.results), forwards):
-            if result.attempt in forwards and forwards[result.attempt].attempt.started_at is not None:
-                self._results[result.attempt] = result
-        self._decide(
-            result
-            for number, result in self._results.items()
-            if number in forwards
-            and (forwards[number].attempt.stop is Stop.CANCEL or not reconcile.needs_the_pools_word(result))
-        )
+        for result in self._believed(news.results, forwards):
+            reconcile.reported(self.pool, result, result.attempt in doubtful, now)
 
-    def _decide(self, ends: Iterable[End]) -> None:
-        self._verdicts = {end.attempt: end for end in ends} | self._verdicts
-        if self._verdicts:
-            self._ends_due.set()
+    def _believed(self, ends: Iterable[End], forwards: dict[int, Forward]) -> list[End]:
+        if not self.engine.is_shared:
+            return list(ends)
+        return doubt.believable(ends, {number: forward.attempt for number, forward in forwards.items()}, time.time())
 
-    async def _record_ends(self) -> None:
-        """Apart from the other loops, since it may have files to fetch."""
-        self._verdicts = {number: end for number, end in self._verdicts.items() if number in self.pool.forwards}
-        if not self._verdicts:
-            await wait_for(self._ends_due, None)
-            return
-        attempts = {number: self.pool.forwards[number].attempt for number in self._verdicts}
-        ends = [reconcile.as_meant(end, attempts[number].stop) for number, end in self._verdicts.items()]
-        for end in [end for end in ends if attempts[end.attempt].job < 0]:
-            await self._record_pilot(end)
-        ends = [end for end in ends if attempts[end.attempt].job > 0]
-        for end in await self.courier.bring_home(ends) if self.courier else ends:
-            if end.attempt in self.pool.forwards:
+    async def _probe(self) -> None:
+        """Reach through the spool the wrappers of jobs that the pool does not show."""
+        stops = {
+            number: forward.attempt.stop
+            for number, forward in self.forwards().items()
+            if reconcile.needs_probe(self.pool, forward)
+        }
+        if stops:
+            self._probed_at = time.monotonic()
+            to_cancel = [number for number, stop in stops.items() if stop is Stop.CANCEL]
+            alive = msgspec.convert(await self.place.call("probe", list(stops), to_cancel), list[int])
+            reconcile.answered(self.pool, stops.keys() & alive, time.time())
+
+    async def _keep_withdrawing(self) -> None:
+        is_any_left = await self.withdraw()
+        await wait_for(self._withdrawals_due, PROBE_EVERY_S if is_any_left else None)
+
+    async def withdraw(self) -> bool:
+        """Take back the attempts that the core no longer wants here, and say whether any is left."""
+        due = [forward for forward in self.forwards().values() if forwarding.is_to_be_withdrawn(forward)]
+        self._requeue({forward.attempt.id: "" for forward in due if forward.stage in WITHOUT_GATE})
+        gated = {forward.attempt.id: forward for forward in due if forward.stage in AT_GATE}
+        if not gated:
+            return False
+        dropped = [number for number, forward in gated.items() if forward.stage is Stage.DROPPED]
+        printed = {number: str(await self.place.call("log_tail", number)) for number in dropped}
+        closed = gated.keys() & await self.place.call("withdraw", list(gated))
+        self._requeue({number: printed.get(number, "")[: doubt.MAX_TEXT_CHARS] for number in sorted(closed)})
+        await self.engine.durable()  # Until then, the spool is the only record of these attempts.
+        await self.place.call("discard", sorted(closed))
+        return len(closed) < len(gated)
+
+    def _requeue(self, printed: dict[int, str]) -> None:
+        """`printed` has, by attempt, the end of its native job's own output."""
+        for number, text in printed.items():
+            forward = self.pool.forwards.get(number)
+            if forward is not None and forward.attempt.started_at is None:
                 with self.engine.changing() as state:
-                    forwarding.ended(state, self.pool, end, time.time())
-        for number in attempts:
-            for notes in (self._results, self._verdicts, self._unsure_since):
-                notes.pop(number, None)
-        await self.submitter.let_go(list(attempts.values()))
-        if self.courier:
-            await self.courier.clear()
-
-    async def _record_pilot(self, end: End) -> None:
-        """First the results that its agents could not deliver."""
-        suffix, crew = f"#{end.attempt}", self.name + CREW
-        inside = [
-            each.id
-            for each in self.engine.state.attempts.values()
-            if each.pool == crew and (each.node or "").endswith(suffix)
-        ]
-        left = msgspec.convert(await self.place.call("leftovers", end.attempt, inside), Leftovers)
-        results, begun = self._believed(left.ended, inside), [*{*left.begun} & {*inside}]
-        if self.courier:
-            known = {result.attempt for result in results}
-            await self.courier.bring_home([End(each, Outcome.LOST) for each in begun if each not in known])
-            results = await self.courier.bring_home(results)
-        if end.attempt in self.pool.forwards:
-            with self.engine.changing() as state:
-                lanes.deliver(state, results, time.time())
-                pilots.ended(
-                    state,
-                    self.pool,
-                    end,
-                    begun,
-                    left.printed[: doubt.MAX_TEXT_CHARS],
-                    time.time(),
-                    self.way_in.tried_since,
-                    self.engine.is_shared,
-                )
-        if self.courier:
-            await self.courier.clear(inside)
-
-    def cancel_strays(self, listing: list[NativeJob]) -> None:
-        ours = set(map(self.handover.tag, self.forwards()))
-        strays = [job for job in listing if job.tag not in ours]
-        lost = {job.id for job in strays if job.state is NativeState.LOST}  # One in an error state may stay queued.
-        self.submitter.cancel_soon([*(job.id for job in strays if job.state in _WAITING), *(lost - self._lost_strays)])
-        self._lost_strays = lost
-
-    async def reconcile(self, before: dict[int, float | None], natives: dict[int, NativeJob]) -> None:
-        """`before` has the attempts that were with the pool before it was asked, and when each had started."""
-        forwards, ends, stillborn = self.forwards(), [], {}
-        for attempt in [forwards[number].attempt for number in before if number in forwards]:
-            native = natives.get(attempt.id)
-            if native is not None:
-                self.submitter.accepted(attempt, native.id)
-                forwards[attempt.id].reason, forwards[attempt.id].start_at = native.reason, native.start_at
-            if attempt.started_at is None:
-                if native is None or native.state not in (*_WAITING, NativeState.RUNNING):
-                    stillborn[attempt.id] = native
-            elif before[attempt.id] is not None or (native is not None and native.state not in _WAITING):
-                ends.append(self._conclude(attempt, native))
-        self._decide(end for end in ends if end)
-        for number, native in stillborn.items():
-            await self._bury(number, native)
-
-    def _conclude(self, attempt: Attempt, native: NativeJob | None) -> End | None:
-        result = self._results.get(attempt.id)
-        if result is None and native is not None and native.state is NativeState.RUNNING:
-            self._unsure_since.pop(attempt.id, None)
-            if attempt.stop is Stop.CANCEL:
-                self.submitter.cancel_soon([native.id])
-            return None
-        waited_s = time.monotonic() - self._unsure_since.setdefault(attempt.id, time.monotonic())
-        return reconcile.conclude(attempt.id, result, native, waited_s)
-
-    async def _bury(self, number: int, native: NativeJob | None) -> None:
-        """The pool is done with a job that we have not seen pass the gate."""
-        printed = str(await self.place.call("log_tail", number))[: doubt.MAX_TEXT_CHARS]
-        if not await self.place.call("withdraw", [number]) or number not in self.pool.forwards:
-            return
-        attempt = self.pool.forwards[number].attempt
-        with self.engine.changing() as state:
-            if native is not None and native.state is NativeState.CANCELLED and attempt.stop is None:
-                attempt.stop = Stop.CANCEL
-                if attempt.job < 0:  # Or another would take its place at once.
-                    self.submitter.set_back(f"pilot {native.id} was cancelled in the pool")
-                state.jobs[attempt.job].note = f"its job {native.id} was cancelled in pool {self.name}"
-            elif attempt.native_id is not None and attempt.stop is None:
-                cause = printed or (native and native.reason) or "no cause given"
-                reason = f"a job ended before anyq's wrapper ran ({cause}); its nodes must share {self.place.folder}"
-                self._false_starts += 1
-                self.submitter.set_back(reason)
-                if self._false_starts >= MAX_FALSE_STARTS:
-                    forwarding.refused(state, self.pool, state.shapes[attempt.shape], reason, time.time())
-        await self.submitter.withdraw([number])
+                    if forward.stage is Stage.DROPPED:
+                        forwarding.dropped(state, self.pool, forward, self.user, text, self.place.folder, time.time())
+                    forwarding.withdrawn(state, self.pool, forward.attempt, time.time())

@@ -8,8 +8,10 @@ import math
 from msgspec import Struct
 
 from anyq.config import BatchConfig
-from anyq.core import fit, forwarding, lanes, pilots
-from anyq.core.model import CREW, Attempt, End, Outcome, Stop
+from anyq.core import fit, forwarding, lanes, pilots, reconcile
+from anyq.core.forward_states import Stage
+from anyq.core.model import CREW, Attempt, End, Outcome
+from anyq.core.native import NativeJob, NativeState
 from anyq.core.state import Pool, PoolOrders
 from anyq.matching import ads
 from anyq.nodes import Amounts, NodeClass
@@ -17,7 +19,7 @@ from anyq.simulation.agent import Agent
 from anyq.simulation.world import Run, World
 
 
-class NativeJob(Struct):
+class ClusterJob(Struct):
     attempt: Attempt
     nodes: list[tuple[str, NodeClass]]  # That it may land on.
     is_eligible: bool = False
@@ -40,8 +42,8 @@ class Cluster:
         self.agents = agents
         self.free = {node: dict(kind.capacity) for kind in classes for node in kind.nodes}
         self.down: set[str] = set()
-        self.pending: dict[int, NativeJob] = {}
-        self.running: dict[int, NativeJob] = {}
+        self.pending: dict[int, ClusterJob] = {}
+        self.running: dict[int, ClusterJob] = {}
         self._is_survey_due = False
 
     @property
@@ -68,23 +70,26 @@ class Cluster:
         mean_s = self.config.simulate.queue_delay if self.config.simulate else 0
         for attempt, rows in orders.submit:
             nodes = [(node.name, node.kind) for row in rows if (node := state.nodes.nodes[row])]
-            job = self.pending[attempt.id] = NativeJob(attempt, nodes)
+            job = self.pending[attempt.id] = ClusterJob(attempt, nodes)
             self.clock.at(now + (mean_s and self.world.chance.expovariate(1 / mean_s)), self._become_eligible, job)
-            forwarding.accepted(state, self.pool, state.attempts[attempt.id], str(attempt.id), now)
+            forward = self.pool.forwards[attempt.id]
+            forwarding.submission_begun(forward)
+            forwarding.submitted(state, self.pool, forward, str(attempt.id), now)
         for attempt in orders.stop:
             if self.pending.pop(attempt.id, None):
                 forwarding.withdrawn(state, self.pool, state.attempts[attempt.id], now)
-            elif attempt.stop is Stop.CANCEL and attempt.id in self.running:
-                self.finish(self.running[attempt.id], Outcome.CANCELLED)
-        if orders.stop or len(orders.submit) >= forwarding.MAX_UNSENT:
+        for removal in orders.remove:
+            if removal.attempt.id in self.running:
+                self.finish(self.running[removal.attempt.id], Outcome.CANCELLED)
+        if orders.stop or orders.remove or len(orders.submit) >= forwarding.MAX_UNSENT:
             self.world.wake()
 
-    def _become_eligible(self, job: NativeJob) -> None:
+    def _become_eligible(self, job: ClusterJob) -> None:
         job.is_eligible = True
         if job.attempt.id in self.pending:
             self._try(job)
 
-    def _try(self, job: NativeJob) -> bool:
+    def _try(self, job: ClusterJob) -> bool:
         shape = self.world.state.shapes[job.attempt.shape]
         plan, holding = fit.layout(shape.demand, self.pool), list[tuple[str, NodeClass, Amounts]]()
         for node, kind in job.nodes:
@@ -97,7 +102,7 @@ class Cluster:
                     return True
         return False
 
-    def _start(self, job: NativeJob, holding: list[tuple[str, NodeClass, Amounts]]) -> None:
+    def _start(self, job: ClusterJob, holding: list[tuple[str, NodeClass, Amounts]]) -> None:
         state, now, attempt = self.world.state, self.clock.now, self.world.state.attempts[job.attempt.id]
         job.holding, self.running[attempt.id] = holding, self.pending.pop(attempt.id)
         self._occupy(job, 1)
@@ -120,31 +125,40 @@ class Cluster:
         if ends_at < math.inf:
             self.clock.at(ends_at, self.finish, job, Outcome.TIMED_OUT)
 
-    def _leave(self, job: NativeJob) -> None:
+    def _leave(self, job: ClusterJob) -> None:
         if all(agent.may_leave and not agent.runs for agent in job.crew):
             self.finish(job, Outcome.EXITED)
 
-    def _occupy(self, job: NativeJob, times: int) -> None:
+    def _occupy(self, job: ClusterJob, times: int) -> None:
         for node, _, need in job.holding:
             for name in need.keys() & self.free[node].keys():
                 self.free[node][name] -= need[name] * times
         self._changed()
         self.world.wake()
 
-    def finish(self, job: NativeJob, outcome: Outcome) -> None:
+    def finish(self, job: ClusterJob, outcome: Outcome) -> None:
         if self.running.pop(job.attempt.id, None) is None:
             return
         state, now = self.world.state, self.clock.now
         self._occupy(job, -1)
         if job.run is not None:
             job.run.outcome = outcome
-            forwarding.ended(state, self.pool, self.world.end(job.run), now)
+            forwarding.ended(state, self.pool, self._concluded(self.world.end(job.run)), now)
         else:
             begun = [number for agent in job.crew for number in self.agents.pop(agent.key).fail()]
             lanes.deliver(state, [end for agent in job.crew for end in agent.unconfirmed.values()], now)
             end = End(job.attempt.id, outcome, None, now, 0 if outcome is Outcome.EXITED else None)
-            pilots.ended(state, self.pool, end, begun, "", now)
+            pilots.ended(state, self.pool, self._concluded(end), begun, "", now)
         self._start_what_fits()
+
+    def _concluded(self, result: End) -> End:
+        """What the core makes of the wrapper's result and, if it asks, of the pool's word."""
+        state, now, forward = self.world.state, self.clock.now, self.pool.forwards[result.attempt]
+        reconcile.reported(self.pool, result, False, now)
+        if forward.stage is Stage.REPORTED:
+            native = NativeJob(id=str(result.attempt), tag="", state=NativeState.LOST)
+            reconcile.listed(state, self.pool, {result.attempt: forward.stage}, {result.attempt: native}, now)
+        return forward.end or result
 
     def _start_what_fits(self) -> None:
         too_large = set()

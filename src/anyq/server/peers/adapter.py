@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from anyq.adtext import quote
 from anyq.agent import hostfile
 from anyq.core.model import Demand
+from anyq.core.native import NativeJob
 from anyq.matching import ads
 from anyq.nodes import Amounts, NodeClass
 from anyq.pools.adapter import (
@@ -16,7 +17,6 @@ from anyq.pools.adapter import (
     Description,
     DirectJob,
     JobRefused,
-    NativeJob,
     NativeRequest,
     PoolFull,
     PoolUnreachable,

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from anyq.core import control, fit, health
 from anyq.core.model import PEER, Attempt, Demand, Job, Outcome, TaskState
+from anyq.core.native import NativeJob, NativeState
 from anyq.core.state import Shape, State
 from anyq.errors import InputError, NotFoundError, TooManyRequestsError
 from anyq.formats.templates import literal
-from anyq.pools.adapter import NativeJob, NativeState
 from anyq.server import explain, misfits
 from anyq.server.desk import Desk
 from anyq.server.peers import identity
@@ -166,6 +166,8 @@ def _hosts(attempt: Attempt) -> list[tuple[str, str]]:
 def _under_way(job: Job, guest: Guest, delay: str) -> NativeJob:
     """One that has been assigned counts as running: its peer may have seen it start before we have."""
     state = NativeState.HELD if job.held else NativeState.PENDING if job.queued else NativeState.RUNNING
+    if job.held and job.has_failed_attempt:  # It may not be rerun here, so its sender decides.
+        state = NativeState.LOST if job.losses or job.displaced else NativeState.ERROR
     reason = f"it is held: {job.note or 'somebody there asked for that'}" if job.held else delay * (not job.running)
     return NativeJob(id=str(job.id), tag=guest.tag, user=guest.user, state=state, reason=reason)
 
