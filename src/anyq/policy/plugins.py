@@ -61,7 +61,7 @@ def _guarded(rules: Rules, method: str) -> Callable[..., Any]:
             answer = _ANSWERS[method](theirs(*arguments))
             if math.isnan(answer):
                 raise ValueError("the answer is not a number")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if not has_failed:
                 log.error("%s.%s failed, so the default answers: %r", type(rules).__name__, method, error)
             has_failed = True

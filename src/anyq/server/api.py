@@ -25,7 +25,7 @@ from anyq.server import (
 )
 from anyq.server.audit import Audited, AuditLog
 from anyq.server.desk import Desk
-from anyq.server.engine import Engine, forever, log
+from anyq.server.engine import Engine, TryAgainError, forever, log
 from anyq.server.feed import Feed
 from anyq.server.guard import BURST_S, Guard
 from anyq.server.leases import Leases
@@ -53,7 +53,7 @@ def create(engine: Engine, site: Site) -> Any:
         if isinstance(error, ExpressionTooCostly) and engine.is_shared:
             guard.penalise(request.user.user, 2 * BURST_S)
         if isinstance(error, AnyqError):
-            headers = {"Retry-After": "1"} if isinstance(error, TooManyRequestsError) else {}
+            headers = {"Retry-After": "1"} if isinstance(error, TooManyRequestsError | TryAgainError) else {}
             if isinstance(error, SignInError):
                 headers["WWW-Authenticate"] = ", ".join(site.signin.challenges())
             if isinstance(error, SignInError | ForbiddenError) or request.method != "GET":

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import sqlite3
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 from anyq import images
@@ -17,7 +17,7 @@ from anyq.core.state import Outbox, Shape, State
 from anyq.errors import InputError, NotFoundError, UnavailableError
 from anyq.paths import Paths
 from anyq.pools.adapter import PoolUnreachable
-from anyq.server import unix_accounts, wallet
+from anyq.server import faults, unix_accounts, wallet
 from anyq.server.chronicle import Chronicle
 from anyq.server.disk import SPARE_FILES, Disk
 from anyq.server.passes import Passes
@@ -40,6 +40,10 @@ PAUSE_AFTER_FAILURE_S = 1.0
 _LIMITS = ("time_s", "cpu_time_s", "cpus", "memory_mib", "nodes", "whole_node", "whole_memory")
 
 log = logging.getLogger("anyq")
+
+
+class TryAgainError(UnavailableError):
+    """A change was discarded through no fault of its own."""
 
 
 class Outlet(Protocol):
@@ -72,6 +76,8 @@ class Engine:
         self._cookbooks: dict[int, Cookbook] = {}
         self._writer = ThreadPool(1, "commit")
         self.passes = Passes()
+        self._faults = faults.Faults()
+        self._has_skipped_pass = False
         self._shapes_allowed = 1000
         self._last_commit = Outbox()
         self._chores: set[asyncio.Task[object]] = set()
@@ -207,20 +213,56 @@ class Engine:
         self._cookbooks[job.id] = Cookbook(job, spec, self.logs_of(job))
 
     def load(self) -> None:
-        """Start from what the store has, forgetting all that it does not."""
+        """Start from what the store has, forgetting all that it does not. A job that cannot be taken up is held."""
         self.passes.abandon()
+        while True:
+            if self._faults.to_repair:
+                self._writer.submit(self._repair).result()
+            jobs = {job.id: job for job in self.store.unfinished_jobs() if job.id not in self._faults.left_out}
+            try:
+                self._load(jobs)
+                return
+            except Exception as error:
+                if not (faults.may_be_a_jobs(error) and self._blame(error, jobs)):
+                    raise
+                log.error("a job could not be loaded", exc_info=error)
+
+    def _repair(self) -> None:
+        while self._faults.to_repair:
+            number, (remedy, note) = self._faults.to_repair.popitem()
+            try:
+                self._commit(faults.repair(self.store, number, remedy, note))
+            except Exception:  # The next remedy needs no commit.
+                log.exception("job %d could not be held", number)
+
+    def _load(self, jobs: dict[int, Job]) -> None:
         self.state, self.batch, self.keys, self._cookbooks = State(counters=self.store.counters()), Batch(), {}, {}
         self._last_commit = Outbox()
-        jobs, attempts = self.store.unfinished_jobs(), self.store.open_attempts()
-        for key in {key for job in jobs for key in job.shapes()} | {attempt.shape for attempt in attempts}:
-            self.shape(key)
+        attempts = [attempt for attempt in self.store.open_attempts() if attempt.job not in self._faults.left_out]
+        self._load_shapes(jobs.values(), attempts)
         for outlet in self.outlets:
             outlet.restart()
         self._recall(time.time())
-        self.state.graphs = {job.id: self.cookbook(job).graph(job) for job in jobs if job.flow}
-        control.restore(self.state, jobs, attempts, time.time())
+        self.state.graphs = {job.id: self.cookbook(job).graph(job) for job in jobs.values() if job.flow}
+        control.restore(self.state, jobs.values(), attempts, time.time())
         self.chronicle = Chronicle(self.state)
+        self._faults.to_hold = {number: note for number, note in self._faults.to_hold.items() if number in jobs}
+        for number, note in self._faults.to_hold.items():
+            control.hold(self.state, jobs[number], (0, jobs[number].size), time.time(), note)
         self.wake()
+
+    def _load_shapes(self, jobs: Iterable[Job], attempts: Iterable[Attempt]) -> None:
+        for job in jobs:
+            for key in job.shapes():
+                self.shape(key)
+        for attempt in attempts:
+            self.shape(attempt.shape)
+
+    def _blame(self, error: Exception, jobs: Mapping[int, Job]) -> bool:
+        """Say whether loading the state afresh will now hold some job."""
+        if numbers := self._faults.blame(error, jobs):
+            log.error("holding the jobs that keep causing an internal error", extra={"jobs": numbers[:100]})
+        return bool(numbers)
 
     def _recall(self, now: float) -> None:
         """Fair share and run times, from the record of what has run."""
@@ -229,7 +271,10 @@ class Engine:
         for at, group, user, _, *amounts, moment in self.store.usage(first_hour, hour + 2, by_hour=True):
             usage.recall(state, group, user, at * usage.HOUR_S + moment / (amounts[0] or 1), amounts, now)
         for attempt in self.store.ended_attempts(state.counters.attempt - RUNS_RECALLED, 0, RUNS_RECALLED):
-            forecast.learn(state, self.shape(attempt.shape), attempt.ran_s(now))
+            try:
+                forecast.learn(state, self.shape(attempt.shape), attempt.ran_s(now))
+            except (LookupError, ValueError) as error:  # A finished job must not keep the server from starting.
+                log.warning("the run time of attempt %d is left out of forecasts: %r", attempt.id, error)
 
     def _tick(self) -> None:
         self.state.nodes.stirred = EVERY_ROW
@@ -260,14 +305,15 @@ class Engine:
             await self._idle()
             waiting: list[asyncio.Future[None]] = []
             try:
-                await self._pass_until_worth_a_commit()
+                if not self._skips_pass():
+                    await self._pass_until_worth_a_commit()
                 waiting, self._committing = self._committing, []
                 await self._cycle(must_fence=bool(waiting) and self.store.backend.is_remote)
             except Exception as error:
                 if isinstance(error, Deposed):
                     self.on_deposed(str(error))
                 self._committing += waiting
-                self._discard(error)
+                self._discard(error, may_be_theirs=self._has_skipped_pass)
                 if isinstance(error, Deposed):
                     self.stopping.set()
                     return
@@ -276,6 +322,12 @@ class Engine:
                 for future in waiting:
                     _resolve(future)
                 await asyncio.sleep(0)  # They are answered before the next pass.
+
+    def _skips_pass(self) -> bool:
+        """After an internal error, changes are committed before a pass sees them, or its failure would undo them."""
+        has_changes = bool(self._committing or self.state.outbox.jobs)
+        self._has_skipped_pass = has_changes and not self._has_skipped_pass and self._faults.is_recent
+        return self._has_skipped_pass
 
     async def _idle(self) -> None:
         loop, timer = asyncio.get_running_loop(), None
@@ -313,6 +365,7 @@ class Engine:
         if self.state is not state:  # It was loaded while this commit was under way, and may lack it.
             self._discard(None)
             return
+        self._faults.to_hold.clear()
         for action in actions:
             action()
         self._last_commit = outbox
@@ -362,7 +415,8 @@ class Engine:
             self.state.forget_unused_shapes()
             self._shapes_allowed = 1000 + 2 * len(self.state.shapes)
 
-    def _discard(self, error: Exception | None) -> None:
+    def _discard(self, error: Exception | None, may_be_theirs: bool = False) -> None:
+        """Those who wait for a commit are told to ask again, unless the error `may_be_theirs` or is the store's."""
         cause = getattr(error, "orig", None) or error or "an internal error"
         if isinstance(error, sqlite3.OperationalError) and self.is_disk_full(thoroughly=True):
             cause = self.disk.message
@@ -370,10 +424,14 @@ class Engine:
             log.error("discarding what was not committed: %s", error)
         else:
             log.error("discarding what was not committed", exc_info=error)
+        is_internal = error is None or faults.may_be_a_jobs(error)
+        if error and is_internal and self._faults.is_repeat(error):
+            self._blame(error, self.state.jobs)
+        refusal = TryAgainError if is_internal and not may_be_theirs else UnavailableError
         failed, self._committing = self._committing, []
         for future in failed:
             if not future.done():
-                future.set_exception(UnavailableError(f"the change was not stored: {cause}"))
+                future.set_exception(refusal(f"the change was not stored: {cause}"))
         self.load()
 
 

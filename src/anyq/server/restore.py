@@ -16,13 +16,14 @@ from msgspec import Struct
 from sqlalchemy.exc import DBAPIError
 
 from anyq import config as configuration
-from anyq.core import attempts, tasks
-from anyq.core.model import Counters, Job, Stop, TaskState
+from anyq.core import attempts
+from anyq.core.model import Counters, Stop
 from anyq.core.state import Outbox
 from anyq.errors import AnyqError, InputError
 from anyq.paths import Paths
 from anyq.server import archive, store_record
 from anyq.server.duty import Duty
+from anyq.server.faults import hold_record
 from anyq.server.ownership import AlreadyRunning, alone
 from anyq.server.recipes import FIRST_ALIAS
 from anyq.server.store_record import Record
@@ -227,7 +228,9 @@ def _move_on(
 
 def _hold_unfinished(store: Store, counters: Counters, note: str) -> list[int]:
     """Commit the holds and the counters. Pilots run nobody's code by themselves, so they go on."""
-    outbox = Outbox(jobs={job.id: _held(job, note) for job in store.unfinished_jobs() if job.id > 0})
+    outbox = Outbox(jobs={job.id: job for job in store.unfinished_jobs() if job.id > 0})
+    for job in outbox.jobs.values():
+        hold_record(job, note)
     for attempt in store.open_attempts():
         if attempt.job > 0 and attempt.started_at is None and attempt.stop is None:
             attempts.order_stop(attempt, Stop.RECALL)
@@ -236,13 +239,6 @@ def _hold_unfinished(store: Store, counters: Counters, note: str) -> list[int]:
     batch.add_outbox(outbox, counters)
     store.commit(batch)
     return sorted(outbox.jobs)
-
-
-def _held(job: Job, note: str) -> Job:
-    """With `on_hold`, an attempt that turns out to be lost is held too, and not queued."""
-    tasks.put(job, TaskState.HELD, tasks.unqueue(job, 0, job.size))
-    job.on_hold, job.note = True, note
-    return job
 
 
 def _keep(paths: Paths, database: Path, to_move: list[Path]) -> str | None:

@@ -1,23 +1,17 @@
 """Requests that change nothing. Their answers are what `--json` prints."""
 
 import asyncio
-import base64
-import contextlib
 import os
 import time
 from collections import Counter
-from typing import Any, Literal
 
 from anyq import __version__
 from anyq.agent.recipe import Json
 from anyq.core import fit, ranges, tasks
-from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name, public_name
+from anyq.core.model import FINAL_STATES, Job, TaskState, host_name, public_name
 from anyq.core.state import Shape
-from anyq.errors import AnyqError, NotFoundError
-from anyq.pools.adapter import PoolUnreachable
 from anyq.server import census, dag_views, explain, misfits, redeeming, rights, standing
 from anyq.server import job_answers as answers
-from anyq.server.courier import Courier
 from anyq.server.desk import Desk
 from anyq.server.engine import Engine
 from anyq.server.listings import Listings
@@ -28,8 +22,6 @@ from anyq.server.site_answers import Server
 from anyq.server.summaries import attempt_view, discards_output, summary, task_state, understanding
 from anyq.spec import JobSpec
 from anyq.units import counted, show_seconds
-
-Stream = Literal["stdout", "stderr"]
 
 
 class Views:
@@ -223,40 +215,3 @@ class Views:
     async def pools(self) -> list[Json]:
         await self.site.refresh()
         return census.pools(self.engine.state, self.site.door.problem)
-
-    async def output(self, number: int, index: int, attempt_id: int, stream: Stream, offset: int) -> bytes:
-        """More of what a task has written, read as its owner; nothing if that cannot be had just now."""
-        attempt, path, courier = self._output_of(number, index, attempt_id, stream)
-        if courier:
-            with contextlib.suppress(PoolUnreachable, OSError):
-                return await courier.tail(attempt, stream, offset)
-            return b""
-        return base64.b64decode(await self._as_owner(number, "read", path, offset))
-
-    async def output_size(self, number: int, index: int, attempt_id: int, stream: Stream) -> int:
-        attempt, path, courier = self._output_of(number, index, attempt_id, stream)
-        if courier:
-            with contextlib.suppress(PoolUnreachable, OSError):
-                return await courier.tail_size(attempt, stream)
-            return 0
-        return int(await self._as_owner(number, "size", path))
-
-    def _output_of(
-        self, number: int, index: int, attempt_id: int, stream: Stream
-    ) -> tuple[Attempt, str, Courier | None]:
-        """The attempt, the stream's file, and the courier if that file is not home yet."""
-        book = self.engine.cookbook(self.engine.job(number))
-        attempt = self.engine.state.attempts_of.get(number, {}).get(attempt_id)
-        found = (
-            [attempt] if attempt else self.engine.store.attempts_of(number, book.span_of(index), 1, first=attempt_id)
-        )
-        if not found or found[0].id != attempt_id:
-            raise NotFoundError(f"job {number} has no attempt {attempt_id}")
-        view = attempt_view(self.site, book, found[0])
-        return found[0], view[stream] or "", self.site.courier_for(found[0]) if stream in view["abroad"] else None
-
-    async def _as_owner(self, number: int, call: str, *arguments: object) -> Any:
-        try:
-            return await self.site.homes.of(self.engine.job(number).owner).call(call, *arguments)
-        except (PoolUnreachable, OSError) as error:
-            raise AnyqError(f"cannot read its output: {error}") from error
