@@ -71,9 +71,6 @@ class Reader:
         self._place_by_programs(programs)
         self._read_policy()
         self._read_waits()
-        requeues_itself = re.search(r"(?m)^[^#\n]*\bscontrol\s+requeue\b", self._text)
-        if requeues_itself and job.get("rerunnable", True) and "own_steps" not in job:
-            job.setdefault("native", {}).setdefault("slurm", []).append("--requeue")
         job["environment"] = exported(job, directives, submission)
         if programs and "own_steps" not in job:
             job["environment"] = without_imitations(job["environment"])
