@@ -131,9 +131,11 @@ class Connection:
         """Put the tasks in the message, or return them if they may have files to wait for."""
         assignments = []
         for (number, shape, nodes), attempts in groupby(assigned, attrgetter("job", "shape", "nodes")):
-            book = self.engine.cookbook(self.engine.state.jobs[number])
+            job = self.engine.state.jobs[number]
+            book = self.engine.cookbook(job)
             for part, alike in book.by_part(attempts):
-                key, own = f"{number}.{book.revision}.{part}.{shape}{nodes or ''}", list(alike)
+                key = f"{number}.{book.revision}.{job.has_failed_attempt:d}.{part}.{shape}{nodes or ''}"
+                own = list(alike)
                 if key not in self._recipes:
                     self._recipes.add(key)
                     message["recipes"].append(self._recipe(key, book, own[0]))
