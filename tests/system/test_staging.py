@@ -20,7 +20,7 @@ def user(request, make_user):
     return request.getfixturevalue("remote")(("slurm", request.getfixturevalue("slurm")), pilot_idle=60, pilot_cpus=4)
 
 
-@pytest.fixture(params=["pilot"])
+@pytest.fixture(params=["forward", "pilot"])
 def afar(request, remote, slurm):  # noqa: F811
     return remote(("slurm", slurm), mode=request.param, pilot_idle=60, pilot_cpus=8)
 
