@@ -94,3 +94,14 @@ def test_a_repeated_token_replaces_the_one_that_never_arrived(tmp_path):
     repeated, secret = asyncio.run(restarted.create(grant, 2, "this request"))
     assert list(restarted.grants()) == [other, repeated]
     assert restarted.identify(secret).user == "ana"
+
+
+def test_a_token_is_made_and_revoked_once(make_service):
+    site = make_service().start()
+    create = [ANYQ, "token", "create", "--user", site.ana.account]
+    with losing_its_answer(site.server, "POST /tokens", create, restarts=False):
+        assert len(site.ana.json("token", "list")) == 1
+    (token,) = site.ana.json("token", "list")
+    (site.server.root / "relay.sock").unlink()
+    with losing_its_answer(site.server, "DELETE /tokens", [ANYQ, "token", "revoke", token["id"]], restarts=False):
+        assert not site.ana.json("token", "list")

@@ -8,7 +8,7 @@ import msgspec
 from litestar import Request, Response
 from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
-from litestar.params import QueryParameter
+from litestar.params import HeaderParameter, QueryParameter
 
 from anyq.errors import InputError
 from anyq.server.paging import MAX_LIMIT
@@ -68,7 +68,7 @@ async def check_parameters(connection: ASGIConnection[Any, Any, Any, Any], handl
     if handler.opt.get("is_public") or not connection.query_params:
         return
     fields = handler.parsed_fn_signature.parameters
-    known = {name for name, field in fields.items() if not getattr(field.kwarg_definition, "header", None)}
+    known = {name for name, field in fields.items() if not isinstance(field.kwarg_definition, HeaderParameter)}
     known -= {"request", *connection.path_params}
     for name, values in connection.query_params.dict().items():
         if name not in known:
