@@ -68,7 +68,7 @@ def _options(job: NativeRequest, cluster: Cluster) -> Options:
     if (time_s := request.get("time_s", needed_s)) is not None:
         hours, minutes = divmod(max(1, share(time_s, 60)), 60)  # Slurm counts whole minutes; 0 is no limit.
         own["time"] = f"{hours:02}:{minutes:02}:00"
-    if "requeue" in extra:  # The gate turns the rerun away, and anyq counts it as a loss and queues the task itself.
+    if "requeue" in extra:  # The requeued job then runs the task's next attempt.
         del own["no-requeue"]
     if job.account:
         own["account"] = job.account

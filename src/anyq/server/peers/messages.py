@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw, Struct
 
 from anyq.config.peers import Depth
+from anyq.core.native import NativeJob
 from anyq.nodes import Amounts, NodeClass
-from anyq.pools.adapter import NativeJob
 from anyq.spec import Request
 
 PROTOCOL = 1

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from anyq.core import fit, prospects, tasks
 from anyq.core.capacity import Node, bits_of
 from anyq.core.model import Loan, digest_of, host_name
+from anyq.core.native import NativeJob
 from anyq.core.state import Pool, State
 from anyq.errors import InputError
 from anyq.matching.clauses import reads
 from anyq.nodes import Ad, NodeClass
-from anyq.pools.adapter import NativeJob
 from anyq.server import node_groups
 from anyq.server.misfits import listed
 from anyq.server.peers import ways
