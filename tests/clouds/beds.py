@@ -111,11 +111,21 @@ class Ec2(CloudBed):
     def terms(self, vm):
         return json.loads(next(tag["Value"] for tag in self.instance(vm.id)["Tags"] if tag["Key"] == "anyq-lease"))
 
-    def reset(self):
+    def terminate_for_capacity(self, number):
+        from moto.ec2.models.instances import StateReason
+
+        self.api.terminate_instances(InstanceIds=[number])
+        code = "Server.InsufficientInstanceCapacity"
+        self._backend().get_instance(number).state_reason = StateReason(f"{code}: Insufficient capacity.", code)
+
+    def _backend(self):
         from moto.core import DEFAULT_ACCOUNT_ID
         from moto.ec2.models import ec2_backends
 
-        ec2_backends[DEFAULT_ACCOUNT_ID][self.table["region"]].reservations.clear()  # A whole reset reloads its images.
+        return ec2_backends[DEFAULT_ACCOUNT_ID][self.table["region"]]
+
+    def reset(self):
+        self._backend().reservations.clear()  # A whole reset reloads its images.
         self.wire.reset()
 
 

@@ -72,6 +72,7 @@ class StandIn:
     def reset(self):
         self.servers, self.tokens, self.wishes, self._outcomes = {}, set(), {}, {}
         self.max_cores, self.is_stuck, self.next_fault, self.max_version = 100, False, None, "2.96"
+        self.build_fault = None  # For every new server, until it is cleared.
 
     def add(self, name, flavour="1", **fields):
         size, number = FLAVOURS[flavour], str(uuid.uuid4())
@@ -186,6 +187,7 @@ class StandIn:
             )
         number = self.add(wish["name"], wish["flavorRef"], status="BUILD", metadata=wish.get("metadata", {}))
         self.wishes[number] = wish | {"user_data": base64.b64decode(wish.get("user_data", ""), validate=True)}
+        self.next_fault = self.next_fault or self.build_fault
         self._begin(self.servers[number], "scheduling", "ACTIVE")
         return answer({"server": {"id": number, "links": []}}, 202)
 

@@ -25,7 +25,7 @@ def bed(request):
 
 def test_flavours_are_those_of_the_pool_with_its_prices(bed):
     names = list(bed.table["flavours"])
-    flavours = bed.cloud(prices={names[0]: 0.25}).flavours()
+    flavours = bed.cloud(prices={names[0]: 0.25}, budget="unlimited").flavours()
     assert [each.name for each in flavours] == names
     assert [each.price_per_hour for each in flavours] == [0.25] + [0] * (len(names) - 1)
     sizes = {"libvirt": (1, 160), "ec2": (2, 1024), "openstack": (1, 512)}

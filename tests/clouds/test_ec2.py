@@ -79,7 +79,7 @@ def test_a_survey_has_every_page_or_fails(ec2, monkeypatch):
 
 
 def test_an_agents_spot_instance_bids_its_price_and_leaves_no_volume(ec2):
-    cloud = ec2.cloud(prices={"t3.micro": 0.00005}, disk="100G", hibernate=True)
+    cloud = ec2.cloud(prices={"t3.micro": 0.00005}, budget="unlimited", disk="100G", hibernate=True)
     cloud.create(wish(ec2, spot=True, disposable=True, user_data="#cloud-config\n"))
     (sent,) = (each.form.to_dict() for each in ec2.wire.sent("RunInstances"))
     expected = {
@@ -116,6 +116,16 @@ def test_a_lease_hibernates_and_a_refusal_to_do_so_leaves_it_running(ec2):
     reason = "<stateReason><code>Client.UserInitiatedHibernate</code></stateReason>"
     ec2.wire.spoil("DescribeInstances", Response(re.sub("(?s)<stateReason>.*?</stateReason>", reason, listing)))
     assert living(cloud)[vm.id].state == VmState.SAVED
+
+
+def test_an_instance_that_was_terminated_for_want_of_capacity_is_replaced_under_a_new_token(ec2):
+    cloud = ec2.cloud()
+    first = cloud.create(wish(ec2))
+    ec2.terminate_for_capacity(first)
+    assert [(vm.id, vm.lacked_room) for vm in cloud.survey()] == [(first, True)]
+    second = cloud.create(wish(ec2, launch=1))
+    assert list(living(cloud)) == [second]
+    assert len({call.form["ClientToken"] for call in ec2.wire.sent("RunInstances")}) == 2
 
 
 def test_user_data_past_the_limit_is_refused_before_any_call(ec2):

@@ -26,6 +26,10 @@ LIBVIRT = {"kind": "libvirt", "flavours": {"small": {"cpus": 1, "memory": "1G"}}
         (EC2 | {"flavors": []}, "pools.c.flavors: unknown key; the keys here are .*flavours"),
         (EC2 | {"server_address": "https://anyq.example.org"}, "pools.c.server_address: expected an address"),
         ({"kind": "openstack", "budget": 1}, "must list its flavours"),
+        (LIBVIRT | {"prices": {"small": 1}}, 'cost money.*budget = "unlimited"'),
+        ({"kind": "ec2", "flavours": ["m5.large"]}, "cost money"),
+        (EC2 | {"endpoint": "https://ec2.eu-west-1.amazonaws.com"}, "cost money"),
+        (EC2 | {"budget": "none"}, "pools.c.budget"),
         (LIBVIRT | {"spot": True}, "only a pool of kind ec2"),
         (LIBVIRT | {"flavours": {"small": {"cpus": 1}}}, "pools.c.flavours: .*memory"),
         (LIBVIRT | {"flavours": ["small"]}, "pools.c.flavours: expected a table"),
@@ -37,8 +41,13 @@ def test_mistakes_are_named(table, words):
 
 
 def test_what_is_paid_for_or_external_needs_opting_into():
-    tables = [LIBVIRT, EC2 | {"external": False}, EC2, {"kind": "openstack"}, LIBVIRT | {"prices": {"small": 1}}]
+    priced = LIBVIRT | {"prices": {"small": 1}, "budget": "unlimited"}
+    tables = [LIBVIRT, EC2 | {"external": False}, EC2, {"kind": "openstack"}, priced]
     assert [read_pool("c", each).needs_opt_in for each in tables] == [False, False, True, True, True]
+
+
+def test_spending_without_a_cap_needs_no_prices():
+    assert read_pool("c", {"kind": "ec2", "flavours": ["m5.large"], "budget": "unlimited"}).spending_cap is None
 
 
 def test_leases_get_only_the_images_that_are_offered():

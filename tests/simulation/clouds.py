@@ -12,6 +12,8 @@ TWO_GROUPS = "[groups.a]\nallocation = { cpus = 2 }\n[groups.b]\nallocation = { 
 
 def cloud(name="cloud", prices=None, **settings):
     settings = {"kind": "libvirt", "image": "base", "idle_timeout": 60, **settings}
+    if prices:
+        settings.setdefault("budget", "unlimited")
     text = f"[pools.{name}]\nflavours = {FLAVOURS}\nsimulate = {{ queue_delay = 30 }}\n"
     text += "prices = {{ small = {}, large = {} }}\n".format(*prices) if prices else ""
     return text + "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())

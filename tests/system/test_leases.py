@@ -51,7 +51,7 @@ def instances(bed):
 
 def test_leases_are_charged_noticed_saved_and_resumed(make_user, ec2):
     stranger = ec2.add_stranger()  # It has 4 cores.
-    anyq = user_of(make_user, ec2, cpus=8, group="b", prices={"t3.micro": 0.01, "m5.large": 0.1})
+    anyq = user_of(make_user, ec2, cpus=8, group="b", prices={"t3.micro": 0.01, "m5.large": 0.1}, budget="unlimited")
     hook = anyq.write("hook", f"#!/bin/sh\ncat >> {anyq.work}/news\n")
     anyq.configure((anyq.home / "anyq.toml").read_text() + GROUPS + f'[leases]\nnotice = 1\nhook = ["{hook}"]\n')
     key, script = anyq.write("id.pub", f"\ufeff{KEY}\r\n"), anyq.write("setup", "#!/bin/sh\r\necho hello\r\n")

@@ -47,13 +47,14 @@ class Flavour(Struct, frozen=True, kw_only=True):
 
 
 class VmRequest(Struct, frozen=True, kw_only=True):
-    tag: str  # Letters, digits and dashes, 63 at most. It starts with the tag prefix, and is never used for another VM.
+    tag: str  # Letters, digits and dashes, 63 at most. It starts with the tag prefix, and names one lease or agent.
     image: str
     flavour: str
     ssh_key: str | None = None  # Public keys, as in authorized_keys.
     user_data: str = ""
     spot: bool = False
     savable: bool = False  # Whether it may be saved later, which some clouds must know from the start.
+    launch: int = 0  # How many earlier VMs with this tag the cloud found no room for.
     disposable: bool = False  # Whether the cloud may delete it as soon as it powers off.
 
 
@@ -83,6 +84,7 @@ class Vm(Struct, frozen=True, kw_only=True):
     address: str | None = None
     reason: str = ""  # Why it is in this state, in the cloud's own words.
     is_anyqs: bool = False  # Whether any anyq server or pool made it.
+    lacked_room: bool = False  # The cloud took the order, then found no room for it. It never ran, and never will.
 
 
 class Terms(Struct, frozen=True, kw_only=True):
@@ -113,7 +115,8 @@ class Cloud(Protocol):
     def create(self, request: VmRequest, terms: Terms | None = None) -> str:
         """Start the VM with this tag, or finish starting it, and return its id. Repeat it until it has an answer.
 
-        After CloudFull the same request may be tried again.
+        After CloudFull the same request may be tried again. A VM that lacked room does not count as the one with this
+        tag: raise `request.launch` to get another.
         """
 
     def survey(self) -> list[Vm]:

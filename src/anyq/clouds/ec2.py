@@ -77,10 +77,12 @@ class Adapter:
         with self._api() as api:
             # The token covers an instance too new to be listed. This covers a cloud that forgets or ignores tokens.
             for instance in _instances(api, Filters=[{"Name": f"tag:{TAG_KEY}", "Values": [request.tag]}]):
-                return str(instance["InstanceId"])
+                if not _lacked_room(instance):
+                    return str(instance["InstanceId"])
             wish = self._launch(request, terms) | {"BlockDeviceMappings": self._disks(api, request, image)}
             wish |= {"UserData": user_data} if user_data else {}
-            launched = api.run_instances(ClientToken=request.tag, ImageId=image, MinCount=1, MaxCount=1, **wish)
+            token = f"{request.tag}.{request.launch}" if request.launch else request.tag
+            launched = api.run_instances(ClientToken=token, ImageId=image, MinCount=1, MaxCount=1, **wish)
         return str(launched["Instances"][0]["InstanceId"])
 
     def survey(self) -> list[Vm]:
@@ -232,6 +234,7 @@ class Adapter:
             address=instance.get("PublicIpAddress") or instance.get("PrivateIpAddress"),
             reason=instance.get("StateReason", {}).get("Message", ""),
             is_anyqs=TAG_KEY in tags,
+            lacked_room=_lacked_room(instance),
         )
 
 
@@ -249,12 +252,26 @@ def _state_of(instance: Json) -> VmState:
     return VmState.SAVED if state == VmState.STOPPED and is_hibernated else state
 
 
+def _lacked_room(instance: Json) -> bool:
+    """EC2 can take a launch, and then terminate the instance for want of capacity or of quota for its volumes."""
+    is_terminated = _state_of(instance) in (VmState.DELETING, VmState.GONE)
+    return is_terminated and _means_full(_bare(instance.get("StateReason", {}).get("Code", "")))
+
+
+def _bare(code: str) -> str:
+    return code.removeprefix("Server.").removeprefix("Client.")
+
+
+def _means_full(code: str) -> bool:
+    return code in _FULL or code.startswith("Insufficient") or code.endswith("LimitExceeded")
+
+
 def _translated(response: Json) -> CloudError:
-    code = response["Error"].get("Code", "").removeprefix("Server.").removeprefix("Client.")
+    code = _bare(response["Error"].get("Code", ""))
     words, status = f"{code}: {response['Error'].get('Message')}", response["ResponseMetadata"]["HTTPStatusCode"]
     if code in _THROTTLED or status == 429:
         return CloudThrottled(words)
-    if code in _FULL or code.startswith("Insufficient") or code.endswith("LimitExceeded"):
+    if _means_full(code):
         return CloudFull(words)
     if code in _PASSING or status >= 500 or status == 408 or "not ready to hibernate" in words:
         return CloudUnreachable(words)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,11 @@ from anyq.clouds.cloud import (
 if TYPE_CHECKING:
     from anyq.config.clouds import OpenStackConfig
 
+# Nova has no codes for these. "over a limit" is how unified limits say that a quota is used up.
+_NO_ROOM = re.compile(
+    r"(?i)quota exceeded|is over a limit|number of ports exceeded|no fixed IP addresses available"
+    r"|no valid host|insufficient compute resources"
+)
 _STATES = {  # In all the others it holds its cores.
     "BUILD": VmState.STARTING,
     "SUSPENDED": VmState.SAVED,
@@ -71,7 +77,7 @@ class Adapter:
         with self._api() as api:
             # Nova has no token that makes a call safe to repeat. The name is a pattern, and is not unique.
             for server in api.compute.servers(name=f"^{request.tag}$"):
-                if _tag_of(server) == request.tag:
+                if _tag_of(server) == request.tag and not _lacked_room(server):
                     return str(server.id)
             networks = [{"uuid": api.network.find_network(each, ignore_missing=False).id} for each in config.networks]
             wish = {
@@ -180,6 +186,7 @@ class Adapter:
             address=addresses[0]["addr"] if addresses else None,
             reason=_reason_of(server),
             is_anyqs=tag is not None,
+            lacked_room=_lacked_room(server),
         )
 
 
@@ -200,6 +207,12 @@ def _reason_of(server: Any) -> str:
     return str((server.fault or {}).get("message") or server.task_state or "")
 
 
+def _lacked_room(server: Any) -> bool:
+    """Nova looks for a host, and checks the quota again, only after it has answered the call."""
+    is_unbuilt = server.status == "ERROR" and not server.launched_at
+    return is_unbuilt and _NO_ROOM.search(_reason_of(server)) is not None
+
+
 def _flavour(name: str, size: Any) -> Flavour:
     gpus = _gpus(size.extra_specs or {})
     return Flavour(name=name, cpus=size.vcpus, memory_mib=size.ram, disk_mib=size.disk * 1024, gpus=gpus)
@@ -215,7 +228,7 @@ def _gpus(specs: Mapping[str, str]) -> int:
 def _translated(error: HttpException) -> CloudError:
     words, status = str(error.details or error.message), error.status_code or 404
     retry_after = "" if error.response is None else error.response.headers.get("Retry-After", "")
-    if (status in (403, 409, 413) and "quota exceeded" in words.lower()) or "number of ports exceeded" in words:
+    if status in (400, 403, 409, 413) and _NO_ROOM.search(words):
         return CloudFull(words)
     if status == 429 or (status == 413 and retry_after):
         return CloudThrottled(words, float(retry_after) if retry_after.isdecimal() else None)

@@ -15,6 +15,7 @@ QEMU_HOST = "10.0.2.2"  # The host's loopback, as a guest on QEMU's user network
 _PRIVATE_URL = re.compile(
     r"(https://([\w.-]+|\[[0-9a-fA-F:]+\])|http://(127\.0\.0\.1|localhost|\[::1\]))(:\d+)?(/\S*)?"
 )
+_AMAZON_URL = re.compile(r"(?i)https://[\w.-]+\.(amazonaws\.com(\.cn)?|aws)\.?(:|/|$)")
 
 Money = Annotated[float, Meta(ge=0, le=1e12)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -29,7 +30,7 @@ class CloudConfig(PoolConfig, kw_only=True):
     cpus: Positive | None = None  # What all the project's VMs together may have.
     memory: Mib | None = None
     dedicated: bool | None = None  # Whether its capacity keeps guarantees. Default: unless it needs opting into.
-    budget: Money | None = None  # In the unit of `prices`.
+    budget: Money | Literal["unlimited"] | None = None  # In the unit of `prices`. Required where VMs cost money.
     budget_period: Literal["day", "month", "ever"] = "month"
     budget_outage: Delay = Delay(3600)  # Money is kept back for leases to run on for so long without the server.
     external: bool | None = None
@@ -52,7 +53,12 @@ class CloudConfig(PoolConfig, kw_only=True):
         names = self.flavour_names
         if unknown := [name for name in self.prices if names and name not in names]:
             raise ValueError(f"prices: {unknown[0]!r} is not one of the pool's flavours")
-        if self.budget is not None:
+        if self.budget is None and self.costs_money:
+            raise ValueError(
+                "budget: this pool's VMs cost money; set a budget, with a price for each flavour, "
+                'or write budget = "unlimited" to spend without a cap'
+            )
+        if self.spending_cap is not None:
             if not names:
                 raise ValueError("a pool with a budget must list its flavours, and give each a price")
             if unpriced := [name for name in names if name not in self.prices]:
@@ -64,6 +70,14 @@ class CloudConfig(PoolConfig, kw_only=True):
     def flavour_names(self) -> list[str]:
         """Empty if the pool may use all that the cloud has."""
         raise NotImplementedError
+
+    @property
+    def costs_money(self) -> bool:
+        return any(self.prices.values())
+
+    @property
+    def spending_cap(self) -> float | None:
+        return None if self.budget == "unlimited" else self.budget
 
     def site_ad(self) -> Ad:
         return self._stated_runtimes() | super().site_ad()
@@ -155,6 +169,11 @@ class Ec2Config(ServiceConfig, kw_only=True):
     disk: Mib | None = None
     hibernate: bool = False
     max_user_data_bytes: ClassVar[int] = 16 * 1024
+
+    @property
+    def costs_money(self) -> bool:
+        """Amazon charges whether or not the pool states prices. Another cloud with its API may not."""
+        return super().costs_money or self.endpoint is None or _AMAZON_URL.match(self.endpoint) is not None
 
     @property
     def flavour_names(self) -> list[str]:

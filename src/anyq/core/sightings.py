@@ -25,22 +25,26 @@ def surveyed(
     now: float,
 ) -> list[Step]:
     """Return the calls to make once this is committed. `over` has the jobs that are known to need no VM any more."""
-    pool.problem, state.clouds_at = None, 0
+    _reopen(state, pool, now)
     by_job: dict[int, list[Sighting]] = {}
     for each in listing:
         if each.job is not None:
             by_job.setdefault(each.job, []).append(each)
-    steps, claimed = [], set()
+    steps: list[Step | None] = []
+    claimed = set()
     for job in [each for each in pool.pilots.values() if each.active or each.id in by_job or _may_exist(each)]:
         if job.is_finished:
             continue
         own = by_job.pop(job.id, [])
         found = next((each for each in own if each.id == job.vm.native_id), None)
         if job.vm.native_id is None:
-            found = next((each for each in own if each.condition is not Condition.GONE), None)
+            found = next((vm for vm in own if vm.condition is not Condition.GONE and not vm.lacked_room), None)
         track = quota.track_of(pool, job.id, now)
         if not track.is_busy and track.answered_at <= asked_at:
             twin = next((each for each in own if each is not found and each.condition is not Condition.GONE), None)
+            if twin and twin.lacked_room and not found:  # It counts against the quota, so it goes before another try.
+                steps.append(Step(Action.DELETE, job.id, twin.id))
+                continue
             step = _Case(state, pool, job, found, lag, now).step()
             if twin and found and job.vm.native_id and not step:  # A call was repeated, and took effect twice.
                 step = Step(Action.DELETE, job.id, twin.id)
@@ -54,6 +58,17 @@ def surveyed(
     pool.tracks = {number: each for number, each in pool.tracks.items() if number in pool.pilots or number in by_job}
     quota.set_outside(state, pool, [each for each in listing if each.holds_cores and each.id not in claimed], now)
     return [step for step in steps if step and _take(pool.tracks[step.job], step, lag, now)]
+
+
+def _reopen(state: State, pool: Pool, now: float) -> None:
+    """Passes skip a cloud that is paused or does not answer, and must be told when to look at it again."""
+    has_pause_ended = 0 < pool.paused_until <= now
+    if (has_pause_ended or pool.problem is not None) and (agent := quota.node_of(state, pool)):
+        state.nodes.stir(agent.node.row)
+    if has_pause_ended:
+        pool.paused_until = 0
+    pool.problem = None
+    state.clouds_at = 0
 
 
 def _may_exist(job: Job) -> bool:
@@ -85,9 +100,12 @@ class _Case:
             if vm.asked_at is None:
                 vm.asked_at, self.track.is_unmade = self.now, True
                 self.state.outbox.jobs[self.job.id] = self.job
-            elif found is None and self.missing_s < self.lag.recreate_s:
+            elif found is None and not self.track.is_unmade and self.missing_s < self.lag.recreate_s:
                 return None
             return self._step(Action.CREATE)
+        if found and found.lacked_room and not vm.has_run and not vm.is_doomed:
+            self._wait_for_room(found)
+            return None
         if found is None or found.condition is Condition.GONE:
             self._absent()
             return None
@@ -105,6 +123,19 @@ class _Case:
     def _step(self, action: Action) -> Step:
         terms = (leases.kind_of(self.state, self.job), leases.ends_at(self.job)) if self.job.is_lease else None
         return Step(action, self.job.id, self.vm.native_id or "", terms)
+
+    def _wait_for_room(self, found: Sighting) -> None:
+        """As if the cloud had said at once that it is full. A lease gets a new VM at its next turn."""
+        job, vm = self.job, self.vm
+        if job.is_lease:
+            vm.native_id = None
+            vm.asked_at = None
+            vm.launch += 1
+            self.track.action = None
+            self.state.outbox.jobs[job.id] = job
+        if self.attempt:
+            why = f"the cloud had no room for it: {found.reason}"
+            _not_started(self.state, self.pool, job, self.attempt, Answer.FULL, why, self.now)
 
     def _absent(self) -> None:
         state, job, vm = self.state, self.job, self.vm

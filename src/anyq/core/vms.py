@@ -52,6 +52,7 @@ class Vm(Struct, kw_only=True, omit_defaults=True):
     price: float = 0  # Of an hour, when it last started.
     asked_at: float | None = None  # From then on it may exist.
     native_id: str | None = None
+    launch: int = 0  # How many earlier VMs of this lease the cloud found no room for.
     address: str | None = None
     is_up: bool = False  # It has been seen to run in its present attempt...
     has_run: bool = False  # ...or in any.
@@ -96,6 +97,7 @@ class Sighting(Struct, frozen=True, kw_only=True):
     gpus: int = 0
     address: str | None = None
     reason: str = ""
+    lacked_room: bool = False  # The cloud took the order, then found no room for it. It never ran, and never will.
 
     @property
     def holds_cores(self) -> bool:

@@ -63,7 +63,7 @@ def _cloud(pool: CloudConfig) -> CloudTerms:
         cpus=pool.cpus,
         memory_mib=pool.memory and int(pool.memory),
         prices=pool.prices,
-        budget=pool.budget,
+        budget=pool.spending_cap,
         period=pool.budget_period,
         outage_s=float(pool.budget_outage),
         boot_s=pool.boot_timeout,
@@ -108,7 +108,7 @@ def site_terms(config: Config) -> SiteTerms:
     has_limits |= any(each.limits or each.max_idle is not None for each in routes.values())
     for name, pool in config.pools.items():
         if isinstance(pool, CloudConfig):
-            has_limits |= pool.budget is not None
+            has_limits |= pool.spending_cap is not None
             if pool.group is not None and pool.group not in groups:
                 raise InputError(f"pools.{name}.group: there is no group {pool.group!r}")
     terms = SiteTerms(

@@ -124,6 +124,7 @@ class CloudDriver:
             gpus=vm.gpus,
             address=vm.address,
             reason=vm.reason,
+            lacked_room=vm.lacked_room,
         )
 
     def _is_over(self, vm: Vm, number: int) -> bool:
@@ -183,6 +184,7 @@ class CloudDriver:
                 ssh_key=vm.ssh_key,
                 user_data=vm.user_data,
                 savable=vm.on_end == "save",
+                launch=vm.launch,
             )
         (attempt,) = state.attempts_of[job.id].values()
         invitation = self.door.credentials(f"pilot:{self.name}:{attempt.id}") | {
