@@ -19,7 +19,8 @@ from anyq.matching.matcher import ExpressionTooCostly
 from anyq.matching.messages import Clause
 from anyq.policy.assessor import VOLATILE_VERDICT_S
 from anyq.pools.adapter import JobRefused
-from anyq.server.engine import wait_for
+from anyq.server import faults
+from anyq.server.engine import log, wait_for
 from anyq.server.misfits import listed
 
 if TYPE_CHECKING:
@@ -66,6 +67,15 @@ class Verdicts:
             except JobRefused as error:
                 verdict.refusals[name] = str(error)
                 fit.reconsider(self.engine.state, shape)
+
+    def _give_or_hold(self, shape: Shape, verdict: Verdict) -> None:
+        """One request that an adapter fails on must not keep the others from their verdicts."""
+        try:
+            self._give(shape, verdict)
+        except Exception as error:
+            log.exception("a request could not be matched")
+            with self.engine.changing() as state:
+                inventory.unmatchable(state, shape, faults.note_for(error), time.time())
 
     def _keep_to_shared_folders(self, demand: Demand, matches: Mask) -> dict[str, str]:
         """Rule out the nodes that are not seen to share the folder, and say which pools that leaves none."""
@@ -151,7 +161,7 @@ class Verdicts:
                     inventory.unmatchable(present, shapes.popleft(), str(error), time.time())
         for shape, verdict in found if state is self.engine.state else ():
             if not inventory.is_fresh(state, shape, time.time()):
-                self._give(shape, verdict)
+                self._give_or_hold(shape, verdict)
         self.engine.wake()
 
 
