@@ -16,10 +16,11 @@ from anyq import secret_variables
 from anyq.agent.recipe import Json
 from anyq.config import BatchConfig
 from anyq.core.model import Demand
+from anyq.core.native import UNENDED, NativeState
 from anyq.errors import AnyqError, InputError
 from anyq.formats.environment import captured
 from anyq.pools import registry
-from anyq.pools.adapter import UNENDED, Adapter, JobRefused, NativeRequest, NativeState, PoolFull, PoolUnreachable
+from anyq.pools.adapter import Adapter, JobRefused, NativeRequest, PoolFull, PoolUnreachable
 from anyq.server.desk import Desk
 from anyq.server.engine import log, wait_for
 from anyq.server.handover import tag_prefix
