@@ -45,7 +45,8 @@ def run(state: State, now: float) -> None:
 def steps(state: State, now: float) -> Steps:
     """Between two steps, the outbox may be taken, jobs submitted, and verdicts given. Close it before anything else."""
     while state.sleepers and state.sleepers[0][0] <= now:
-        if job := state.jobs.get(heappop(state.sleepers)[1]):
+        job = state.jobs.get(heappop(state.sleepers)[1])
+        if job and job.begin_at is not None and job.begin_at <= now:  # It may have been postponed since.
             job.begin_at = None
             tasks.changed(state, job, now)
     if state.aborted:

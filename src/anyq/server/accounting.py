@@ -4,6 +4,7 @@ import asyncio
 import functools
 import time
 from collections import Counter, defaultdict
+from functools import partial
 from typing import Literal
 
 from anyq.agent.recipe import Json
@@ -120,12 +121,14 @@ async def shares(state: State, config: Config, owner: str) -> list[Json]:
 
 async def _usage(engine: Engine, first_hour: int, stop_hour: int, by_hour: bool) -> list[Row]:
     """The store's rows, and those of what is still running."""
-    await engine.durable()
-    state, now = engine.state, time.time()
-    live: Used = {key: list(entry) for key, entry in state.outbox.used.items()}
-    for pool in state.pools.values():
-        usage.record_direct(state, live, pool, now)
-    stored, running = engine.store.usage(first_hour, stop_hour, by_hour), list(state.attempts.values())
+    async with engine.reader.snapshots() as read:
+        await engine.durable()
+        state, now = engine.state, time.time()
+        live: Used = {key: list(entry) for key, entry in state.outbox.used.items()}
+        for pool in state.pools.values():
+            usage.record_direct(state, live, pool, now)
+        running = list(state.attempts.values())
+        stored = await read(partial(engine.store.usage, first_hour, stop_hour, by_hour))
     async for lot in lots_of(running, 200):  # One that ends meanwhile is not among what was stored.
         for attempt in lot:
             if attempt.started_at and not attempt.pool.endswith(CREW) and attempt.shape in state.shapes:
@@ -156,7 +159,7 @@ async def history(engine: Engine, after: int, since: float) -> Json:
     numbers = {each.job for each in attempts}
     found = await asyncio.to_thread(engine.store.jobs, JobFilter(ids=numbers)) if numbers else []
     jobs = {job.id: job for job in found}
-    demands = {key: engine.store.demand(key) async for key in sliced({each.shape for each in attempts})}
+    _, demands = await asyncio.to_thread(engine.store.details, (), {each.shape for each in attempts})
 
     @functools.cache
     def asked(key: str, priority: int, nice: bool, held_cpus: int) -> Json:

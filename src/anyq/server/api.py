@@ -3,7 +3,9 @@
 from typing import Any
 
 from litestar import Litestar
+from litestar.connection import ASGIConnection
 from litestar.exceptions import HTTPException, ValidationException
+from litestar.handlers import BaseRouteHandler
 
 from anyq.errors import AnyqError, ForbiddenError, SignInError, TooManyRequestsError
 from anyq.limits import MAX_REQUEST_BYTES
@@ -64,6 +66,10 @@ def create(engine: Engine, site: Site) -> Any:
         log.error("%s failed", request.url.path, exc_info=error)
         return reply({"error": f"the server met an internal error ({error!r}); see {engine.paths.log}"}, 500)
 
+    async def fetch_job(connection: ASGIConnection[Any, Any, Any, Any], _: BaseRouteHandler) -> None:
+        if "job" in connection.path_params:
+            await engine.fetch([connection.path_params["job"]])
+
     handlers = [
         *job_routes.routes(desk, views),
         *bulk_routes.routes(desk),
@@ -82,7 +88,7 @@ def create(engine: Engine, site: Site) -> Any:
     ]
     app = _Application(
         [*handlers, *openapi.routes(handlers)],
-        guards=[guard.check, check_parameters],
+        guards=[guard.check, check_parameters, *([fetch_job] if engine.store.backend.is_remote else [])],
         exception_handlers={Exception: failure},
         request_max_body_size=MAX_REQUEST_BYTES,
         openapi_config=None,

@@ -2,17 +2,20 @@
 
 import errno
 import fcntl
-import mmap
 import os
+import re
 import stat
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 from anyq import rescue
 from anyq.agent.launcher import explain
 
 _PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EMFILE, errno.ENFILE)
 _END = b"\n...\n"
+_HEAD = re.compile(rb"\d{3} \(\d+\.\d+\.000\) ")
+_READ_BYTES = 2**20
 
 
 def lasting_problem(write: Callable[[], None]) -> str | None:
@@ -28,13 +31,12 @@ def lasting_problem(write: Callable[[], None]) -> str | None:
 
 
 def append(path: str, events: list[str], umask: int, may_have_some: bool) -> None:
-    """If it `may_have_some`, an earlier try may have written the first of them, and part of the next."""
+    """If it `may_have_some`, an earlier try may have written some of them, and part of another."""
     texts = [event.encode(errors="backslashreplace") for event in events]
-    with open(_opened(path, os.O_RDWR | os.O_APPEND, umask), "ab") as file:
+    with open(_opened(path, os.O_RDWR | os.O_APPEND, umask), "a+b") as file:
         _lock(file.fileno())
-        if may_have_some and os.fstat(file.fileno()).st_size:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as written:
-                texts = _missing(written, texts)
+        if may_have_some:
+            texts = _missing(file, texts)
         file.write(b"".join(texts))
         file.flush()
         os.fsync(file.fileno())
@@ -49,15 +51,19 @@ def _lock(descriptor: int) -> None:
             raise
 
 
-def _missing(written: mmap.mmap, texts: list[bytes]) -> list[bytes]:
-    at = 0
-    for n, text in enumerate(texts):
-        if (found := written.find(text, at)) < 0:
-            last_end = written.rfind(_END)
-            torn = written[last_end + len(_END) if last_end >= 0 else 0 :]
-            return [text.removeprefix(torn), *texts[n + 1 :]]
-        at = found + len(text)
-    return []
+def _missing(file: BinaryIO, texts: list[bytes]) -> list[bytes]:
+    """The file is read, not mapped: a page that a hung mount withholds would stop every thread of the server."""
+    missing, torn = dict.fromkeys(texts), b""
+    file.seek(0)
+    while piece := file.read(_READ_BYTES):
+        *events, torn = (torn[-_READ_BYTES:] + piece).split(_END)
+        for event in events:
+            for head in _HEAD.finditer(event):  # It may follow what somebody else left unfinished.
+                missing.pop(event[head.start() :] + _END, None)
+    left = [text for text in texts if text in missing]
+    if left:
+        left[0] = left[0].removeprefix(torn)
+    return left
 
 
 def write_rescue(dag: str, text: str, umask: int) -> None:

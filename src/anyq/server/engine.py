@@ -5,22 +5,25 @@ import contextlib
 import logging
 import sqlite3
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
-from typing import Any, Protocol, TypeVar
+from collections import Counter
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping
+from typing import Any, Protocol
 
 from anyq import images
+from anyq.agent import earlier_output
 from anyq.agent.recipe import Json, Task
 from anyq.core import control, forecast, schedule, usage
 from anyq.core.capacity import EVERY_ROW
-from anyq.core.model import FINAL_STATES, Attempt, Job, host_name
+from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name
 from anyq.core.state import Outbox, Shape, State
 from anyq.errors import InputError, NotFoundError, UnavailableError
 from anyq.paths import Paths
-from anyq.pools.adapter import PoolUnreachable
 from anyq.server import faults, unix_accounts, wallet
 from anyq.server.chronicle import Chronicle
 from anyq.server.disk import SPARE_FILES, Disk
+from anyq.server.loops import PAUSE_AFTER_FAILURE_S, until_done
 from anyq.server.passes import Passes
+from anyq.server.reader import Reader
 from anyq.server.recipes import Cookbook
 from anyq.server.retention_clock import RetentionClock
 from anyq.server.thread_pool import ThreadPool
@@ -30,13 +33,10 @@ from anyq.store.batch import Batch
 from anyq.store.database import Deposed, JobGone, Store
 from anyq.store.secret_sets import SecretSets
 
-Result = TypeVar("Result")
-
 TICK_S = 0.5
 COMMITTED_AT_ONCE = 2000  # Attempts, in the middle of a pass.
 RUNS_RECALLED = 5000
 MAX_COOKBOOKS = 2000
-PAUSE_AFTER_FAILURE_S = 1.0
 _LIMITS = ("time_s", "cpu_time_s", "cpus", "memory_mib", "nodes", "whole_node", "whole_memory")
 
 log = logging.getLogger("anyq")
@@ -68,13 +68,16 @@ class Engine:
         self.is_shared = False
         self.batch = Batch()
         self.keys: dict[str, int] = {}  # Idempotency keys that are not in the store yet.
+        self._keys_asked = Counter[str]()  # These stay in `keys`, since the store's answer may be from before.
         self.outlets: list[Outlet] = []
         self.stopping = asyncio.Event()
+        self.has_successor = False  # Another server is about to take over from this one.
         self._awake = asyncio.Event()
         self._committing: list[asyncio.Future[None]] = []
         self._watchers: dict[int, dict[asyncio.Future[None], bool]] = {}
         self._cookbooks: dict[int, Cookbook] = {}
         self._writer = ThreadPool(1, "commit")
+        self.reader = Reader(store, self._writer)
         self.passes = Passes()
         self._faults = faults.Faults()
         self._has_skipped_pass = False
@@ -99,12 +102,6 @@ class Engine:
             await self.durable()
         elif not self.is_owner():
             raise UnavailableError(str(Deposed()))
-
-    async def look_up(self, read: Callable[..., Result], *arguments: Any) -> Result:
-        """For a read by key. SQLite answers that sooner than a thread could take it up."""
-        if self.store.backend.is_remote:
-            return await asyncio.to_thread(read, *arguments)
-        return read(*arguments)
 
     async def between_commits(self, chore: Callable[[], None]) -> None:
         await asyncio.get_running_loop().run_in_executor(self._writer, chore)
@@ -133,9 +130,50 @@ class Engine:
             for future in watchers:
                 _resolve(future)
 
+    async def fetch(self, numbers: Collection[int]) -> None:
+        """Read from a remote store, off the event loop, what `job`, `cookbook` and `shape` need for these jobs."""
+        if not self.store.backend.is_remote:
+            return
+        issued = range(1, self.state.counters.job + 1)
+        await self.reader.fetch_jobs([number for number in numbers if number in issued and not self._at_hand(number)])
+        jobs = [job for job in map(self._at_hand, numbers) if job and job.id > 0]
+        revisions = {job.id: job.revision for job in jobs if job.id not in self._cookbooks}
+        keys = {key for job in jobs for key in job.shapes() if key not in self.state.shapes}
+        if not (revisions or keys):
+            return
+        state = self.state
+        specs, demands = await asyncio.to_thread(self.store.details, revisions, keys)
+        for key, demand in demands.items():
+            self.state.shape(key, demand)
+        for number, spec in specs.items():
+            if state is self.state and (job := self._at_hand(number)) and job.revision == revisions[number]:
+                self._cookbooks.setdefault(number, Cookbook(job, spec, self.logs_of(job)))
+
+    async def job_with_key(self, key: str) -> int | None:
+        """It is still true on return, so a job may be submitted with the key at once."""
+        self._keys_asked[key] += 1
+        try:
+            stored = None if key in self.keys else await self.reader.look_up(self.store.job_with_key, key)
+            return self.keys.get(key) or stored
+        finally:
+            self._keys_asked -= Counter([key])
+
+    async def failed_attempts(self, job: int, spans: list[control.Span]) -> list[list[Attempt]]:
+        """For each span, those that have left their task failed, and still do on return."""
+
+        def read() -> list[list[Attempt]]:
+            return [self.store.attempts_of(job, span, None, TaskState.FAILED) for span in spans]
+
+        with self.reader.watching() as changes:
+            found = await asyncio.to_thread(read)
+        revised = changes.attempts.keys() | self.state.outbox.attempts.keys()
+        return [[attempt for attempt in attempts if attempt.id not in revised] for attempts in found]
+
+    def _at_hand(self, number: int) -> Job | None:
+        return self.state.jobs.get(number) or self._last_commit.jobs.get(number) or self.reader.jobs.get(number)
+
     def job(self, number: int) -> Job:
-        job = self.state.jobs.get(number) or self._last_commit.jobs.get(number)
-        job = job or (self.store.job(number) if 0 < number <= self.state.counters.job else None)
+        job = self._at_hand(number) or (self.store.job(number) if 0 < number <= self.state.counters.job else None)
         if job is None and 0 < number <= self.state.counters.job:
             raise JobGone(number)
         if job is None or number < 0:
@@ -193,6 +231,8 @@ class Engine:
         if set_id := self.job(attempt.job).secrets:
             names = book.secret_names(attempt.position, is_remote=pool is None or pool.terms.is_remote)
             recipe["environment"] = recipe["environment"] | self.secret_sets.values(set_id, names)
+        if self.job(attempt.job).has_failed_attempt:
+            recipe["keep_since"] = book.submitted_at - earlier_output.CLOCK_SKEW_S
         if attempt.nodes and len(holding := attempt.holding()) > 1:
             ranks = request.get("ranks")
             per_rank = max(1, request.get("cpus", 1) // ranks) if ranks else 1
@@ -204,9 +244,10 @@ class Engine:
         found = self._last_commit.attempts.values() if len(self._last_commit.attempts) < 100 else ()
         return [each for each in found if (each.job, each.position) == (job, position) and each.result in FINAL_STATES]
 
-    def in_background(self, chore: Coroutine[Any, Any, object]) -> None:
+    def in_background(self, chore: Coroutine[Any, Any, object]) -> asyncio.Task[object]:
         self._chores.add(task := asyncio.create_task(chore))
         task.add_done_callback(self._chores.discard)
+        return task
 
     def keep_spec(self, job: Job, spec: JobSpec) -> None:
         self.batch.add_spec(job.id, spec)
@@ -238,6 +279,7 @@ class Engine:
     def _load(self, jobs: dict[int, Job]) -> None:
         self.state, self.batch, self.keys, self._cookbooks = State(counters=self.store.counters()), Batch(), {}, {}
         self._last_commit = Outbox()
+        self.reader.forget()
         attempts = [attempt for attempt in self.store.open_attempts() if attempt.job not in self._faults.left_out]
         self._load_shapes(jobs.values(), attempts)
         for outlet in self.outlets:
@@ -307,6 +349,10 @@ class Engine:
             try:
                 if not self._skips_pass():
                     await self._pass_until_worth_a_commit()
+                if self.store.backend.is_remote:
+                    await self.fetch(
+                        {attempt.job for attempt in self.state.outbox.attempts.values() if not attempt.started_at}
+                    )
                 waiting, self._committing = self._committing, []
                 await self._cycle(must_fence=bool(waiting) and self.store.backend.is_remote)
             except Exception as error:
@@ -355,6 +401,7 @@ class Engine:
     async def _cycle(self, must_fence: bool) -> None:
         state = self.state
         outbox, batch, self.batch = state.take_outbox(), self.batch, Batch()
+        self.reader.note_commit(outbox)
         batch.add_outbox(outbox, state.counters)
         batch.letters = self.chronicle.letters(state, outbox, time.time())
         actions = [outlet.prepare(outbox) for outlet in self.outlets]
@@ -366,12 +413,16 @@ class Engine:
             self._discard(None)
             return
         self._faults.to_hold.clear()
+        self.reader.note_commit(outbox)
+        if batch.pruning:
+            self.reader.forget()
         for action in actions:
             action()
         self._last_commit = outbox
         control.committed(state, outbox.jobs.values())
         for _, key, _, _ in batch.specs:
-            self.keys.pop(key, None)
+            if key not in self._keys_asked:
+                self.keys.pop(key, None)
         for number in self._watchers.keys() & outbox.jobs.keys():
             for future, only_at_end in self._watchers[number].items():
                 if not only_at_end or number not in state.jobs:
@@ -444,18 +495,8 @@ def forever(name: str, step: Callable[[], Coroutine[Any, Any, None]]) -> asyncio
     """Repeat `step`. A failure is logged, and ends only that turn."""
 
     async def repeat() -> None:
-        last_problem = None
         while True:
-            try:
-                await step()
-            except (PoolUnreachable, OSError) as error:
-                if str(error) != last_problem:
-                    log.warning("%s: %s", name, error)
-                last_problem = str(error)
-                await asyncio.sleep(2 * PAUSE_AFTER_FAILURE_S)
-            except Exception:
-                log.exception("%s failed", name)
-                await asyncio.sleep(PAUSE_AFTER_FAILURE_S)
+            await until_done(name, step)
 
     return asyncio.create_task(repeat(), name=name)
 

@@ -1,5 +1,7 @@
 """The routes under /leases."""
 
+from collections.abc import Awaitable
+
 from litestar import delete, get, post
 from litestar.handlers import HTTPRouteHandler
 from litestar.params import FromPath
@@ -18,7 +20,8 @@ def routes(leases: Leases) -> list[HTTPRouteHandler]:
     @get("/leases", opt={"scope": "read", "gives": list[Lease]})
     async def list_leases(request: AnyRequest) -> Reply:
         """List the leases that the caller holds or oversees."""
-        return reply(leases.listing(request.user))
+        found: object = leases.listing(request.user)
+        return reply(await found if isinstance(found, Awaitable) else found)
 
     @get("/leases/{lease:int}", opt={"scope": "read", "gives": Lease})
     async def show_lease(request: AnyRequest, lease: FromPath[int]) -> Reply:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+from anyq.agent import shortage
 from anyq.server.engine import Engine, log
 
 
@@ -21,8 +22,15 @@ class LocalAgents:
             if earlier is None or earlier.poll() is not None:
                 self._failures[name] += earlier is not None and earlier.returncode > 0
                 if self._failures[name] > 1:
-                    self.engine.state.pools[name].problem = f"its agent does not start; see {self.engine.paths.log}"
-                self._processes[name] = self._start(name)
+                    self._note_problem(name, shortage.full_disk(self.engine.paths.state))
+                try:
+                    self._processes[name] = self._start(name)
+                except OSError as error:
+                    self._note_problem(name, shortage.cause_of(error, self.engine.paths.state) or str(error))
+
+    def _note_problem(self, pool: str, cause: str | None) -> None:
+        detail = f": {cause}" if cause else f"; see {self.engine.paths.log}"
+        self.engine.state.pools[pool].problem = f"its agent does not start{detail}"
 
     def _start(self, pool: str) -> subprocess.Popen[bytes]:
         log.info("starting the agent of pool %s", pool)

@@ -32,6 +32,7 @@ from anyq.store.backend import cause_of
 
 CANCEL_AGAIN_S = 0.5
 WATCH_EVERY_S = 1
+WITHDRAW_PILOTS_S = 15
 
 GC_THRESHOLDS = (3000, 3, 1000)  # With larger young generations, their collection would hold requests up.
 
@@ -144,6 +145,8 @@ async def _serve(engine: Engine, owner: Ownership | Duty, public: socket.socket 
             cycles.result()
         else:
             with contextlib.suppress(AnyqError):
+                await _withdraw_pilots(engine, site)
+            with contextlib.suppress(AnyqError):
                 await engine.durable()
             cycles.cancel()
     finally:
@@ -153,6 +156,20 @@ async def _serve(engine: Engine, owner: Ownership | Duty, public: socket.socket 
         with contextlib.suppress(AnyqError):
             await engine.between_commits(partial(recorder.save, is_last=True))
     log.info("stopped")
+
+
+async def _withdraw_pilots(engine: Engine, site: Site) -> None:
+    """Those that wait in a queue would start with no server to work for."""
+    standbys = await engine.reader.look_up(engine.store.standbys)
+    if standbys or engine.has_successor or not engine.is_owner():
+        return
+    withdrawals = {asyncio.create_task(driver.withdraw_pilots()): name for name, driver in site.drivers.items()}
+    if withdrawals:
+        await asyncio.wait(withdrawals, timeout=WITHDRAW_PILOTS_S)
+    for task, pool in withdrawals.items():
+        if not task.done() or task.exception():
+            cause = task.exception() if task.done() else "it does not answer"
+            log.warning("pool %s may keep pilots in its queue: %s", pool, cause)
 
 
 def _bind(engine: Engine, name: str, folder: int) -> socket.socket:

@@ -110,7 +110,9 @@ async def _figures(site: Site, tally: Tally, jobs: Mapping[str, int]) -> list[Fi
         Figure("attempts_ended_total", "Attempts that have ended.", ("pool", "outcome"), ended),
         Figure("commits_total", "Commits that changed jobs.", (), {(): tally.commits}),
         Figure("commit_seconds_total", "The time that those took.", (), {(): tally.commit_s}),
-        Figure("store_bytes", "The store's size.", (), {(): site.engine.store.used_bytes()}),
+        Figure(
+            "store_bytes", "The store's size.", (), {(): await site.engine.reader.look_up(site.engine.store.used_bytes)}
+        ),
         Figure("agents", "Agents that are connected.", (), {(): len(site.agents.connections)}),
         Figure("pool_up", "1 if the pool answers and takes work.", ("pool",), is_up),
         Figure("pool_pilots", "Pilots, with those of batch leases.", ("pool", "state"), pilots),

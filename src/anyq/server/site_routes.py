@@ -103,6 +103,7 @@ def routes(desk: Desk, views: Views, residence: Residence) -> list[HTTPRouteHand
         if not hand_over:
             await residence.move_out()
         view = await views.server(request.user)
+        engine.has_successor = hand_over
         engine.stopping.set()
         return reply(view)
 

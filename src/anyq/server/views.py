@@ -8,7 +8,7 @@ from collections import Counter
 from anyq import __version__
 from anyq.agent.recipe import Json
 from anyq.core import fit, ranges, tasks
-from anyq.core.model import FINAL_STATES, Job, TaskState, host_name, public_name
+from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name, public_name
 from anyq.core.state import Shape
 from anyq.server import census, dag_views, explain, misfits, redeeming, rights, standing
 from anyq.server import job_answers as answers
@@ -32,7 +32,7 @@ class Views:
 
     async def server(self, person: Person) -> Server:
         paths = self.engine.paths
-        standbys = await self.engine.look_up(self.engine.store.standbys)
+        standbys = await self.engine.reader.look_up(self.engine.store.standbys)
         return {
             "running": True,
             "pid": os.getpid(),
@@ -53,35 +53,52 @@ class Views:
             ],
         }
 
-    def status(self, number: int, index: int | None) -> answers.Status:
+    async def status(self, number: int, index: int | None) -> answers.Status:
         """The summary of a job, or of one task. That of a single task has its last attempt."""
-        job = self.engine.job(number)
-        book = self.engine.cookbook(job)
-        view: answers.Status = {**summary(job), "is_array": book.is_array, "next_task": book.index_at(0)}  # type: ignore[typeddict-item]
-        if index is None and job.size > 1:
-            return view
+        engine = self.engine
+        await engine.fetch([number])
+        job = engine.job(number)
+        book = engine.cookbook(job)
         position = book.span_of(index)[0]
-        active = [each for each in self.engine.state.attempts_of.get(number, {}).values() if each.position == position]
-        tries = active or self.engine.recently_ended(number, position)
-        last = tries[-1] if tries else self.engine.store.last_attempts(number, [position]).get(position)
+        is_one_task = index is not None or job.size == 1
+        last = self._latest_attempt(number, position) if is_one_task else None
+        if is_one_task and last is None:
+            with engine.reader.watching() as changes:
+                stored = await engine.reader.look_up(engine.store.last_attempts, number, [position])
+            meanwhile = [
+                attempt
+                for attempt in (changes.attempts | engine.state.outbox.attempts).values()
+                if (attempt.job, attempt.position) == (number, position) and attempt.outcome
+            ]
+            last = self._latest_attempt(number, position) or (meanwhile[-1] if meanwhile else stored.get(position))
+            job = engine.job(number)
+        view: answers.Status = {**summary(job), "is_array": book.is_array, "next_task": book.index_at(0)}  # type: ignore[typeddict-item]
+        if not is_one_task:
+            return view
         state = task_state(job, position, last) if job.size > 1 else job.state
         view["next_task"] = book.index_at(position + 1) if position + 1 < job.size else None
         view["state"], view["counts"] = state, {state: 1}
         view["attempt"] = attempt_view(self.site, book, last) if last else None
         return view
 
+    def _latest_attempt(self, number: int, position: int) -> Attempt | None:
+        """If it is known without asking the store."""
+        active = [each for each in self.engine.state.attempts_of.get(number, {}).values() if each.position == position]
+        tries = active or self.engine.recently_ended(number, position)
+        return tries[-1] if tries else None
+
     async def wait(self, number: int, index: int | None, timeout_s: float, until_change: bool) -> answers.Status:
         deadline = time.monotonic() + timeout_s
         is_live = number in self.engine.state.jobs
         while is_live and not self.engine.stopping.is_set() and (left_s := deadline - time.monotonic()) > 0:
-            if index is not None and self.status(number, index)["state"] in FINAL_STATES:
+            if index is not None and (await self.status(number, index))["state"] in FINAL_STATES:
                 break
             await self.engine.changed(number, left_s, only_at_end=index is None and not until_change)
             is_live = number in self.engine.state.jobs and not until_change
-        view = self.status(number, index)
+        view = await self.status(number, index)
         if view["state"] in FINAL_STATES and number in self.engine.state.jobs:
             await self.engine.durable()
-            view = self.status(number, index)
+            view = await self.status(number, index)
         if view["state"] in FINAL_STATES:
             await self.desk.scribe.caught_up(self.engine.job(number))
         return view
@@ -91,7 +108,7 @@ class Views:
         if number in engine.state.jobs:
             await engine.durable()
         job = engine.job(number)
-        book, status = engine.cookbook(job), self.status(number, index)
+        book, status = engine.cookbook(job), await self.status(number, index)
         position = book.span_of(index)[0]
         demand = engine.shape(job.parts[job.part_at(position)][1]).demand
         view: answers.Detail = {
@@ -165,7 +182,7 @@ class Views:
         await self.site.settled()
         engine = self.engine
         job = engine.job(number)
-        book, view = engine.cookbook(job), self.status(number, index)
+        book, view = engine.cookbook(job), await self.status(number, index)
         span = book.span_of(index)
         shapes = [engine.shape(key) for key, queued in job.queued.items() if ranges.remove(list(queued), *span)]
         attempts = [

@@ -5,7 +5,7 @@ import itertools
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -29,8 +29,6 @@ from anyq.store.upgrade import upgrade
 __all__ = ["Deposed", "JobGone", "Progress", "Store", "StoreBehind"]
 
 Result = TypeVar("Result")
-
-RETRIED = TaskState.QUEUED
 
 _decode_counters = msgspec.json.Decoder(Counters).decode
 _decode_job = msgspec.json.Decoder(Job).decode
@@ -333,6 +331,18 @@ class Store:
             spec["environment"] = json_text.decode(row[1])
         return spec
 
+    def details(self, numbers: Iterable[int], digests: Iterable[str]) -> tuple[dict[int, JobSpec], dict[str, Demand]]:
+        """These jobs' specs, and these demands. Whatever is missing or unreadable is left out."""
+        job_specs: dict[int, JobSpec] = {}
+        demands: dict[str, Demand] = {}
+        for number in numbers:
+            with contextlib.suppress(JobGone, ValueError):
+                job_specs[number] = self.spec(number)
+        for digest in digests:
+            with contextlib.suppress(IndexError, ValueError):
+                demands[digest] = self.demand(digest)
+        return job_specs, demands
+
     def jobs_with_indices(self, numbers: Collection[int]) -> list[int]:
         """Those whose specs state indices, and perhaps some more."""
         return [row[0] for row in self._rows(finding.jobs_with_indices(numbers))] if numbers else []
@@ -369,7 +379,7 @@ class Store:
     def failures(self, job: int, span: tuple[int, int]) -> tuple[ranges.Ranges, list[Row]]:
         """The positions of failed tasks, and the rows for `Batch.retried` that make them failed no longer."""
         found = self.attempts_of(job, span, None, TaskState.FAILED)
-        return ranges.of(each.position for each in found), [(RETRIED, each.id) for each in found]
+        return ranges.of(each.position for each in found), [(TaskState.QUEUED, each.id) for each in found]
 
     def ended_attempts(self, after: int, since: float, limit: int, last: int = 2**62) -> list[Attempt]:
         """Users' attempts that ran their course, by id, up to the id `last`."""
@@ -386,9 +396,11 @@ class Store:
         query = query.where(usage.c.hour >= first_hour, usage.c.hour < stop_hour)
         return self._rows(query.group_by(*names, *[usage.c.hour] * by_hour))
 
-    def letters(self, owner: str, limit: int) -> list[tuple[int, int, str]]:
+    def letters(self, owner: str, limit: int, except_jobs: Collection[int] = ()) -> list[tuple[int, int, str]]:
         """The oldest, as id, job and body."""
         query = select(letters.c.id, letters.c.job, letters.c.body).where(letters.c.owner == owner)
+        if except_jobs:  # There may be more of them than a statement can have parameters.
+            query = query.where(letters.c.job.not_in(bindparam("jobs", list(except_jobs), literal_execute=True)))
         return [(row.id, row.job, row.body) for row in self._rows(query.order_by(letters.c.id).limit(limit))]
 
     def addressees(self) -> list[str]:
