@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from anyq.agent.recipe import Json
 from anyq.core import control, fit, ranges
 from anyq.core.graph import Graph, Layout
-from anyq.core.model import Job, TaskState
+from anyq.core.model import Attempt, Job, TaskState
 from anyq.core.state import Shape, State
 from anyq.errors import AnyqError, ForbiddenError, InputError, NotFoundError
 from anyq.matching.matcher import ExpressionTooCostly
@@ -65,11 +65,12 @@ class Desk(Shaper):
             raise InputError("a check is of one pool")
         shaped = await self.shaped(spec, person, is_check)
         secrets = await self._prepare(spec, shaped, person)
-        if earlier := self._earlier(spec):
+        after = await self._dependencies(spec, person)
+        if earlier := await self._earlier(spec):
             await engine.durable()
             job = engine.job(earlier)
             return await self._receipt(job, False, list(job.queued))
-        job, parents = self._drafted(spec, shaped, person, secrets)
+        job, parents = self._drafted(spec, shaped, person, secrets, after)
         layout = Layout(spec["graph"], job.size) if "graph" in spec else None
         job.flow = layout.first_flow(job) if layout else None
         with self._entering(job) as state:
@@ -87,10 +88,11 @@ class Desk(Shaper):
         validation.check_commands(spec, commands)
         shaped = await self.shaped(spec, person)
         secrets = await self._prepare(spec, shaped, person, commands)
-        if earlier := self._earlier(spec):
+        after = await self._dependencies(spec, person)
+        if earlier := await self._earlier(spec):
             await engine.durable()
             return await self._receipt(engine.job(earlier), False, list(engine.job(earlier).queued))
-        first, parents = self._drafted(spec, shaped, person, secrets)
+        first, parents = self._drafted(spec, shaped, person, secrets, after)
         jobs = [first, *(_twin(first) for _ in commands[1:])]
         with self._entering(first) as state:
             self._admit(shaped)
@@ -117,21 +119,25 @@ class Desk(Shaper):
         if self.engine.is_shared:
             if "key" in spec:
                 spec["key"] = f"{person.user}/{spec['key']}"
-            if not self._earlier(spec):
+            if not await self._earlier(spec):
                 needed_bytes = storage_limit.bytes_of(spec, shaped.shapes.values(), commands)
                 await self.site.storage.charge(person.user, needed_bytes)
         return await self.site.secret_keeper.take_from(spec, person.user)
 
-    def _earlier(self, spec: JobSpec) -> int | None:
+    async def _earlier(self, spec: JobSpec) -> int | None:
         """The job that has the spec's key."""
         if "key" not in spec:
             return None
-        return self.engine.keys.get(spec["key"]) or self.engine.store.job_with_key(spec["key"])
+        return await self.engine.job_with_key(spec["key"])
 
-    def _drafted(self, spec: JobSpec, shaped: Shaped, person: Person, secrets: str) -> tuple[Job, dict[int, Job]]:
+    def _drafted(
+        self, spec: JobSpec, shaped: Shaped, person: Person, secrets: str, after: list[tuple[int, Condition]]
+    ) -> tuple[Job, dict[int, Job]]:
         """A job that has no number yet, and those that it depends on."""
         name = _printable(spec["name"])
-        after = self._dependencies(spec, name, person)
+        if spec.get("singleton"):
+            earlier = [other for other in self.engine.state.jobs.values() if other.name == name and other.id > 0]
+            after = after + [(other.id, "ended") for other in earlier if rights.owns(self.site.config, person, other)]
         parents = {number: self.engine.job(number) for number, _ in after}
         for parent in parents.values():
             rights.require(self.site.config, person, parent, only_owner=True)
@@ -151,25 +157,26 @@ class Desk(Shaper):
         await self.scribe.caught_up(job)  # condor_wait wants to find the job in its log.
         return {"id": job.id, "alias": alias(job.serial), "is_new": is_new, **await self._prospects(job, shapes)}
 
-    def _dependencies(self, spec: JobSpec, name: str, person: Person) -> list[tuple[int, Condition]]:
+    async def _dependencies(self, spec: JobSpec, person: Person) -> list[tuple[int, Condition]]:
         after: list[tuple[int, Condition]] = []
-        for each in spec.get("after", ()):
+        if not spec.get("after") or await self._earlier(spec):
+            return after
+        for each in spec["after"]:
             job, until = each["job"], each["until"]
             if isinstance(job, str):
-                after += [
-                    (found, until) for found in namesakes.named(self.engine, self.site.config, person, job, until)
-                ]
+                numbers = await namesakes.find(self.engine, self.site.config, person, job, until)
             else:
-                after.append((self._job_number(job), until))
-        if spec.get("singleton"):
-            earlier = [other for other in self.engine.state.jobs.values() if other.name == name and other.id > 0]
-            after += [(other.id, "ended") for other in earlier if rights.owns(self.site.config, person, other)]
+                numbers = [await self._job_number(job)]
+            after += [(number, until) for number in numbers]
+        await self.engine.fetch([number for number, _ in after])
         return after
 
-    def _job_number(self, number: int) -> int:
+    async def _job_number(self, number: int) -> int:
         """A script may pass on the imitated id that it was given."""
         if (serial := serial_of(number, self.engine.state.counters.serial)) is not None:
-            return job.id if (job := self.engine.store.job_with_serial(serial)) else 0
+            job = await self.engine.reader.look_up(self.engine.store.job_with_serial, serial)
+            return job.id if job else 0
+        await self.engine.fetch([number])
         try:
             return self.engine.job(number).id
         except NotFoundError as error:
@@ -277,15 +284,17 @@ class Desk(Shaper):
     ) -> dict[str, object]:
         """`by` is who asks, if that is not the job's owner. `secrets` is the id of the set that the job is to use."""
         engine = self.engine
-        job, now = engine.job(number), time.time()
+        job = engine.job(number)
         tasks = [0, job.size] if tasks is None else tasks
         spans = list(ranges.spans(tasks)) if isinstance(tasks, list) else [engine.cookbook(job).span_of(tasks)]
+        failures: list[list[Attempt]] = [[] for _ in spans]
+        if verb == "retry" and job.failed:
+            failures = await engine.failed_attempts(number, spans)
+            job = engine.job(number)
+        now = time.time()
         if verb in ("release", "retry"):
             self.keeper.require(job)
         parents = {each: engine.job(each) for each, _ in job.after}
-        failures = [
-            engine.store.failures(number, span) if verb == "retry" and job.failed else ([], []) for span in spans
-        ]
         for key in job.shapes():
             engine.shape(key)
         if (count := repeats.tasks_touched(job, action)) is not None:
@@ -295,14 +304,17 @@ class Desk(Shaper):
             if secrets and secrets != job.secrets:
                 job.secrets = secrets
                 job.revision += 1  # Agents remember a recipe by this.
-            for span, (failed, retried) in zip(spans, failures, strict=True):
+            for span, failed in zip(spans, failures, strict=True):
                 if verb != "retry":
                     touched = _CONTROLS[verb](state, job, span, now)
                 elif job.flow:
                     touched = control.resume(state, self._graph(job), span, parents, now)
                 else:
-                    touched = control.retry(state, job, span, failed, parents, now)
-                engine.batch.retried += retried if touched else []
+                    touched = control.retry(
+                        state, job, span, ranges.of(attempt.position for attempt in failed), parents, now
+                    )
+                if touched:
+                    engine.batch.retried += [(TaskState.QUEUED, attempt.id) for attempt in failed]
                 count += touched
             if verb == "hold" and job.note.endswith(EXPIRED):  # A refresh must not undo this.
                 job.note = ""

@@ -1,5 +1,6 @@
 """Capacity that a person holds on purpose: a VM in a cloud, or a batch pool's pilots that stay for a set time."""
 
+import asyncio
 import re
 import time
 from typing import Annotated, TypedDict
@@ -158,8 +159,9 @@ class Leases:
             raise InputError(f"pool {pool.name}'s budget of {budget:g} is too small for flavour {flavour.name}")
         return flavour
 
-    def listing(self, person: Person) -> list[Lease]:
-        jobs = (self.engine.state.jobs.get(job.id, job) for job in self.engine.store.leases())
+    async def listing(self, person: Person) -> list[Lease]:
+        stored = await asyncio.to_thread(self.engine.store.leases)
+        jobs = (self.engine.state.jobs.get(job.id, job) for job in stored)
         visible = [job for job in jobs if job.is_lease and rights.oversees(self.site.config, person, job)]
         return sorted(map(self._view, visible), key=lambda view: view["id"])
 
