@@ -65,8 +65,10 @@ class Desk(Shaper):
             raise InputError("a check is of one pool")
         shaped = await self.shaped(spec, person, is_check)
         secrets = await self._prepare(spec, shaped, person)
-        after = await self._dependencies(spec, person)
-        if earlier := await self._earlier(spec):
+        with self.site.secret_keeper.reserving(secrets):
+            after = await self._dependencies(spec, person)
+            earlier = await self._earlier(spec)
+        if earlier:
             await engine.durable()
             job = engine.job(earlier)
             return await self._receipt(job, False, list(job.queued))
@@ -88,8 +90,10 @@ class Desk(Shaper):
         validation.check_commands(spec, commands)
         shaped = await self.shaped(spec, person)
         secrets = await self._prepare(spec, shaped, person, commands)
-        after = await self._dependencies(spec, person)
-        if earlier := await self._earlier(spec):
+        with self.site.secret_keeper.reserving(secrets):
+            after = await self._dependencies(spec, person)
+            earlier = await self._earlier(spec)
+        if earlier:
             await engine.durable()
             return await self._receipt(engine.job(earlier), False, list(engine.job(earlier).queued))
         first, parents = self._drafted(spec, shaped, person, secrets, after)
@@ -259,7 +263,8 @@ class Desk(Shaper):
             secrets = ""
             if _may_run_again(verb, job):
                 secrets = await self.site.secret_keeper.for_rerun(job, environment or {}, may_set_variables)
-            return await self._act(verb, number, tasks, force, by, action, secrets)
+            with self.site.secret_keeper.reserving(secrets):
+                return await self._act(verb, number, tasks, force, by, action, secrets)
 
     async def _check_rerun(self, verb: Verb, job: Job, tasks: Tasks, person: Person) -> None:
         config = self.site.config

@@ -1,8 +1,9 @@
 """Keeps a job's secret variables for as long as the job can run, and no longer."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from anyq import secret_variables
 from anyq.core import control, fit
@@ -12,7 +13,7 @@ from anyq.server import misfits, validation
 from anyq.server.engine import Engine, wait_for
 from anyq.spec import JobSpec
 
-# A set outlives its last use by this much, so that its job can be entered, and a loop of short jobs writes it once.
+# A set outlives its last use by this much, so that a loop of short jobs writes it once.
 UNUSED_FOR_S = 2.0
 # The imitated commands have no --env.
 _WAYS_TO_NAME = {"slurm": "--export=ALL,NAME", "htcondor": "getenv = *, NAME", "dagman": "ENV GET NAME"}
@@ -24,6 +25,7 @@ class SecretKeeper:
         self._sets = engine.secret_sets
         self._wanted_at: dict[str, float] = {}
         self._last_job: dict[str, int] = {}  # By set. While that job lasts, the others need not be searched.
+        self._reserved: list[str] = []
         self._writing = asyncio.Lock()
         self._added = asyncio.Event()
 
@@ -40,7 +42,6 @@ class SecretKeeper:
         if not job.secrets:
             return ""
         if job.secrets in self._sets and not job.is_finished:
-            self._wanted_at[job.secrets] = time.monotonic()
             return job.secrets
         names = self.engine.cookbook(job).spec["secret_variables"]
         gone = f"job {job.id} has secret variables, which the server no longer keeps"
@@ -56,6 +57,15 @@ class SecretKeeper:
         values = {name: environment[name] for name in names if environment[name]}
         validation.check_environment(values)
         return await self._keep(job.owner, values)
+
+    @contextlib.contextmanager
+    def reserving(self, set_id: str) -> Iterator[None]:
+        """The set stays meanwhile, however long it takes until a job refers to it."""
+        self._reserved.append(set_id)
+        try:
+            yield
+        finally:
+            self._reserved.remove(set_id)
 
     async def _keep(self, owner: str, values: dict[str, str]) -> str:
         set_id = None if self._writing.locked() else self._sets.find(owner, values)
@@ -130,7 +140,7 @@ class SecretKeeper:
 
     def _is_seen_in_use(self, set_id: str) -> bool:
         job = self.engine.state.jobs.get(self._last_job.get(set_id, 0))
-        return job is not None and job.secrets == set_id
+        return set_id in self._reserved or (job is not None and job.secrets == set_id)
 
 
 def _last_jobs(jobs: Iterable[Job]) -> dict[str, int]:
