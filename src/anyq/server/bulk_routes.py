@@ -73,6 +73,7 @@ def routes(desk: Desk) -> list[HTTPRouteHandler]:
                 return {"status": error.http_status, "receipt": None, "error": str(error)}
             return {"status": 200, "receipt": receipt, "error": None}
 
+        await desk.engine.fetch({target.job for target in order.targets})
         results = await change_each(act, order.targets, lambda each: turn_of(order.verb, each.job))
         note(request, refused=[each["error"] for each in results if each["error"]])
         return reply(results)

@@ -114,7 +114,9 @@ class _Clerk:
                 which = msgspec.structs.replace(which, states=(TaskState.RUNNING, TaskState.SUSPENDED))
             jobs = await asyncio.to_thread(engine.store.jobs, which, first, limit=JOBS_PER_PAGE + 1)
             wanted = {job.id: (job, [0, job.size]) for job in jobs}
-        for target, place in zip(query.targets or (), await self._find(query.targets or []), strict=True):
+        places = await self._find(query.targets or [])
+        await engine.fetch({place[0] for place in places if place})
+        for target, place in zip(query.targets or (), places, strict=True):
             if place and rights.oversees(config, person, job := engine.job(place[0])):
                 known += 1
                 if job.ended_at is not None and job.ended_at < (query.ended_since or 0):
