@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from anyq.core.native import NativeState
 from anyq.pools.adapter import JobRefused
 from anyq.pools.registry import make_adapter
-from anyq.pools.runner import command_name
+from anyq.pools.runner import LocalRunner, command_name
 from tests.pools.harness import CountingRunner
 from tests.testbed import wait_until
 
@@ -92,3 +92,9 @@ def test_the_same_number_in_another_schedd_is_neither_reported_nor_touched(htcon
         pool.by_hand("condor_rm", native_id)
     wait_until(lambda: pool.by_hand("condor_history", native_id, "-af", "JobStatus").strip() == "3")
     assert pool.history([native_id]) == []
+
+
+def test_root_does_not_cancel_another_users_slurm_job(slurm_pool):
+    native_id = slurm_pool.submit(slurm_pool.held_job())
+    asyncio.run(make_adapter("slurm", LocalRunner(slurm_pool.bed.env), slurm_pool.prefix).cancel([native_id]))
+    assert slurm_pool.find(native_id).state is NativeState.HELD

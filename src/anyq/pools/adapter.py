@@ -5,10 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from anyq.core.native import UNENDED as UNENDED
-from anyq.core.native import WITH_PROCESSES as WITH_PROCESSES
-from anyq.core.native import NativeJob as NativeJob
-from anyq.core.native import NativeState as NativeState
+from anyq.core.native import NativeJob
 from anyq.nodes import Amounts, NodeClass
 from anyq.spec import Request
 
@@ -34,7 +31,7 @@ class Description(Struct, frozen=True):
 
 
 class NativeRequest(Struct, frozen=True, kw_only=True):
-    """One native job. It runs `argv` once, on its first node, and is never rerun by the pool."""
+    """One native job. It runs `argv` on its first node, and the pool reruns it only if `extra` allows that."""
 
     tag: str  # Letters, digits and dashes. It starts with the adapter's tag prefix.
     name: str  # The user's text.
