@@ -25,7 +25,10 @@ def surveyed(
     now: float,
 ) -> list[Step]:
     """Return the calls to make once this is committed. `over` has the jobs that are known to need no VM any more."""
-    _reopen(state, pool, now)
+    end_pause(state, pool, now)
+    if pool.problem is not None:
+        _reopen(state, pool)
+    pool.problem, state.clouds_at = None, 0
     by_job: dict[int, list[Sighting]] = {}
     for each in listing:
         if each.job is not None:
@@ -60,15 +63,16 @@ def surveyed(
     return [step for step in steps if step and _take(pool.tracks[step.job], step, lag, now)]
 
 
-def _reopen(state: State, pool: Pool, now: float) -> None:
-    """Passes skip a cloud that is paused or does not answer, and must be told when to look at it again."""
-    has_pause_ended = 0 < pool.paused_until <= now
-    if (has_pause_ended or pool.problem is not None) and (agent := quota.node_of(state, pool)):
-        state.nodes.stir(agent.node.row)
-    if has_pause_ended:
+def end_pause(state: State, pool: Pool, now: float) -> None:
+    if 0 < pool.paused_until <= now:
         pool.paused_until = 0
-    pool.problem = None
-    state.clouds_at = 0
+        _reopen(state, pool)
+
+
+def _reopen(state: State, pool: Pool) -> None:
+    """Passes skip a cloud that is paused or does not answer, and must be told when to look at it again."""
+    if agent := quota.node_of(state, pool):
+        state.nodes.stir(agent.node.row)
 
 
 def _may_exist(job: Job) -> bool:
