@@ -20,6 +20,7 @@ from anyq.core import (
     preemption,
     provision,
     reservations,
+    sightings,
     tasks,
     yielding,
 )
@@ -85,6 +86,7 @@ def _tend_clouds(state: State, now: float) -> Steps:
         return
     for pool in state.clouds:
         pool.pilots = {number: job for number, job in pool.pilots.items() if not job.is_finished}
+        sightings.end_pause(state, pool, now)
     pilots.dismiss_idle(state, now)
     moments = [crews.tend(state, pool, now) for pool in state.clouds]
     moments += [leases.review(state, state.clouds, now), bursting.run(state, now)]
