@@ -3,16 +3,19 @@
 import asyncio
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import uvloop
 
+from anyq.config import Config
 from anyq.core import inventory, lanes, schedule
 from anyq.core.model import Attempt, PoolTerms
 from anyq.nodes import NodeClass
 from anyq.paths import Paths
 from anyq.server import passes
 from anyq.server.engine import COMMITTED_AT_ONCE, Engine
+from anyq.server.holding import Holds
 from anyq.store.database import Store
 
 
@@ -110,4 +113,14 @@ def test_another_change_abandons_a_pass_but_not_for_ever(played):
             yield
 
     steps = []
+    played(story)
+
+
+def test_looking_at_holds_abandons_no_pass(played):
+    async def story(engine, core):
+        holds = Holds(SimpleNamespace(engine=engine, site=SimpleNamespace(config=Config({}))))
+        person = SimpleNamespace(user="ana")
+        assert (holds.listing(person), holds.terms(person)["cpus_left"]) == ([], None)
+        assert (core.begun, core.closed) == (1, 0)
+
     played(story)

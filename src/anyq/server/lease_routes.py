@@ -1,7 +1,5 @@
 """The routes under /leases."""
 
-from collections.abc import Awaitable
-
 from litestar import delete, get, post
 from litestar.handlers import HTTPRouteHandler
 from litestar.params import FromPath
@@ -20,8 +18,7 @@ def routes(leases: Leases) -> list[HTTPRouteHandler]:
     @get("/leases", opt={"scope": "read", "gives": list[Lease]})
     async def list_leases(request: AnyRequest) -> Reply:
         """List the leases that the caller holds or oversees."""
-        found: object = leases.listing(request.user)
-        return reply(await found if isinstance(found, Awaitable) else found)
+        return reply(await leases.listing(request.user))
 
     @get("/leases/{lease:int}", opt={"scope": "read", "gives": Lease})
     async def show_lease(request: AnyRequest, lease: FromPath[int]) -> Reply:

@@ -13,7 +13,6 @@ import msgspec
 from sqlalchemy import Connection, Executable, Table, bindparam, func, literal_column, select, text
 from sqlalchemy.sql.elements import ClauseElement
 
-from anyq.core import ranges
 from anyq.core.model import UNFINISHED_STATES, Attempt, Counters, Demand, Job, Outcome, Stop, TaskState
 from anyq.errors import AnyqError, NotFoundError
 from anyq.spec import JobSpec
@@ -375,11 +374,6 @@ class Store:
 
     def last_attempts(self, job: int, positions: Collection[int]) -> dict[int, Attempt]:
         return {each.position: each for each in self._attempts(finding.last_attempt_rows(job, positions))}
-
-    def failures(self, job: int, span: tuple[int, int]) -> tuple[ranges.Ranges, list[Row]]:
-        """The positions of failed tasks, and the rows for `Batch.retried` that make them failed no longer."""
-        found = self.attempts_of(job, span, None, TaskState.FAILED)
-        return ranges.of(each.position for each in found), [(TaskState.QUEUED, each.id) for each in found]
 
     def ended_attempts(self, after: int, since: float, limit: int, last: int = 2**62) -> list[Attempt]:
         """Users' attempts that ran their course, by id, up to the id `last`."""
