@@ -9,7 +9,6 @@ import shlex
 import sys
 import sysconfig
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from anyq.agent.parcel import SenderFailed
@@ -20,6 +19,7 @@ from anyq.pools.runner import Completed, LocalRunner, Runner, command_name
 from anyq.server import doubt
 from anyq.server.channel import Channel, DepotError
 from anyq.server.ssh import Ssh
+from anyq.server.thread_pool import ThreadPool
 from anyq.server.threads import in_own_thread
 
 Result = TypeVar("Result")
@@ -35,7 +35,7 @@ _FOR_DEPUTIES = re.compile(
 class Here:
     def __init__(self, folder: str, bundle: str, runner: Runner | None = None) -> None:
         self.folder, self.python, self.bundle, self.runner = folder, sys.executable, bundle, runner or LocalRunner()
-        self._spool, self._thread = Spool(folder), ThreadPoolExecutor(1, "spool")
+        self._spool, self._thread = Spool(folder), ThreadPool(1, "spool")
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """In a thread of this pool's own, since its file system may hang."""
