@@ -143,6 +143,19 @@ def hold(state: State, job: Job, span: Span, now: float, note: str = "") -> int:
     return _held_count(state, job, span) - held_before
 
 
+def postpone(state: State, job: Job, until: float, now: float, note: str) -> None:
+    """Start none of its tasks before `until`, and take back those that are assigned, so that other jobs go first."""
+    job.begin_at = until
+    heappush(state.sleepers, (until, job.id))
+    for attempt in _attempts_in(state, job, (0, job.size)):
+        if attempt.started_at is None and attempt.stop is None:
+            _stop(state, attempt, Stop.RECALL)
+    if not job.held:
+        job.note = note
+    state.nodes.stirred = EVERY_ROW  # Room may have been held for them.
+    tasks.changed(state, job, now)
+
+
 def release(state: State, job: Job, span: Span, now: float) -> int:
     if job.is_finished:
         return 0

@@ -211,7 +211,9 @@ def holds(state: State, job: Job, span: tuple[int, int], shapes: list[Shape]) ->
         remedy = "" if job.held_by or job.note.endswith("go on") else f" `anyq release {job.id}` lets it go on."
         lines.append(f"{whose} held: {job.note or 'somebody asked for that'}.{remedy}")
     lines += [f"It waits for job {parent} to {_UNTIL[until]}." for parent, until in job.after[:MAX_LISTED]]
-    if job.begin_at is not None:
+    if job.begin_at is not None and job.note and not job.held:
+        lines.append(f"It is postponed: {job.note}.")
+    elif job.begin_at is not None:
         lines.append(f"It may not begin before {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(job.begin_at))}.")
     if shapes and job.throttle is not None and job.active >= job.throttle:
         lines.append(f"Its throttle lets only {counted(job.throttle, 'task')} run at once.")
