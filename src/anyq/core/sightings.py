@@ -25,7 +25,6 @@ def surveyed(
     now: float,
 ) -> list[Step]:
     """Return the calls to make once this is committed. `over` has the jobs that are known to need no VM any more."""
-    end_pause(state, pool, now)
     if pool.problem is not None:
         _reopen(state, pool)
     pool.problem, state.clouds_at = None, 0
