@@ -66,8 +66,24 @@ def test_a_scratch_folder_with_a_read_only_part_is_removed(user):
     wait_until(lambda: not os.path.exists(scratch.strip()))
 
 
+@pytest.mark.parametrize("afar", ["forward"], indirect=True)  # Other tests have pilots.
 def test_a_hung_mount_under_inputs_holds_up_no_other_job(afar):
     check_hung_inputs(afar)
+
+
+def test_an_array_whose_input_hangs_makes_way_for_later_jobs(remote, slurm):  # noqa: F811
+    anyq = remote(("slurm", slurm), pilot_idle=60, pilot_cpus=2, max_pilots=1)
+    with disks.hanging_mount() as mount:
+        (mount.backing / "in").touch()
+        array = anyq.sh("true", "--hold", "--array", "1-6", "--input", mount.path / "in")
+        mount.hang()
+        anyq("release", array)
+        wait_until(mount.waiting)
+        run(anyq, "touch out", "--fetch", "out")
+        assert f"{mount.path}/in' does not answer" in anyq("why", array).stdout
+        mount.release()
+        view = anyq.finish(array)
+        assert (len(view["attempts"]), view["note"]) == (6, None)
 
 
 def check_hung_inputs(afar):

@@ -8,6 +8,7 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 
 from anyq.agent.placing import Ending
 from anyq.agent.recipe import Json, Task
+from anyq.core import control
 from anyq.core.model import Attempt, End, Outcome, Stop, host_name, public_name
 from anyq.errors import UnavailableError
 from anyq.pools.adapter import PoolUnreachable
@@ -33,6 +35,7 @@ LARGE_BYTES = 2**24  # Jobs that share a larger input wait for each other, so th
 CANCEL_GRACE_S = 10  # For the output of cancelled tasks to come home.
 SWEEP_EVERY_S = 3600
 RETRY_S = 2.0
+RENEW_POSTPONEMENT_S = 5  # It lapses by itself if the server stops.
 MAX_TEXT_CHARS = 4000
 RECHECK_SHARING_S = {True: 3600, False: 60}
 
@@ -51,6 +54,7 @@ class Courier:
         self._probes: dict[str, asyncio.Task[None]] = {}
         self._transfers = Transfers(place, home)
         self._locks: WeakValueDictionary[tuple[str, int | str], asyncio.Lock] = WeakValueDictionary()
+        self._postponed: set[int] = set()  # Jobs.
         self._clearing = asyncio.Lock()
         self._left_behind: set[int] = set()
         self._fetched: dict[int, tuple[End, Shipment]] = {}  # Home already, but not yet committed.
@@ -96,14 +100,40 @@ class Courier:
         return tasks
 
     async def _send(self, job: int, paths: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+        on_hang = partial(self._note_hang, job, paths)
         async with self._lock("send", job):  # Or its tasks might take every channel, and each send what they share.
-            names, problems = await self._transfers.run("send", paths, LARGE_BYTES)
+            names, problems = await self._transfers.run("send", paths, LARGE_BYTES, on_hang=on_hang)
             for path in [path for path in paths if path not in names and path not in problems]:
                 async with self._lock("input", path):
-                    name, problem = await self._transfers.run("send", [path], None)
+                    name, problem = await self._transfers.run("send", [path], None, on_hang=on_hang)
                 names |= name
                 problems |= problem
         return names, problems
+
+    def _note_hang(self, job: int, paths: list[str]) -> None:
+        if job not in self._postponed:
+            self._postponed.add(job)
+            self.engine.in_background(self._postpone_until_sent(job, paths))
+
+    async def _postpone_until_sent(self, number: int, paths: list[str]) -> None:
+        """Or its tasks would keep their cores, and their places in the queue, for as long as the mount hangs."""
+        more = f" or one of {len(paths) - 1:,} more" if len(paths) > 1 else ""
+        note = _storable(f"the file system of its input {paths[0]!r}{more} does not answer; it goes on when that does")
+        sending = asyncio.create_task(self._send(number, paths))
+        try:
+            with contextlib.suppress(UnavailableError):
+                while (job := self.engine.state.jobs.get(number)) and not job.is_finished:
+                    now = time.time()
+                    with self.engine.changing() as state:
+                        if sending.done():
+                            sending.exception()  # Its tasks will meet any problem themselves.
+                            control.postpone(state, job, now, now, "")
+                            return
+                        control.postpone(state, job, now + 2 * RENEW_POSTPONEMENT_S, now, note)
+                    await asyncio.wait([sending], timeout=RENEW_POSTPONEMENT_S)
+        finally:
+            sending.cancel()
+            self._postponed.discard(number)
 
     async def _sweep(self) -> None:
         """Remove what attempts have left that ended without word to us, as before a restart."""

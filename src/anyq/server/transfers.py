@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Literal
 
 from anyq.pools.adapter import PoolUnreachable
@@ -15,6 +16,7 @@ Direction = Literal["send", "fetch"]
 AT_ONCE = MAX_CHANNELS - 1  # One is left for the pool's commands...
 EACH_WAY = AT_ONCE - 1  # ...and one for the other direction.
 STALLED_S = 3.0
+HUNG_S = 15.0
 LOOK_EVERY_S = 0.25
 
 
@@ -30,10 +32,11 @@ class Transfers:
         self._turns_each_way = {"send": asyncio.Semaphore(EACH_WAY), "fetch": asyncio.Semaphore(EACH_WAY)}
         self._waiting = 0
 
-    async def run(self, direction: Direction, *arguments: Any) -> Any:
+    async def run(self, direction: Direction, *arguments: Any, on_hang: Callable[[], None] | None = None) -> Any:
         """Call the Porter's method of that name. Cancelling this cuts its channel, which stops it.
 
-        One that stalls on this host's files loses its channel, and starts again only when they answer.
+        One that stalls on this host's files loses its channel, and starts again only when they answer. `on_hang`
+        is called again and again once that has lasted for HUNG_S.
         """
         patience_s = STALLED_S
         while True:
@@ -44,10 +47,10 @@ class Transfers:
                         channel.mark_busy()
                         call = self._home.with_depot(channel, self._depot.timeout_s, direction, *arguments)
                         work = asyncio.create_task(call)
-                        return await self._watch(work, channel, patience_s)
+                        return await self._watch(work, channel, patience_s, on_hang)
                 with contextlib.suppress(OSError, PoolUnreachable):
-                    if work is not None:
-                        return await work  # It may have had no more need of the channel.
+                    if work is not None:  # It may have no more need of the channel.
+                        return await self._watch(work, channel, math.inf, on_hang)
                 patience_s *= 2  # So that one on a disk that is only slow gets through in the end.
             finally:
                 if work is not None:
@@ -64,8 +67,12 @@ class Transfers:
                 self._waiting -= 1
             yield
 
-    async def _watch(self, work: asyncio.Task[Any], channel: Channel, patience_s: float) -> Any:
+    async def _watch(
+        self, work: asyncio.Task[Any], channel: Channel, patience_s: float, on_hang: Callable[[], None] | None
+    ) -> Any:
         while not work.done():
+            if on_hang and channel.unused_s() > HUNG_S:
+                on_hang()
             if self._waiting and channel.unused_s() > patience_s:
                 raise _Stalled
             await asyncio.wait([work], timeout=LOOK_EVERY_S)
