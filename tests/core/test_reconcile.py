@@ -44,6 +44,7 @@ def forward_of(world):
         (INTERRUPTED, native("held"), 0, ("held", 143)),
         (INTERRUPTED, native("gone"), 0, ("held", 143)),
         (INTERRUPTED, native("pending"), 0, ("requeued", 143)),
+        ((INTERRUPTED[0], False), native("pending"), 0, ("lost", 143)),
         (INTERRUPTED, None, 0, None),
         (INTERRUPTED, None, LATE, ("lost", 143)),
         (ZERO_AFTER_SCONTROL, native("ending", restarts=1), LATE, None),

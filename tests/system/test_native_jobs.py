@@ -63,11 +63,12 @@ def test_jobs_that_the_pool_does_not_list_go_on_and_can_be_cancelled(make_user, 
     assert (len(anyq.lines("submissions")), len(anyq.lines("ends"))) == (2, 1)
 
 
-@pytest.mark.parametrize("form", ["script", "command"])
+@pytest.mark.parametrize("form", ["script", "command", "helper"])
 def test_a_task_that_requeues_itself_and_exits_goes_on_in_the_same_native_job(make_user, slurm, form):
     anyq = make_user(batch_pool("slurm"), slurm)
     code = CHECKPOINTING + "/usr/bin/scontrol requeue $SLURM_JOB_ID; exit 0\n"
-    job = anyq.submit(anyq.write("job", f"#!/bin/sh\n{code}")) if form == "script" else anyq.sh(code)
+    script = anyq.write("job", f"#!/bin/sh\n{code}")
+    job = anyq.submit(script) if form == "script" else anyq.sh(code if form == "command" else "./job")
     anyq.until(job, lambda view: endings(view) == ["requeued", "assigned"])
     native_id = native_id_of(anyq, job)
     wait_until(lambda: list((anyq.home / "state/pools").rglob("requeued/*")))

@@ -12,16 +12,17 @@ import zlib
 from typing import Callable, TypeVar
 
 from anyq.agent import child, supervisor
-from anyq.agent.child import Child
 from anyq.agent.launcher import Launcher, explain
-from anyq.agent.recipe import Json, Site, Task
+from anyq.agent.recipe import Json, Site, Task, command_of
 from anyq.agent.spool import CANCEL, TURNED_AWAY, Spool, is_full
 from anyq.agent.watching import ProgramWatch
 
 Result = TypeVar("Result")
 
 PROBE_EVERY_S = 5
+SIGNAL_DELAY_S = 1
 FULL_DISK_PATIENCE_S = 300
+_NODE_FAILED = "DUE TO NODE FAILURE"  # Slurm says so only in the job's output, and then requeues it like any other.
 _TEMPORARY_FOLDERS = ("TMPDIR", "TMP", "TEMP")
 
 
@@ -37,7 +38,7 @@ def _set_by_the_pool(servers: dict[str, int]) -> dict[str, str]:
 
 def run(folder: str, attempt: int) -> int:
     """Return the task's status, so that the pool's own records show it too."""
-    spool = Spool(folder)
+    spool, logged_as = Spool(folder), attempt
     order = spool.read("orders", attempt)
     if order is None or spool.claimant(attempt):  # The pool may have requeued this job.
         attempt = spool.passed_to(os.environ) or attempt
@@ -63,7 +64,7 @@ def run(folder: str, attempt: int) -> int:
         return TURNED_AWAY
     with contextlib.suppress(OSError):
         _when_there_is_room(lambda: spool.reserve_result(attempt))
-    end, is_doubtful = _run_task(spool, order, native_id, node)
+    end, is_doubtful = _run_task(spool, order, native_id, node, logged_as)
     try:
         _when_there_is_room(lambda: spool.write_result(attempt, end, is_doubtful))
     except OSError as error:
@@ -105,7 +106,9 @@ def _answer_probes(spool: Spool, attempt: int) -> None:
                 os.kill(os.getpid(), child.CANCEL)
 
 
-def _run_task(spool: Spool, order: Json, native_id: str | None, node: str) -> tuple[supervisor.End, bool]:
+def _run_task(
+    spool: Spool, order: Json, native_id: str | None, node: str, logged_as: int
+) -> tuple[supervisor.End, bool]:
     """With whether the pool may have had a hand in its ending."""
     recipe, task = order["recipe"], Task(*order["task"])
     attempt = task.attempt
@@ -121,13 +124,21 @@ def _run_task(spool: Spool, order: Json, native_id: str | None, node: str) -> tu
     native |= {name: value for name, value in _set_by_the_pool(order["ours"]).items() if name in _TEMPORARY_FOLDERS}
     scripts, way_home = spool.path("scripts", attempt), spool.path("server", "addresses")
     launcher = Launcher(recipe, Site(order["instance"], order["pool"], node, scripts, way_home=way_home), native)
+    commands = [] if "pilot" in order else order.get("control_commands", [])
+    text = " ".join([recipe.get("script", ""), *command_of(recipe, task)["argv"]])
+    names_one = any(command in text for command in commands)
     search_paths = [os.environ.get("PATH", os.defpath), recipe["environment"].get("PATH", os.defpath)]
-    watch = ProgramWatch(() if "pilot" in order else order.get("control_commands", ()), search_paths)
+    watch = ProgramWatch(commands, search_paths)
     answering = threading.Thread(target=_answer_probes, args=(spool, attempt), daemon=True)
 
-    def start_answering(child: Child) -> None:
+    def start_answering(_: child.Child) -> None:
         with contextlib.suppress(RuntimeError):  # No more threads may be had.
             answering.start()
 
     end = supervisor.run(launcher, task, None, start_answering)
-    return end, "pilot" not in order and (watch.may_have_run() or supervisor.was_signalled())
+    if "pilot" in order or (end[1] == "lost" and _NODE_FAILED in spool.log_tail(logged_as)):
+        return end, False
+    if names_one:
+        return end, True
+    # A task that has had itself requeued by a helper may exit before the pool's signal comes.
+    return end, supervisor.was_signalled(SIGNAL_DELAY_S if watch.may_have_run() else 0)

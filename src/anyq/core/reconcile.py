@@ -66,8 +66,8 @@ def identify(forwards: Mapping[int, Forward], listing: Iterable[NativeJob], mark
     return found
 
 
-def reported(pool: Pool, result: End, may_be_pools_doing: bool, now: float) -> None:
-    """The wrapper's result. It says `may_be_pools_doing` if it saw a signal, or the task using the pool's commands."""
+def reported(pool: Pool, result: End, is_doubtful: bool, now: float) -> None:
+    """The wrapper's result. It is doubtful if the job may have been requeued, by its task or by anybody."""
     forward = pool.forwards.get(result.attempt)
     if forward is not None and forward.stage is Stage.REPORTED and result.outcome is Outcome.REQUEUED:
         _conclude(forward, result)  # The native job has started again, and its wrapper has said so.
@@ -76,8 +76,8 @@ def reported(pool: Pool, result: End, may_be_pools_doing: bool, now: float) -> N
     advance(forward, Event.REPORTED)
     forward.end = result
     forward.unsure_since = now
-    is_doubtful = may_be_pools_doing and result.outcome in (Outcome.EXITED, Outcome.LOST)
-    if not is_doubtful and not _was_interrupted(result):
+    forward.is_doubtful = is_doubtful and result.outcome in (Outcome.EXITED, Outcome.LOST)
+    if not forward.is_doubtful and not _was_interrupted(result):
         _conclude(forward, result)
     elif forward.attempt.stop is Stop.CANCEL:
         _conclude(forward, _cancelled(result))
@@ -164,7 +164,7 @@ def _judge_started(state: State, forward: Forward, native: NativeJob | None, now
     elif native.state in WITH_PROCESSES:
         end = _end_of_running(state, forward, native, now)
     else:
-        end = _end_by_pool(state, forward, native, now)
+        end = _end_by_pool(forward, native, now)
     if end is not None:
         _conclude(forward, end)
 
@@ -205,7 +205,7 @@ def _end_of_running(state: State, forward: Forward, native: NativeJob, now: floa
     return None
 
 
-def _end_by_pool(state: State, forward: Forward, native: NativeJob, now: float) -> End | None:
+def _end_by_pool(forward: Forward, native: NativeJob, now: float) -> End | None:
     """The pool says that its processes are gone."""
     result, number = forward.end, forward.attempt.id
     if native.state in _POOLS_DOING:
@@ -213,11 +213,11 @@ def _end_by_pool(state: State, forward: Forward, native: NativeJob, now: float) 
         detail += f" ({native.reason})" if native.reason else ""
         return replace(result or End(number, outcome), outcome=outcome, detail=detail)
     was_turned_away = native.exit_code == forwarding.TURNED_AWAY
-    if native.state is NativeState.PENDING and (result is None or _has_lost_its_node(state, forward, result)):
+    if native.state is NativeState.PENDING and not forward.is_doubtful:
         detail = "the pool stopped it and queued it again"
         return replace(result or End(number, Outcome.LOST), outcome=Outcome.LOST, detail=detail)
     if result is not None:
-        has_started_again = was_turned_away and native.restarts > 0
+        has_started_again = forward.is_doubtful and was_turned_away and native.restarts > 0
         if native.state is NativeState.PENDING or has_started_again:
             return replace(result, outcome=Outcome.REQUEUED, detail="it was requeued in the pool")
         return result
@@ -229,11 +229,6 @@ def _end_by_pool(state: State, forward: Forward, native: NativeJob, now: float) 
     if native.exit_code is None or was_turned_away:
         return End(number, Outcome.LOST, detail="it left the pool without a result")
     return End(number, Outcome.EXITED, exit_code=native.exit_code, detail="its status is the pool's, as it left none")
-
-
-def _has_lost_its_node(state: State, forward: Forward, result: End) -> bool:
-    rows = state.pools[forward.attempt.pool].rows_by_name.get(forward.attempt.node or "")
-    return _was_interrupted(result) and rows is not None and not state.nodes.up[rows].any()
 
 
 def _was_interrupted(end: End) -> bool:

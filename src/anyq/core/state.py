@@ -191,6 +191,7 @@ class Forward:
         self.absent_since: float | None = None  # That neither the pool nor its wrapper has shown it to be there.
         self.is_silent = False  # For too long.
         self.end: End | None = None  # Its wrapper's result, and then the conclusion.
+        self.is_doubtful = False  # Its wrapper says that it may have been requeued.
         self.unsure_since: float | None = None  # That only one of the wrapper and the pool has said that it is over.
         self.holding: list[tuple[int, Amounts]] = []  # Rows that it uses, or is expected to. Empty in the backlog.
         self.expected_since: float | None = None

@@ -14,6 +14,7 @@ from anyq.core.model import Attempt, Stop
 from anyq.core.state import Forward, Pool, PoolOrders
 from anyq.errors import UnavailableError
 from anyq.pools.adapter import JobRefused, PoolFull, PoolUnreachable
+from anyq.server import faults
 from anyq.server.canceller import Canceller
 from anyq.server.channel import NoDepot
 from anyq.server.courier import Courier
@@ -89,9 +90,8 @@ class Submitter:
         except Exception as error:  # It would happen again at every try.
             log.exception("job %d cannot be sent to pool %s", number, self.name)
             if job := self.engine.state.jobs.get(number):
-                note = f"the server met an internal error in sending it to pool {self.name} ({error!r})"
                 with self.engine.changing() as state:
-                    control.hold(state, job, (0, job.size), time.time(), note)
+                    control.hold(state, job, (0, job.size), time.time(), faults.note_for(error))
 
     async def _submit(self, forward: Forward, nodes: Nodes) -> None:
         attempt, is_sent = forward.attempt, False
