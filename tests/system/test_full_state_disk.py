@@ -4,7 +4,7 @@ import pytest
 
 from tests import disks
 from tests.databases import sqlite_only
-from tests.system.user import LOCAL
+from tests.system.user import LOCAL, batch_pool
 from tests.testbed import wait_until
 
 pytestmark = sqlite_only
@@ -52,3 +52,23 @@ def test_a_first_start_on_a_full_disk_says_so(anyq, disk):
     assert "the disk is full" in anyq("server", "start", status=1).stderr
     disk.free()
     anyq.finish(anyq.sh("true"))
+
+
+@pytest.mark.parametrize("lack", FILLERS)
+def test_forwarded_jobs_leave_their_pool_when_they_are_cancelled(make_user, slurm, lack):
+    anyq = make_user(batch_pool("slurm"), slurm)
+    with disks.small_disk("32M", inodes=300, at=anyq.mkdir(anyq.home / "state")) as disk:
+        anyq.until_running(started := anyq.sh("sleep 600"))
+        anyq.shim("sbatch", 'exec $real --hold "$@"')
+        pending = anyq.sh("true")
+        wait_until(lambda: len(slurm.run("squeue", "-h").stdout.splitlines()) == 2)
+        if lack == "space":
+            disk.fill()
+        else:
+            disk.fill_inodes()
+        anyq("cancel", started, pending)
+        wait_until(lambda: not slurm.run("squeue", "-h", "--states=RUNNING,PENDING").stdout)
+        disk.free()
+        for job in (started, pending):
+            anyq.until_state(job, "cancelled")
+        anyq.leave()

@@ -125,7 +125,7 @@ def test_a_failed_commit_refuses_the_job_and_loses_no_other(anyq):
     job = anyq.sh(GATED)
     anyq.until_running(job)
     pid, limits = anyq.server()["pid"], resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.prlimit(pid, resource.RLIMIT_FSIZE, ((anyq.home / "state/anyq.db-wal").stat().st_size, limits[1]))
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (4096, limits[1]))  # The log is past that, so no write to it succeeds.
     assert "was not stored" in anyq("submit", "--", "sh", "-c", NOTE_START, status=1).stderr
     anyq.write("go", "")
     wait_until(lambda: anyq.lines("ends"))

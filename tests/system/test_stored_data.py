@@ -6,6 +6,7 @@ import sqlite3
 
 import pytest
 
+from tests import databases
 from tests.databases import sqlite_only
 from tests.system.injected import inject
 from tests.system.user import GATED, LOCAL
@@ -77,6 +78,18 @@ def test_an_old_copy_of_the_store_runs_nothing_again(anyq, has_record):
     anyq.finish(new := anyq.sh("true"))
     assert new > late
     assert (anyq.json("show", job)["state"], anyq.lines("starts")) == ("held", ["0"])
+
+
+def test_a_database_that_has_gone_back_in_time_is_refused_until_it_is_recovered(make_user, postgresql):
+    anyq = make_user(None)
+    anyq.store = databases.create(postgresql)
+    anyq.configure(LOCAL)
+    job = anyq.sh("true", "--hold")
+    anyq("server", "stop")
+    databases.run(anyq.store, "UPDATE server SET commits = commits - 1")
+    assert "lacks the latest changes" in anyq("jobs", status=1).stderr
+    assert "held 1 job" in anyq("server", "recover").stdout
+    assert anyq.sh("true") == job + 1
 
 
 def test_a_start_with_the_clock_far_ahead_prunes_nothing(anyq):
