@@ -50,6 +50,8 @@ def forward_of(world):
         (ZERO_AFTER_SCONTROL, native("ending", restarts=1), LATE, None),
         (ZERO_AFTER_SCONTROL, native("pending", restarts=1), 0, ("requeued", 0)),
         (ZERO_AFTER_SCONTROL, native("exited", exit_code=spool.TURNED_AWAY, restarts=1), 0, ("requeued", 0)),
+        (ZERO_AFTER_SCONTROL, native("exited", exit_code=1, restarts=1), 0, ("requeued", 0)),
+        (ZERO_AFTER_SCONTROL, native("exited", exit_code=0, restarts=1), 0, ("exited", 0)),
         (ZERO_AFTER_SCONTROL, native("timed out"), 0, ("timed out", 0)),
         (ZERO_AFTER_SCONTROL, native("exited", exit_code=0), 0, ("exited", 0)),
         (ZERO_AFTER_SCONTROL, None, LATE, None),

@@ -21,6 +21,11 @@ def native_id_of(anyq, job):
     return view["attempts"][-1]["native_id"]
 
 
+def hasten(slurm, native_id):
+    """A requeued job would wait two minutes. In the very second of its requeue, its node would refuse it."""
+    slurm.run("scontrol", "update", f"JobId={native_id}", "StartTime=now+3", root=True)
+
+
 def endings(view):
     return [attempt["state"] for attempt in view["attempts"]]
 
@@ -63,16 +68,17 @@ def test_jobs_that_the_pool_does_not_list_go_on_and_can_be_cancelled(make_user, 
     assert (len(anyq.lines("submissions")), len(anyq.lines("ends"))) == (2, 1)
 
 
-@pytest.mark.parametrize("form", ["script", "command", "helper"])
-def test_a_task_that_requeues_itself_and_exits_goes_on_in_the_same_native_job(make_user, slurm, form):
+@pytest.mark.parametrize("form", ["script", "command", "helper", "waiting"])
+def test_a_task_that_requeues_itself_goes_on_in_the_same_native_job(make_user, slurm, form):
     anyq = make_user(batch_pool("slurm"), slurm)
     code = CHECKPOINTING + "/usr/bin/scontrol requeue $SLURM_JOB_ID; exit 0\n"
+    code = code.replace("exit 0", "sleep 100") if form == "waiting" else code
     script = anyq.write("job", f"#!/bin/sh\n{code}")
-    job = anyq.submit(script) if form == "script" else anyq.sh(code if form == "command" else "./job")
+    job = anyq.submit(script) if form in ("script", "waiting") else anyq.sh(code if form == "command" else "./job")
     anyq.until(job, lambda view: endings(view) == ["requeued", "assigned"])
     native_id = native_id_of(anyq, job)
     wait_until(lambda: list((anyq.home / "state/pools").rglob("requeued/*")))
-    slurm.run("scontrol", "update", f"JobId={native_id}", "StartTime=now", root=True)  # It would wait two minutes.
+    hasten(slurm, native_id)
     assert endings(anyq.finish(job)) == ["requeued", "exited"]
     assert anyq.lines("starts") == [f"{native_id} 0", f"{native_id} 1"]
     wait_until(lambda: not [path for path in (anyq.home / "state/pools").rglob("*") if not path.is_dir()])
@@ -86,7 +92,7 @@ def test_a_requeue_is_seen_although_the_server_was_away_until_the_job_had_starte
     anyq("server", "stop")
     anyq.write("go", "")
     wait_until(lambda: slurm.run("squeue", "-h", "-o", "%T").stdout.split() == ["PENDING"])
-    slurm.run("scontrol", "update", f"JobId={native_id}", "StartTime=now", root=True)
+    hasten(slurm, native_id)
     wait_until(lambda: not native_queue(slurm))
     assert endings(anyq.finish(job)) == ["requeued", "exited"]
 

@@ -241,17 +241,3 @@ def test_a_task_gets_what_its_pool_sets_for_the_job_and_nothing_of_the_servers(m
             assert done.stdout == "/var/tmp /s\n"
             anyq.write("job.sub", "executable = /usr/bin/env\nrequest_cpus = 2\noutput = out\nqueue\n")
             assert "OMP_NUM_THREADS=2" in anyq("run", "--pool", "htcondor", "job.sub").stdout.split()
-
-
-def test_a_script_that_requeues_itself_runs_again(make_user, slurm):
-    anyq = make_user(batch_pool("slurm"), slurm)
-    anyq.write(
-        "job",
-        "#!/bin/sh\n#SBATCH --requeue\n[ -e saved ] && exit\ntouch saved; scontrol requeue $SLURM_JOB_ID; sleep 100\n",
-    )
-    job = anyq.submit("job")
-    anyq.until(job, lambda view: len(view["attempts"]) == 2)
-    wait_until(lambda: list((anyq.home / "state/pools").rglob("requeued/*")))
-    slurm.run("scontrol", "update", f"JobId={pending_id(anyq, job)}", "StartTime=now", root=True)
-    assert [each["state"] for each in anyq.finish(job)["attempts"]] == ["requeued", "exited"]
-    wait_until(lambda: not native_queue(slurm))

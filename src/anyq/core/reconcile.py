@@ -212,12 +212,12 @@ def _end_by_pool(forward: Forward, native: NativeJob, now: float) -> End | None:
         outcome, detail = _POOLS_DOING[native.state]
         detail += f" ({native.reason})" if native.reason else ""
         return replace(result or End(number, outcome), outcome=outcome, detail=detail)
-    was_turned_away = native.exit_code == forwarding.TURNED_AWAY
     if native.state is NativeState.PENDING and not forward.is_doubtful:
         detail = "the pool stopped it and queued it again"
         return replace(result or End(number, Outcome.LOST), outcome=Outcome.LOST, detail=detail)
     if result is not None:
-        has_started_again = forward.is_doubtful and was_turned_away and native.restarts > 0
+        # A wrapper exits with its task's status, so another status is that of a later start.
+        has_started_again = forward.is_doubtful and native.restarts > 0 and native.exit_code != result.exit_code
         if native.state is NativeState.PENDING or has_started_again:
             return replace(result, outcome=Outcome.REQUEUED, detail="it was requeued in the pool")
         return result
@@ -226,7 +226,7 @@ def _end_by_pool(forward: Forward, native: NativeJob, now: float) -> End | None:
     forward.unsure_since = forward.unsure_since or now
     if now - forward.unsure_since <= RESULT_GRACE_S:
         return None
-    if native.exit_code is None or was_turned_away:
+    if native.exit_code in (None, forwarding.TURNED_AWAY):
         return End(number, Outcome.LOST, detail="it left the pool without a result")
     return End(number, Outcome.EXITED, exit_code=native.exit_code, detail="its status is the pool's, as it left none")
 
