@@ -167,3 +167,11 @@ def test_pilots_that_have_not_started_leave_the_queue_when_the_server_stops(make
     assert not native_queue(slurm)
     (anyq.bin / "sbatch").unlink()
     anyq.finish(job)
+
+
+def test_a_pool_is_asked_for_time_to_copy_a_jobs_files(make_user, slurm):
+    anyq = make_user(batch_pool("slurm"), slurm)
+    anyq.write("data", "")
+    for stated, asked in (("1m", "00:11:00"), ("55m", "01:00:00"), ("2h", "02:00:00")):
+        (pool,) = anyq.json("plan", "--time", stated, "--input", "data", "--", "true")["pools"]
+        assert f"--time={asked}" in pool["native_script"]

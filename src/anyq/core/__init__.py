@@ -2,10 +2,14 @@
 
 state         everything that is known, and the outbox
 tasks         the life of jobs, tasks and attempts
+attempts      an attempt's legal moves
+contact       tasks that are out of contact
 graph, flow   whose turn it is in a DAG, and how far it has come
 control       what users do to jobs
 lanes         work on agents
 forwarding    work on batch pools
+forward_states  its legal moves
+reconcile     what follows from a wrapper's and a pool's word, in `native`'s terms
 pilots        the life of pilots
 provision     how many to ask for
 yielding      pilots that leave for more deserving work

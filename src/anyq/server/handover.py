@@ -12,6 +12,7 @@ from anyq.formats.templates import literal
 from anyq.matching import ads
 from anyq.pools import registry
 from anyq.pools.adapter import Adapter, NativeRequest
+from anyq.pools.shares import with_margin
 from anyq.secret_variables import is_secret
 from anyq.server.channel import set_up
 from anyq.server.courier import Courier
@@ -61,6 +62,9 @@ class Handover:
         request = demand.request.copy()
         if not all("disk_mib" in kind.capacity for kind in pool.classes if kind.name in nodes):
             request.pop("disk_mib", None)  # The pool would refuse any amount. `explain.caveats` tells the user.
+        if (demand.is_staged or demand.container) and "time_s" in request:  # The pool counts the time to fetch those.
+            limits_s = [kind.max_time_s for kind in pool.classes if kind.name in nodes]
+            request["time_s"] = with_margin(request["time_s"], limits_s)
         extra = [*demand.native.get(config.kind, ()), *config.options]
         if config.kind == "slurm" and not demand.is_pilot and "--no-requeue" not in extra:
             extra.append(_MAY_REQUEUE)

@@ -10,7 +10,7 @@ from anyq.pools.gridengine.complexes import Complex, complex_for
 from anyq.pools.queued.directives import Dialect, Option, account_option, assigned, plain_name
 from anyq.pools.queued.hosts import Queue, clock
 from anyq.pools.queued.plan import Plan
-from anyq.pools.shares import share
+from anyq.pools.shares import share, with_margin
 from anyq.pools.text import is_plain_path, launcher
 
 _DIALECT = Dialect(
@@ -60,7 +60,6 @@ class Site(Struct, frozen=True):
 
 
 CPU_TIME_MARGIN_S = 30
-SUSPENSION_MARGIN_S = 600
 
 
 def write_script(job: NativeRequest, plan: Plan, site: Site) -> str:
@@ -132,8 +131,7 @@ def _time_to_ask_s(time_s: int, queue: Queue, site: Site) -> int:
     """Grid Engine counts the time for which a job is suspended. The wrapper, which enforces `time_s`, does not."""
     if queue.max_time_s and queue.name in site.subordinates:
         return max(time_s, queue.max_time_s)
-    whole_hours_s = share(time_s, 3600) * 3600  # A site may have limits that we cannot see, usually at whole hours.
-    return max(time_s, min(time_s + SUSPENSION_MARGIN_S, whole_hours_s, queue.max_time_s or whole_hours_s))
+    return with_margin(time_s, [queue.max_time_s])
 
 
 def _value(consumable: Complex, amount: int, plan: Plan) -> str:
