@@ -145,7 +145,7 @@ def repair(store: Store, number: int, remedy: Remedy, note: str) -> Batch:
 
 
 def _end_attempts(job: Job, unfinished: list[Attempt], outbox: Outbox) -> None:
-    """Agents and pools end whatever the server has no open attempt for."""
+    """An agent ends what has no open attempt. A native job may run on, so the task waits for a person."""
     now = time.time()
     for attempt in unfinished:
         tasks.put(job, TaskState.HELD, [attempt.position, attempt.position + 1])
