@@ -33,6 +33,20 @@ def test_a_removed_user_starts_nothing_and_has_no_tokens_until_admitted_again(ma
     assert ana.json("show", partly_held, env=token)["counts"] == {"held": 2}
 
 
+def test_admitting_a_user_again_does_not_undo_the_hold_of_a_restore(make_service):
+    site = make_service().start()
+    job = site.ana.sh("true")
+    admit(site, BO)
+    site.server("server", "backup", "backup")
+    admit(site, ANA, BO)
+    site.server("server", "stop")
+    site.server("server", "restore", "backup")
+    site.start()
+    view = site.ana.json("show", job)
+    assert view["state"] == "held"
+    assert "restored from a backup" in view["note"]
+
+
 def test_a_user_who_has_left_a_group_while_the_server_was_stopped_is_not_charged_to_it(make_service):
     site = make_service(f'{FARM}[groups.a]\nusers = ["{ANA}"]\n').start()
     site.add_agent()

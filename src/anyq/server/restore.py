@@ -23,6 +23,7 @@ from anyq.errors import AnyqError, InputError
 from anyq.paths import Paths
 from anyq.server import archive, store_record
 from anyq.server.duty import Duty
+from anyq.server.eligibility import BY_CONFIGURATION
 from anyq.server.faults import hold_record
 from anyq.server.ownership import AlreadyRunning, alone
 from anyq.server.recipes import FIRST_ALIAS
@@ -231,6 +232,8 @@ def _hold_unfinished(store: Store, counters: Counters, note: str) -> list[int]:
     outbox = Outbox(jobs={job.id: job for job in store.unfinished_jobs() if job.id > 0})
     for job in outbox.jobs.values():
         hold_record(job, note)
+        if job.held_by == BY_CONFIGURATION:  # That hold ends by itself, and this one must wait for a person.
+            job.held_by = ""
     for attempt in store.open_attempts():
         if attempt.job > 0 and attempt.started_at is None and attempt.stop is None:
             attempts.order_stop(attempt, Stop.RECALL)
