@@ -101,6 +101,17 @@ def test_a_secret_that_one_node_states_goes_to_no_script(folder):
     assert spec["parts"][0]["command"]["env"] == {"N": "1"}
 
 
+def test_a_stated_secret_replaces_the_inherited_one_unless_a_task_still_gets_that(folder):
+    text = 'executable = /bin/true\ngetenv = true\nenvironment = "A_TOKEN=stated-secret"\n'
+    spec, secrets = read(folder, f"{text}queue\n")
+    assert secrets["A_TOKEN"] == "stated-secret"
+    assert "stated-secret" not in json.dumps(spec)
+
+    spec, secrets = read(folder, f"JOB a {{\n{text}}}\nSCRIPT PRE a /bin/true\n")
+    assert secrets["A_TOKEN"] == VALUE
+    assert spec["parts"][0]["command"]["env"] == {"A_TOKEN": "stated-secret"}
+
+
 def test_the_option_gives_a_variable_to_any_format(folder):
     text = 'executable = /bin/true\nenvironment = "N=1"\nqueue\n'
     spec, secrets = read(folder, text, {"variables": ["A_TOKEN", "N=2"]})

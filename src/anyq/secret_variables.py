@@ -120,9 +120,19 @@ def _stated_secrets(spec: JobSpec) -> dict[str, str]:
         if any(field is not None for _, field, _, _ in string.Formatter().parse(template)):
             continue
         value = template.format()
-        if spec.get("environment", {}).get(name, value) == value:
+        if spec.get("environment", {}).get(name, value) == value or not _is_inherited(spec, name):
             found[name] = value
     return found
+
+
+def _is_inherited(spec: JobSpec, name: str) -> bool:
+    """Whether any task takes the variable from the job's environment, rather than from its own command."""
+    for part in spec["parts"]:
+        default = part["command"].get("env", {})
+        is_stated_by_all = all(name in command.get("env", default) for command in _commands(part))
+        if not is_stated_by_all and name in part.get("inherits", [name]):
+            return True
+    return False
 
 
 def _commands(part: Part) -> Iterator[Command]:
