@@ -114,6 +114,26 @@ def test_what_a_user_stores_is_bounded(make_service):
     site.bo.submit("large")
 
 
+def test_secret_variables_and_edits_count_as_stored(make_service):
+    site = make_service(settings='storage_per_user = "1M"').start()
+
+    def submit(number):
+        variables = {f"{name}_TOKEN": f"{number}" * 100_000 for name in "ABCD"}
+        return site.ana("submit", "--hold", "--", "true", env=variables, status=None)
+
+    assert ["storage_per_user" in submit(number).stderr for number in range(3)] == [False, False, True]
+
+    job = site.bo.sh("true", "--hold")
+
+    def edit(number):
+        attributes = {f"Padding{index}": json.dumps(f"{number}" * 19_000) for index in range(20)}
+        return site.bo("edit", job, *(f"--set={name}={value}" for name, value in attributes.items()), status=None)
+
+    refusals = ["storage_per_user" in edit(number).stderr for number in range(4)]
+    assert not refusals[0]
+    assert refusals[-1]
+
+
 def test_a_job_that_keeps_retrying_is_held_over_the_limit(make_service):
     site = make_service().start()
     site.add_agent()

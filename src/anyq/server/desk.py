@@ -359,7 +359,7 @@ class Desk(Shaper):
         if engine.is_shared and (person.user != before.owner or "group" not in changes):
             person = await rights.owner_now(first)
         shaped = await self.shaped(spec, person)
-        await self.site.storage.charge(before.owner, storage_limit.bytes_of_shapes(shaped.shapes.values()))
+        await self.site.storage.charge_edit(before.owner, storage_limit.bytes_of_shapes(shaped.shapes.values()))
         job = engine.job(number)
         if job.revision != revision:
             raise AnyqError(f"job {number} was edited meanwhile; try again")

@@ -41,11 +41,12 @@ class _Use(Struct):
     measured_bytes: int = 0
     measured_at: float | None = None
     added_bytes: int = 0  # Since the measurement began. It is too high, since jobs share their environments.
+    edited_bytes: int = 0  # An edit leaves the earlier requests in the store, where no measurement finds their owner.
     measuring: asyncio.Task[None] | None = None
 
     @property
     def total_bytes(self) -> int:
-        return self.measured_bytes + self.added_bytes
+        return self.measured_bytes + self.added_bytes + self.edited_bytes
 
 
 class StorageLimit:
@@ -71,6 +72,16 @@ class StorageLimit:
             raise ForbiddenError(self._refusal(user, new_bytes))
         use.added_bytes += new_bytes
 
+    async def charge_edit(self, user: str, new_bytes: int) -> None:
+        await self.charge(user, new_bytes)
+        if use := self._uses.get(user):
+            use.edited_bytes += new_bytes
+
+    def forget_edits(self) -> None:
+        """For when pruning has removed the requests that no job refers to."""
+        for use in self._uses.values():
+            use.edited_bytes = 0
+
     async def hold_repeating_jobs(self) -> None:
         """Each retry stores an attempt that no request was charged for."""
         for user in {job.owner for job in self.engine.state.jobs.values() if job.failures}:
@@ -94,6 +105,7 @@ class StorageLimit:
             await self.engine.durable()
             waiting = sum(_tasks_to_come(job) for job in self.engine.state.jobs.values() if job.owner == user)
             stored_bytes = await asyncio.to_thread(self.engine.store.stored_bytes, user)
+            stored_bytes += await asyncio.to_thread(self.engine.secret_sets.stored_bytes, user)
             use.measured_bytes = stored_bytes + waiting * sizes.ATTEMPT_BYTES
         except Exception as error:
             log.warning("cannot measure what %s has in the store: %s", user, error)

@@ -86,7 +86,8 @@ class Upkeep:
         if time.monotonic() - self._pruned_at > min(PRUNE_EVERY_S, config.keep_history / 10):
             self._pruned_at = time.monotonic()
             with contextlib.suppress(UnavailableError):  # The engine has logged why it could not commit.
-                await retention.prune(self.engine, config)
+                if await retention.prune(self.engine, config):
+                    self.site.storage.forget_edits()
 
 
 def routes(engine: Engine, site: Site) -> list[HTTPRouteHandler]:

@@ -40,6 +40,10 @@ class SecretSets:
         _, values = self._sets.get(set_id, ("", {}))
         return {name: values[name] for name in names if name in values}
 
+    def stored_bytes(self, owner: str) -> int:
+        own = [values for user, values in list(self._sets.values()) if user == owner]
+        return sum(len(json_text.encode(values)) for values in own)
+
     def add(self, owner: str, values: dict[str, str]) -> str:
         """Return the set's id once it is on the disk. One thread at a time may add or remove."""
         if found := self.find(owner, values):
