@@ -50,6 +50,7 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
     account: str | None = None
     system: str | None = None
     system_reason: str = ""
+    requeues_itself: bool = False
     software: list[str] = []
     software_here: list[str] = []
     native: dict[str, list[str]] = {}
