@@ -239,6 +239,7 @@ class Service:
         hello = {"protocol": PROTOCOL, "instance": site.instance, "pool": site.pool, "node": self.post.name}
         stated = self.facts | {"attributes": self.post.attributes.values if self.post.attributes else {}}
         hello |= {"pid": os.getpid(), "facts": stated, "sequence": self.sequence, "holdings": holdings}
+        hello["bundle"] = os.path.basename(sys.argv[0])
         self.link.send(hello)
         self.probe, self.reported_at = (self.sequence, time.monotonic()), time.monotonic()
 

@@ -55,6 +55,7 @@ class Hello(Struct):
     facts: Facts
     sequence: int
     holdings: lanes.Holdings
+    bundle: str = ""  # The name of the file that it runs.
 
 
 def terms(config: PoolConfig, hello: Hello, capacity: Amounts, is_shared: bool) -> Json:

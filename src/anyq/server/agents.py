@@ -1,6 +1,7 @@
 """The server's end of agents' connections."""
 
 import asyncio
+import os
 import secrets
 import socket
 import time
@@ -59,6 +60,7 @@ class Surroundings(Protocol):
     def config(self) -> Config: ...
 
     homes: Homes
+    bundle: str
 
     def courier_of(self, pool: str, user: str) -> Courier | None: ...
 
@@ -211,6 +213,8 @@ class Agents:
         )
         if (hello.protocol, hello.instance, hello.pool) != (PROTOCOL, engine.store.instance, pool):
             raise Refused("it belongs to another pool, store or release")
+        if caller is None and hello.bundle != os.path.basename(self.site.bundle):
+            raise Refused("it is of another release; a new agent will take up its tasks")
         pilot: Attempt | None = None
         if role == "pilot" and isinstance(config, BatchConfig | CloudConfig):
             pilot, in_cloud = engine.state.attempts.get(int(number)), isinstance(config, CloudConfig)
