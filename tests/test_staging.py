@@ -1,5 +1,6 @@
 """A task's files there and back, by both ways: on a node that sees its folder, and through a depot."""
 
+import errno
 import itertools
 import os
 import socket
@@ -373,3 +374,22 @@ def test_the_cache_drops_what_is_unused_and_not_waited_for(remote):
         os.utime(path, (0, path.stat().st_mtime - 2 * 86400))
     wait_until(lambda: remote.channel.call("facts") and not cached["unused"].exists())
     assert set((remote.depot / "cache").iterdir()) == {cached["used"], cached["queued"], new}
+
+
+def test_a_link_that_leads_in_a_circle_comes_home(site):
+    assert site.run("ln -s loop loop") == Result()
+    assert site.files() == {"loop": "-> loop"}
+
+
+def test_a_changed_input_does_not_replace_another_file_of_the_same_content(site):
+    site.sh("echo same | tee up.txt ../up.txt")
+    assert "is not the file that the task was given" in site.run("echo changed > up.txt", inputs=["../up.txt"]).notes
+    assert site.files() == {"up.txt": "same", "up.txt.anyq-1.0": "changed"}
+
+
+def test_outputs_that_cannot_be_synced_fail_their_task_and_not_the_connection(remote, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    assert "Input/output error" in remote.run("echo 1 > out").problem

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import errno
 import io
+import itertools
 import os
 import shutil
 from collections.abc import Callable
@@ -77,7 +79,13 @@ class Arrival:
         if routes is None or not header.name.startswith("outputs/") or not _may_write(output, routes):
             raise ValueError(f"it sent back {header.name!r}, which would land outside its outputs")
         digest = header.extras.get("original")
-        return self.placement.prepare(routes, output, None if digest is None else partial(_has_digest, digest))
+        is_original = None if digest is None else partial(self._is_original, routes, output.name, digest)
+        return self.placement.prepare(routes, output, is_original)
+
+    def _is_original(self, routes: Routes, name: str, digest: str, path: str) -> bool:
+        """Another file may happen to have the content that the input had."""
+        origins = [*routes.origins(name), *(origin for landing, origin in self.shipment.inputs if landing == name)]
+        return os.path.realpath(path) in map(os.path.realpath, origins) and _has_digest(digest, path)
 
     def _append(self, stream: str, path: str) -> None:
         note = self.shipment.notes + stream  # After a crash the same output is fetched again, and must not go in twice.
@@ -128,13 +136,25 @@ def make_durable(paths: list[str]) -> None:
     """Before the other copy is removed. For many files, one sync of their file system is the quicker."""
     folders = {os.path.dirname(path) for path in paths}
     is_few = len(paths) <= MAX_SEPARATE_SYNCS
-    for path in [*paths, *folders] if is_few else {os.stat(each).st_dev: each for each in folders}.values():
+    if is_few:
+        due = [*itertools.filterfalse(os.path.islink, paths), *folders]  # A link is stored with its folder.
+    else:
+        due = list({os.stat(folder).st_dev: folder for folder in folders}.values())
+    for path in due:
         with contextlib.suppress(PermissionError, FileNotFoundError):  # Its mode, or its owner, may be in the way.
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 if is_few:
-                    os.fsync(descriptor)
+                    _sync(descriptor)
                 elif ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
                     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
             finally:
                 os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
+            raise

@@ -99,7 +99,10 @@ class Porter:
         finally:
             for arrival in arrivals:
                 arrival.placement.discard()
-        make_durable([path for arrival in arrivals for path in arrival.placement.written])
+        try:
+            make_durable([path for arrival in arrivals for path in arrival.placement.written])
+        except OSError as error:  # Fetching them again would not help, so the other copies are kept.
+            return [result._replace(problem=result.problem or explain(error)) for result in results]
         return results
 
     def append_events(self, path: str, events: list[str], umask: int, may_have_some: bool) -> str | None:
