@@ -169,3 +169,17 @@ def test_a_hung_mount_holds_up_no_other_job_of_a_shared_servers_user(make_servic
     site.configure(pool)
     site.start()
     check_hung_inputs(site.ana)
+
+
+def test_tasks_wait_for_a_pilots_disk_that_something_else_has_filled(remote, slurm):  # noqa: F811
+    anyq = remote(("slurm", slurm), pilot_idle=120, pilot_cpus=4)
+    anyq.write("in", "new\n")
+    with disks.small_disk("8M", at=anyq.there) as disk:
+        run(anyq, "touch first", "--fetch", "first")
+        wait_until(lambda: not list(anyq.there.glob("*/slurm/work/*")))
+        disk.fill()
+        jobs = [anyq.sh("cp in out", "--input", "in"), anyq.sh("touch other", "--fetch", "other")]
+        wait_until(lambda: "is full" in anyq.log())
+        disk.free()
+        anyq.finish(*jobs)
+        assert anyq.lines("out") == ["new"]

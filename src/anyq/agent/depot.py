@@ -24,7 +24,7 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any
 
-from anyq.agent import parcel
+from anyq.agent import parcel, shortage
 from anyq.agent.imitations import without_imitations
 from anyq.agent.launcher import explain
 from anyq.agent.spool import Spool
@@ -74,7 +74,7 @@ class Depot(Spool):
                 with contextlib.suppress(FileNotFoundError), open(order) as file:
                     text = file.read()
                     needed = {name for name in unused if name in text}
-                    self.cached(list(needed))
+                    self._mark_used(list(needed))
                     unused -= needed
             for name in unused:
                 os.unlink(self.path("cache", name))
@@ -104,7 +104,15 @@ class Depot(Spool):
         return os.path.exists(path) and os.access(os.path.dirname(path), os.R_OK | os.W_OK | os.X_OK)
 
     def cached(self, wanted: list[int | str]) -> list[str]:
-        """The parcels that have one of these sizes or names. Only those that are named count as used."""
+        """The parcels that have one of these sizes or names. Only those that are named count as used.
+
+        It fails while the disk is full. Tasks then wait, whereas an input that `put` finds too large fails its own.
+        """
+        if shortage.full_disk(self.folder):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return self._mark_used(wanted)
+
+    def _mark_used(self, wanted: list[int | str]) -> list[str]:
         texts = set(map(str, wanted))
         found = []
         for name in os.listdir(os.path.join(self.folder, "cache")):

@@ -76,12 +76,22 @@ class Launcher:
         except BaseException as error:
             if self.scratch:
                 self.scratch.remove()
+            if isinstance(error, OSError) and error.errno in shortage.DISK_ERRORS:
+                raise CannotStart(f"cannot start: {self._lack_of_room(error)}") from error
             if isinstance(error, (OSError, ValueError)):
                 raise CannotStart(f"cannot start: {explain(error)}") from error
             raise
         finally:
             for descriptor in opened:
                 os.close(descriptor)
+
+    def _lack_of_room(self, error: OSError) -> str | None:
+        """Raises Shortage if anyq's own disk is full even without this task's files."""
+        own_folder = os.path.dirname(self.site.folder)
+        if shortage.full_disk(own_folder):
+            self._check_for_shortage(error, own_folder)
+        path = error.filename2 or error.filename or (self.scratch.folder if self.scratch else own_folder)
+        return shortage.cause_of(error, os.fsdecode(path))
 
     def tidy(self) -> None:
         """Call after each `start`, once the task's processes are gone."""
