@@ -6,9 +6,11 @@ import resource
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 
+from anyq.server.channel import READY, Channel
 from tests import testbed
 from tests.system.networks import Network
 from tests.system.user import LOCAL, User, running
@@ -123,3 +125,13 @@ def test_a_job_runs_without_any_name_being_looked_up(anyq):
             wait_until(has_ended_or_asked)
             assert not queries
             assert command.communicate() == ("unknown-laptop\n", "")
+
+
+def test_a_depot_is_reached_when_no_thread_can_be_started(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    script = f"echo {READY.decode()}; read call; echo '{{\"value\": 7}}'"
+    with contextlib.closing(Channel.through(["sh", "-c", script], "", b"", 60, "start it")) as channel:
+        assert channel.call("facts") == 7

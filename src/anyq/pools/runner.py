@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from typing import IO, Any, NamedTuple, Protocol
 
 from anyq.agent.imitations import without_imitations
+from anyq.agent.shortage import NO_PROCESSES
 from anyq.pools.adapter import GPU_VARIABLES, PoolUnreachable
 
 # What the clients need to find their system and to be let in.
@@ -80,6 +81,8 @@ class LocalRunner:
             return subprocess.Popen(argv, cwd="/", start_new_session=True, **options)
         except (FileNotFoundError, PermissionError) as error:
             raise CommandMissing(f"cannot run {argv[0]}: {error.strerror}") from None
+        except BlockingIOError:
+            raise PoolUnreachable(f"cannot run {command_name(argv)}: {NO_PROCESSES}") from None
         except (OSError, ValueError) as error:
             raise PoolUnreachable(f"cannot run {argv[0]}: {error}") from None
 

@@ -99,7 +99,8 @@ class Channel:
                 argv, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=errors, cwd="/", start_new_session=True
             )
             theirs.close()
-            threading.Thread(target=process.wait, daemon=True).start()
+            with contextlib.suppress(RuntimeError):  # At `ulimit -u`. A later Popen reaps the process instead.
+                threading.Thread(target=process.wait, daemon=True).start()
             channel = cls(ours)
             ours.settimeout(timeout_s)
             try:

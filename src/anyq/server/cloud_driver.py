@@ -4,7 +4,6 @@ import asyncio
 import re
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
@@ -20,6 +19,7 @@ from anyq.policy import flavours
 from anyq.server import boot_data
 from anyq.server.door import Door
 from anyq.server.engine import Engine, forever, log, wait_for
+from anyq.server.thread_pool import ThreadPool
 
 Result = TypeVar("Result")
 
@@ -54,7 +54,7 @@ class CloudDriver:
         self._described_at = float("-inf")
         self._next_call_at = 0.0
         self._survey_due = asyncio.Event()
-        self._threads = ThreadPoolExecutor(CALLS_AT_ONCE, f"cloud {name}")
+        self._threads = ThreadPool(CALLS_AT_ONCE, f"cloud {name}")
         self._calls: set[asyncio.Task[None]] = set()
         self._loop = forever(f"pool {name}", self._survey)
 
