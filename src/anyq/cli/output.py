@@ -52,8 +52,9 @@ class Output:
                 self.copy(attempt)
             if status["state"] in FINAL_STATES or (until_held and status["state"] == "held" and status["note"]):
                 return status
-            if self.problem and not has_warned and attempt and attempt["state"] == "running":
-                say(f"{self.problem}; the task goes on")
-                has_warned = True
             wait_s = FOLLOW_EVERY_S if status["state"] == "running" else 1
             status = self._client.status(self._job, task, wait_s, until_change=True)
+            goes_on = attempt and attempt["state"] == "running" and status["attempt"] == attempt
+            if self.problem and goes_on and not has_warned:
+                say(f"{self.problem}; the task goes on")
+                has_warned = True
