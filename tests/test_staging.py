@@ -16,6 +16,7 @@ from anyq.agent.depot import CACHE_DAYS, Depot
 from anyq.agent.placing import Ending
 from anyq.agent.recipe import Task, command_of, fields
 from anyq.agent.staging import Result, scratch_for
+from anyq.server.arrivals import Fetched
 from anyq.server.channel import Channel
 from anyq.server.porter import Porter
 from anyq.server.shipments import Shipment
@@ -346,7 +347,7 @@ def test_streams_of_remote_tasks_that_share_a_file(remote):
 def test_the_outputs_of_a_wrapper_of_the_first_release_come_home(remote):
     shipment = Shipment(remote.submit(outputs=["./out/"]), Task(7, 0, 1, 0, None), "pool", "node")
     remote.sh(f"cd {remote.depot}/work; mkdir -p 7/out; echo 1 > 7/out/a; echo '[\"./out/\"]' > 7.outputs")
-    assert remote.porter.fetch(remote.channel, [shipment.waybill], ["succeeded"]) == [Result()]
+    assert remote.porter.fetch(remote.channel, [shipment.waybill], ["succeeded"]) == [Fetched()]
     assert remote.files() == {"out/a": "1"}
 
 
@@ -354,7 +355,7 @@ def test_a_damaged_list_of_outputs_fails_its_own_task_alone(remote):
     waybills = [Shipment(remote.submit(), Task(number, 0, 1, 0, None), "pool", "node").waybill for number in (7, 8)]
     (remote.depot / "work/7.outputs").touch()
     first, second = remote.porter.fetch(remote.channel, waybills, ["succeeded"] * 2)
-    assert "damaged" in first.problem and second == Result()
+    assert "damaged" in first.problem and second == Fetched()
 
 
 def test_the_cache_drops_what_is_unused_and_not_waited_for(remote):

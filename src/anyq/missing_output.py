@@ -20,7 +20,8 @@ def problem(attempt: dict[str, Any], stream: str) -> str | None:
         return f"cannot read {path}: {error.strerror}"
     is_running = state in ("running", "suspended")
     logs = attempt.get("logs")
-    if logs and path.startswith(f"{logs}/"):  # An empty file there is removed when its task ends, but the folder stays.
+    if logs and path.startswith(f"{logs}/") and stream not in attempt.get("logged", ()):
+        # An empty file there is removed when its task ends, but the folder stays.
         has_delivered = state not in _MAY_NOT_HAVE_DELIVERED and os.path.isdir(logs)
         other = attempt["stderr" if stream == "stdout" else "stdout"]
         if is_running or has_delivered or (other.startswith(f"{logs}/") and os.path.exists(other)):

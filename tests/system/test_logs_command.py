@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import os
 import shutil
 
 import pytest
@@ -28,6 +29,19 @@ def test_a_logs_folder_that_is_gone_is_an_error(anyq):
     job = anyq.sh("echo hello")
     shutil.rmtree(anyq.finish(job)["logs"])
     assert "is not there" in anyq("logs", job, status=1).stderr
+
+
+@pytest.mark.parametrize("where", ["local", "forward", "pilot"])
+def test_a_log_that_was_deleted_is_told_from_one_that_was_empty(request, make_user, where):
+    if where == "local":
+        anyq = make_user()
+    else:
+        anyq = request.getfixturevalue("remote")(("slurm", request.getfixturevalue("slurm")), mode=where)
+    anyq.write("data", "")
+    job = anyq.sh('[ "$ANYQ_TASK_ID" = 1 ] || echo hello', "--array", "1-2", "--input", "data")
+    path = anyq.finish(job)["attempts"][1]["stdout"]
+    os.unlink(path)
+    assert anyq("logs", job, status=1).stderr == f"anyq: 1.2: {path} is not there\n"
 
 
 def test_one_missing_file_among_many_is_named_and_the_others_are_printed(anyq, monkeypatch):

@@ -61,7 +61,7 @@ class Launcher:
         self.scratch: Scratch | None = None
         self.container: Container | None = None
         self.stderr = os.devnull
-        self.default_logs: list[str] = []
+        self.default_logs: dict[str, str] = {}  # By stream.
         self.written: list[str] = []  # The task's folder and the files of its output.
 
     def start(self, task: Task, gpus: str | None) -> int:
@@ -69,7 +69,7 @@ class Launcher:
 
         Raises CannotStart, Shortage, or Interrupted if we are told to end it while its files are being copied.
         """
-        self.scratch, self.stderr, self.default_logs = None, os.devnull, []
+        self.scratch, self.stderr, self.default_logs = None, os.devnull, {}
         opened: list[int] = []
         try:
             return self._start(task, gpus, opened)
@@ -93,8 +93,8 @@ class Launcher:
         path = error.filename2 or error.filename or (self.scratch.folder if self.scratch else own_folder)
         return shortage.cause_of(error, os.fsdecode(path))
 
-    def tidy(self) -> None:
-        """Call after each `start`, once the task's processes are gone."""
+    def tidy(self) -> list[str]:
+        """Call after each `start`, once the task's processes are gone. Return the streams that have left a log."""
         self.furnishing.remove()
         if self.container:
             self.container.remove()
@@ -102,10 +102,14 @@ class Launcher:
         if self._steps:
             with contextlib.suppress(OSError):
                 os.unlink(self._steps)
-        for path in self.default_logs:  # Quiet tasks would otherwise use up a home's quota of files.
+        logged = []
+        for stream, path in self.default_logs.items():
             with contextlib.suppress(OSError):
-                if not os.path.getsize(path):
+                if os.path.getsize(path):
+                    logged.append(stream)
+                else:  # Quiet tasks would otherwise use up a home's quota of files.
                     os.unlink(path)
+        return logged
 
     def _start(self, task: Task, gpus: str | None, opened: list[int]) -> int:
         recipe, site = self.recipe, self.site
@@ -217,7 +221,7 @@ class Launcher:
                 if number:
                     self.written.append(path)
             if is_log:
-                self.default_logs.append(path)
+                self.default_logs[stream] = path
             if number == 2:
                 self.stderr = path
             actions.append((os.POSIX_SPAWN_DUP2, outputs[path], number))

@@ -77,6 +77,7 @@ def try_to_run(
 ) -> End:
     """Raises Shortage."""
     started_at = time.time()
+    notes = None
     try:
         pid = launcher.start(task, gpus)
     except CannotStart as error:
@@ -97,18 +98,19 @@ def try_to_run(
             problem, notes = launcher.scratch.finish(end[1], end[4])
             if problem:
                 end[1], end[6] = "broken", problem
-            end.append(notes)
     if end[6]:
         end[6] = _printable(end[6])
         streams.append_line(launcher.stderr, f"anyq: {end[6]}")
-    _tidy(launcher, task)
+    logged = _tidy(launcher, task)
+    if notes or logged:
+        end += [notes, " ".join(logged) or None]
     return end
 
 
-def _tidy(launcher: Launcher, task: Task) -> None:
+def _tidy(launcher: Launcher, task: Task) -> list[str]:
     if "hosts" in launcher.recipe:
         hostfile.remove(launcher.site, task.attempt)
-    launcher.tidy()
+    return launcher.tidy()
 
 
 def _printable(text: str) -> str:

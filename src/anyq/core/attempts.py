@@ -96,6 +96,7 @@ def end(attempt: Attempt, report: End, at: float) -> None:
     attempt.signal = report.signal
     attempt.cpu_s = report.cpu_s
     attempt.peak_mib = report.peak_mib
+    attempt.logged = report.logged
 
 
 def revise_as_lost(attempt: Attempt, detail: str) -> None:

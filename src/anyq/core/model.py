@@ -332,6 +332,7 @@ class End(Struct, array_like=True, gc=False):
     cpu_s: float | None = None  # Measured, over all its processes.
     peak_mib: float | None = None
     file_notes: str | None = None  # Lines for people, on where outputs were put that would have replaced other files.
+    logged: str | None = None  # The streams that left something in the job's logs folder, separated by a space.
 
 
 class Attempt(Struct, gc=False):
@@ -359,6 +360,7 @@ class Attempt(Struct, gc=False):
     cpu_s: float | None = None
     peak_mib: float | None = None
     file_notes: str | None = None
+    logged: str | None = None
 
     def holding(self) -> dict[str, Amounts]:
         """What it holds, by node."""

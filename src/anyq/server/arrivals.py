@@ -10,16 +10,21 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from anyq.agent import parcel
 from anyq.agent.launcher import explain
 from anyq.agent.placing import OWN_STREAMS, Ending, Placement
 from anyq.agent.routes import Routes
-from anyq.agent.staging import Result
 from anyq.server.shipments import Shipment
 
 MAX_SEPARATE_SYNCS = 50
+
+
+class Fetched(NamedTuple):
+    problem: str | None = None  # Why the attempt is broken.
+    notes: str | None = None  # What its owner must be told about its files.
+    logged: str | None = None  # As in an End.
 
 
 class Arrival:
@@ -29,6 +34,7 @@ class Arrival:
         self.shipment = shipment
         self.placement = Placement(shipment.author, ending)
         self._appended: dict[str, str] = {}  # By stream, where its new part is.
+        self._logged: list[str] = []
         self._problem: str | None = None
 
     def receive(self, source: IO[bytes], on_progress: Callable[[], None]) -> None:
@@ -50,23 +56,26 @@ class Arrival:
             self._problem = explain(error)
             self.placement.discard()  # It may have filled the disk that the next one needs.
 
-    def put_in_place(self) -> Result:
+    def put_in_place(self) -> Fetched:
         if self._problem:
-            return Result(self._problem)
+            return Fetched(self._problem)
         try:
             for stream, path in self._appended.items():
                 self._append(stream, path)
                 self.placement.written.append(self.shipment.streams[stream])
             self.placement.commit()
         except OSError as error:
-            return Result(explain(error), self.placement.notes())
-        return Result(None, self.placement.notes())
+            return Fetched(explain(error), self.placement.notes())
+        return Fetched(None, self.placement.notes(), " ".join(self._logged) or None)
 
     def _path_for(self, header: parcel.Header) -> str | None:
         """The other side names only what the job asked for, or new files in its folder: it never chooses a place."""
         if header.name in self.shipment.streams and header.size != parcel.FOLDER and not header.extras:
             target = self.shipment.streams[header.name]
-            if not header.size and "{logs}" in self.shipment.command[header.name] and not os.path.exists(target):
+            is_log = "{logs}" in self.shipment.command[header.name]
+            if is_log and header.size and header.name not in self._logged:
+                self._logged.append(header.name)
+            if is_log and not header.size and not os.path.exists(target):
                 os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)  # It tells no output from missing output.
                 return None
             if not self.shipment.command.get("append") or not _can_append_to(target):

@@ -175,9 +175,9 @@ class Courier:
                 waybills = [shipment.waybill for _, shipment in due]
                 endings = [Ending.of(end.outcome, end.exit_code) for end, _ in due]
                 results = await self._transfers.run("fetch", waybills, endings)
-                for (end, shipment), (problem, notes) in zip(due, results, strict=True):
+                for (end, shipment), (problem, notes, logged) in zip(due, results, strict=True):
                     all_notes = "\n".join(filter(None, (end.file_notes, notes)))
-                    noted = replace(end, file_notes=_storable(all_notes) or None)
+                    noted = replace(end, file_notes=_storable(all_notes) or None, logged=logged and _storable(logged))
                     if problem:
                         await self._keep(replace(noted, outcome=Outcome.BROKEN), shipment, problem)
                     else:

@@ -34,6 +34,7 @@ def believable(ends: Iterable[End], attempts: dict[int, Attempt], now: float) ->
         end.exit_code, end.signal = (each if 0 <= (each or 0) < 256 else 255 for each in (end.exit_code, end.signal))
         end.cpu_s, end.peak_mib = (each if 0 <= (each or 0) < 2**40 else None for each in (end.cpu_s, end.peak_mib))
         end.file_notes = end.file_notes and end.file_notes[:MAX_NOTES_CHARS]
+        end.logged = end.logged and end.logged[: len("stdout stderr")]
     return found
 
 

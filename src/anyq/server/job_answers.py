@@ -32,7 +32,8 @@ class Summary(TypedDict):
 class Attempt(TypedDict):
     """One try at a task. `result` is what became of the task, and `abroad` the streams that are not home yet.
 
-    `logs` is the job's own folder for output. `file_notes` say where outputs were put that would have replaced others.
+    `logs` is the job's own folder for output, and `logged` the streams that had left something there by its end.
+    `file_notes` say where outputs were put that would have replaced others.
     """
 
     task: int
@@ -56,6 +57,7 @@ class Attempt(TypedDict):
     stdout: str | None
     stderr: str | None
     logs: str
+    logged: list[str]
     file_notes: list[str]
 
 

@@ -14,9 +14,8 @@ from anyq.agent import earlier_output, parcel
 from anyq.agent.launcher import explain
 from anyq.agent.placing import Ending, stamp
 from anyq.agent.recipe import Task, fields
-from anyq.agent.staging import Result
 from anyq.server import appending
-from anyq.server.arrivals import Arrival, make_durable
+from anyq.server.arrivals import Arrival, Fetched, make_durable
 from anyq.server.channel import Channel, DepotError
 from anyq.server.shipments import Shipment
 
@@ -84,7 +83,7 @@ class Porter:
                 problems.append(explain(error))
         return problems
 
-    def fetch(self, channel: Channel, waybills: list[Any], endings: list[str]) -> list[Result]:
+    def fetch(self, channel: Channel, waybills: list[Any], endings: list[str]) -> list[Fetched]:
         """Put these tasks' outputs in place."""
         shipments = [Shipment(recipe, Task(*task), pool, node) for recipe, task, pool, node in waybills]
         channel.mark_progress()

@@ -101,6 +101,7 @@ def attempt_view(site: Site, book: Cookbook, attempt: Attempt) -> answers.Attemp
         "stdout": recipes.stream_path(command, "stdout", values) if has_started else None,
         "stderr": recipes.stream_path(command, "stderr", values) if has_started else None,
         "logs": book.logs,
+        "logged": attempt.logged.split() if attempt.logged else [],
         "file_notes": attempt.file_notes.split("\n") if attempt.file_notes else [],
     }
 

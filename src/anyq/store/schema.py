@@ -73,6 +73,7 @@ attempts = Table(
     Column("cpu_s", Double),
     Column("peak_mib", Double),
     Column("file_notes", Text),
+    Column("logged", Text),
     Index("attempts_by_task", "job", "position"),
     Index("attempts_open", "job", "position", sqlite_where=_IS_OPEN, postgresql_where=_IS_OPEN),
     Index("attempts_by_result", "job", "result", "position", sqlite_where=_HAS_RESULT, postgresql_where=_HAS_RESULT),

@@ -1,4 +1,4 @@
-"""An attempt says where its outputs were put when their places were taken."""
+"""An attempt says where its outputs were put when their places were taken, and which streams it logged."""
 
 from alembic import op
 from sqlalchemy import Column, Text
@@ -9,3 +9,4 @@ down_revision = "0007"
 
 def upgrade() -> None:
     op.add_column("attempts", Column("file_notes", Text))
+    op.add_column("attempts", Column("logged", Text))
