@@ -136,6 +136,17 @@ def test_a_dead_nodes_task_is_charged_to_its_limit_and_lost_long_after(restarts)
     assert world.job(1).state == "queued"
 
 
+def test_a_task_that_a_returning_agent_finds_dead_is_charged_only_to_its_limit():
+    world = site(time_s=600)
+    world.exchange()
+    world.agent.disconnect()
+    pass_time(world, 1800)
+    holdings = lanes.Holdings(booted_at=0, ended=[End(1, Outcome.LOST, ended_at=world.now)])
+    attempt = world.state.attempts[1]
+    lanes.connected(world.state, attempt.pool, node_class("a", cpus=1), holdings, world.now)
+    assert (attempt.outcome, attempt.ran_s(world.now)) == ("lost", pytest.approx(600))
+
+
 def test_a_task_with_no_limit_is_never_started_again_but_is_not_charged_for_ever():
     world = site()
     world.exchange()

@@ -169,6 +169,9 @@ def finish(state: State, attempt: Attempt, end: End, now: float) -> Job:
         start(state, attempt, end.started_at or ended_at)
     if attempt.suspended_at is not None:
         resume(state, attempt, ended_at)
+    if end.outcome is Outcome.LOST and attempt.job > 0:  # Its loss may have been noticed days later.
+        limit_s = state.shapes[attempt.shape].demand.request.get("time_s", math.inf)
+        ended_at = min(ended_at, (attempt.started_at or ended_at) + attempt.suspended_s + limit_s)
     attempts.end(attempt, end, ended_at)
     job = _close(state, attempt, now)
     job.running -= 1
