@@ -16,5 +16,6 @@ def test_the_nodes_of_a_running_dag_that_is_held_are_shown_as_held(anyq):
     assert "Held: nodes n1, n2, n3, n4, n5." in said and "Waiting for other nodes" not in said
     anyq.write("go", "")
     assert anyq.until_state(job, "held")["counts"] == {"held": 5, "done": 1}
+    assert "1 done, 5 waiting" in anyq("show", job).stdout
     assert "5 tasks released" in anyq("release", job).stdout
     anyq.finish(job)

@@ -36,7 +36,7 @@ def overview(book: Cookbook, job: Job, index: int | None) -> DagOverview | None:
         view["parents"] = [nodes[each]["name"] for each in _parents(book, position)[:MAX_PARENTS]]
     elif flow := job.flow:
         unpassed = _nodes_in(book, ranges.without([0, job.size], flow.done))
-        at_rest = ranges.union([flow.done, flow.failed, flow.blocked, job.cancelled])
+        at_rest = ranges.union([flow.done, flow.failed, flow.blocked, job.held, job.cancelled])
         under_way, failed = len(_nodes_in(book, ranges.without([0, job.size], at_rest))), ranges.size(flow.failed_nodes)
         counts = {"done": len(nodes) - len(unpassed), "failed": failed, "under way": under_way}
         counts["not run" if job.is_finished else "waiting"] = len(unpassed) - failed - under_way
