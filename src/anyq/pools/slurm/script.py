@@ -1,6 +1,7 @@
 """Writing sbatch scripts, and changing what a queued one asks for."""
 
 import re
+from string import digits
 
 from anyq.pools.adapter import JobRefused, NativeRequest
 from anyq.pools.shares import node_count, rank_count, share
@@ -39,6 +40,8 @@ def update_fields(submitted_script: str, job: NativeRequest, cluster: Cluster) -
     is_one_rank = rank_count(job.request) == 1
     for name in sorted((submitted.keys() | options.keys()) - ({"cpus-per-task"} if is_one_rank else set())):
         is_unchanged = name in options and submitted.get(name) == _directive(name, options[name])
+        if name in ("comment", "output"):  # These end with an attempt's number, and a requeued job keeps its first.
+            is_unchanged = submitted.get(name, "").rstrip(digits) == _directive(name, options[name]).rstrip(digits)
         if not is_unchanged and not (name in options and name in _UPDATE_FIELDS):
             raise JobRefused(f"Slurm cannot change --{name} of a queued job")
     fields = {field: options[name] for name, field in _UPDATE_FIELDS.items() if name in options}
