@@ -191,6 +191,7 @@ class JobSpec(TypedDict, total=False):
     account: str
     system: str  # The kind of pool that the body needs...
     system_reason: str  # ...and what needs it, as in "it calls srun".
+    requeues_itself: bool  # By scontrol, so on Slurm it needs a native job of its own.
     software: list[str]  # Commands that the body takes from its site: "module", "conda".
     software_here: list[str]  # Those of them that the task would find on the submitting host.
     native: dict[str, list[str]]  # By kind of pool, lines to pass on: "--qos=high", "concurrency_limits = db".

@@ -84,6 +84,29 @@ def test_a_task_that_requeues_itself_goes_on_in_the_same_native_job(make_user, s
     wait_until(lambda: not [path for path in (anyq.home / "state/pools").rglob("*") if not path.is_dir()])
 
 
+def test_a_requeued_job_keeps_its_native_id_when_it_is_edited(make_user, slurm):
+    anyq = make_user(batch_pool("slurm"), slurm)
+    count_calls(anyq, "squeue")
+    job = anyq.sh(CHECKPOINTING + "scontrol requeue $SLURM_JOB_ID; exit 0")
+    wait_until(lambda: list((anyq.home / "state/pools").rglob("requeued/*")))
+    after_surveys(anyq, 1)
+    native_id = native_id_of(anyq, job)
+    anyq("edit", job, "--time", "10m")
+    wait_until(lambda: slurm.run("squeue", "-h", "-o", "%l").stdout.split() == ["10:00"] or anyq.lines("starts")[1:])
+    hasten(slurm, native_id)
+    anyq.finish(job)
+    assert anyq.lines("starts") == [f"{native_id} 0", f"{native_id} 1"]
+
+
+@pytest.mark.parametrize("form", ["command", "helper"])
+def test_a_task_that_requeues_itself_is_kept_out_of_pilots(make_user, slurm, form):
+    anyq = make_user(pilot_pool("slurm"), slurm)
+    code = CHECKPOINTING + "scontrol requeue $SLURM_JOB_ID; exit 0\n"
+    anyq.write("job", f"#!/bin/sh\n{code}")
+    job = anyq.sh(code) if form == "command" else anyq.submit("--", "./job")
+    assert endings(anyq.until(job, lambda view: {"requeued", "exited"} & set(endings(view))))[0] == "requeued"
+
+
 def test_a_requeue_is_seen_although_the_server_was_away_until_the_job_had_started_again(make_user, slurm):
     anyq = make_user(batch_pool("slurm"), slurm)
     job = anyq.sh(f"[ -e go ] && exit; {GATED}; scontrol requeue $SLURM_JOB_ID; exit 0")
@@ -124,6 +147,8 @@ def test_a_job_that_the_sites_policy_holds_starts_once_and_is_held_with_the_reas
         assert endings(view) == ["held"] and "not on this site" in view["note"]
         wait_until(lambda: not native_queue(htcondor))
         assert len(anyq.lines("starts")) == 1
+        in_pilots = make_user(pilot_pool("htcondor"), htcondor)
+        in_pilots.until_why(in_pilots.sh(GATED), "not on this site")
 
 
 def test_a_job_that_the_site_removes_for_time_has_timed_out_and_is_retried(make_user):
@@ -167,6 +192,20 @@ def test_pilots_that_have_not_started_leave_the_queue_when_the_server_stops(make
     assert not native_queue(slurm)
     (anyq.bin / "sbatch").unlink()
     anyq.finish(job)
+
+
+def test_a_running_pilot_ends_when_the_server_stops_unless_it_has_a_task(make_user, slurm):
+    anyq = make_user(pilot_pool("slurm", pilot_idle="1h"), slurm)
+    job = anyq.sh(GATED)
+    anyq.until_running(job)
+    anyq("server", "stop")
+    anyq.write("go", "")
+    assert endings(anyq.finish(job)) == ["exited"]
+    assert native_queue(slurm)
+    anyq("server", "stop")
+    wait_until(lambda: not native_queue(slurm))
+    anyq.finish(anyq.sh("true"))
+    assert "came to nothing" not in anyq("pools").stdout
 
 
 def test_a_pool_is_asked_for_time_to_copy_a_jobs_files(make_user, slurm):

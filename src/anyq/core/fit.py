@@ -58,6 +58,11 @@ def may_use_pilots(demand: Demand) -> bool:
     return not (needs_nodes or demand.system or demand.is_pilot or demand.flavour)
 
 
+def may_use_pilots_of(demand: Demand, terms: PoolTerms) -> bool:
+    needs_native_job = demand.requeues_itself and terms.kind == "slurm" and demand.lease is None
+    return may_use_pilots(demand) and not needs_native_job
+
+
 def charge_of(demand: Demand, terms: PoolTerms) -> str:
     """Tasks share a pilot only if the pool would charge and treat them alike."""
     native = (terms.account_for(demand), demand.native.get(terms.kind, []))
@@ -75,9 +80,9 @@ def pool_obstacle(shape: Shape, pool: Pool) -> Obstacle | None:
         return Obstacle("lease")
     if terms.cloud and (words := _cloud_obstacle(demand, terms.cloud, pool.public_name)):
         return Obstacle("refused", text=words)
-    if pool.is_crew and not may_use_pilots(demand):
+    if pool.is_crew and not may_use_pilots_of(demand, terms):
         return Obstacle("pilot")
-    is_open_ended = "time_s" not in demand.request and (terms.mode == "forward" or not may_use_pilots(demand))
+    is_open_ended = "time_s" not in demand.request and (terms.mode == "forward" or not may_use_pilots_of(demand, terms))
     if terms.forwards and terms.budget_core_s is not None and is_open_ended:
         return Obstacle("refused", text="it has a budget, so it takes only jobs with a time limit")
     if demand.system not in (None, terms.kind):

@@ -31,7 +31,7 @@ def falls_back(state: State, pool: Pool, now: float) -> bool:
 def suits(state: State, pool: Pool, shape: Shape, count: int, now: float) -> bool:
     """Whether `count` waiting tasks of this shape should wait for the pool's pilots, rather than be forwarded."""
     terms, demand = pool.terms, shape.demand
-    if terms.mode == "forward" or not fit.may_use_pilots(demand) or falls_back(state, pool, now):
+    if terms.mode == "forward" or not fit.may_use_pilots_of(demand, terms) or falls_back(state, pool, now):
         return False
     fits = fit.fitting(state, shape)
     sizes = [
@@ -100,6 +100,26 @@ def request(state: State, pool: Pool, demand: Demand, count: int, pilot: Pilot, 
 
 def agents_of(state: State, attempt: Attempt) -> list[Agent]:
     return [agent for agent in state.agents.values() if agent.pilot is attempt]
+
+
+def has_task(pool: Pool, pilot: int, attempt: Attempt) -> bool:
+    """`pilot` is the id of the pilot's own attempt."""
+    return attempt.pool == pool.name + CREW and (attempt.node or "").endswith(f"#{pilot}")
+
+
+def withdraw_idle(state: State, pool: Pool) -> list[Attempt]:
+    """Stop the pool's pilots that have no task, started or not, and return them. Leases keep their place."""
+    hosted = [next(iter(attempts.values())) for attempts in state.attempts_on.values() if attempts]
+    idle = [
+        forward.attempt
+        for number, forward in pool.forwards.items()
+        if forward.attempt.job < 0
+        and not state.jobs[forward.attempt.job].is_lease
+        and not any(has_task(pool, number, attempt) for attempt in hosted)
+    ]
+    for pilot in idle:
+        forwarding.stop(state, pilot, Stop.RECALL if pilot.started_at is None else Stop.CANCEL)
+    return idle
 
 
 def connected(state: State, attempt: Attempt, node: str, now: float) -> None:
@@ -182,6 +202,8 @@ def ended(
         Fate.OUT_OF_TIME: attempt.id not in pilot.worked and pilot.origin in state.waiting,
     }.get(fate, False)
     cause = " ".join(printed.split()) or end.detail or (end.exit_code and f"status {end.exit_code}")
+    if end.outcome in (Outcome.HELD, Outcome.OUT_OF_MEMORY):  # The pilot itself saw only a signal.
+        cause = end.detail or cause
     pilot.fate, job.note = fate, f"{fate}: {cause}" if cause and fate not in (Fate.FINISHED, Fate.CANCELLED) else ""
     pilot.connected.discard(attempt.id)
     pilot.worked.discard(attempt.id)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from anyq.errors import InputError
 from anyq.formats.arrays import array_option
@@ -31,7 +32,7 @@ def plain_command(argv: list[str], submission: Submission) -> JobSpec:
     if os.path.basename(argv[0]) in SHELLS:
         for n, word in enumerate(argv[1:-1], 1):
             if word.startswith("-") and word[1:].isalpha() and word.endswith("c"):
-                add_software(job, f"#!{' '.join(argv[: n + 1])}\n{argv[n + 1]}", submission.cwd)
+                _read_body(job, f"#!{' '.join(argv[: n + 1])}\n{argv[n + 1]}", submission.cwd)
                 break
         else:
             _look_into(job, next((word for word in argv[1:] if not word.startswith("-")), ""), argv[0], submission)
@@ -40,6 +41,12 @@ def plain_command(argv: list[str], submission: Submission) -> JobSpec:
     elif argv[0] in _SOFTWARE_COMMANDS:
         add_software(job, "#!/bin/sh\n" + " ".join(argv[:2]), submission.cwd)
     return job
+
+
+def _read_body(job: JobSpec, text: str, cwd: str) -> None:
+    add_software(job, text, cwd)
+    if "scontrol" in text and re.search(r"\bscontrol\W+requeue", text):
+        job["requeues_itself"] = True
 
 
 def _look_into(job: JobSpec, name: str, shell: str | None, submission: Submission) -> None:
@@ -53,7 +60,7 @@ def _look_into(job: JobSpec, name: str, shell: str | None, submission: Submissio
         except OSError:
             return
         if text:
-            add_software(job, f"#!{shell}\n{text}" if shell else text, submission.cwd)
+            _read_body(job, f"#!{shell}\n{text}" if shell else text, submission.cwd)
 
 
 def plain_file(name: str, text: str, args: list[str], submission: Submission) -> JobSpec:
@@ -76,7 +83,7 @@ def plain_file(name: str, text: str, args: list[str], submission: Submission) ->
         job["executables"] = {path: script}
     else:
         raise InputError(f"{name}:1: the first line must name an interpreter, as in #!/bin/bash")
-    add_software(job, text, submission.cwd)
+    _read_body(job, text, submission.cwd)
     return job
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from anyq.core import forwarding, lanes, pilots
 from anyq.core.forward_states import Stage
-from anyq.core.model import CREW, Attempt, End, Outcome
+from anyq.core.model import End, Outcome
 from anyq.core.state import Forward, Pool
 from anyq.server import doubt
 from anyq.server.courier import Courier
@@ -71,7 +71,8 @@ class Collector:
     async def _record_pilot(self, end: End) -> None:
         """First the results that its agents could not deliver."""
         engine = self.engine
-        inside = {attempt.id: attempt for attempt in engine.state.attempts.values() if self._is_inside(attempt, end)}
+        attempts = engine.state.attempts.values()
+        inside = {attempt.id: attempt for attempt in attempts if pilots.has_task(self.pool, end.attempt, attempt)}
         left = msgspec.convert(await self.place.call("leftovers", end.attempt, list(inside)), Leftovers)
         results = doubt.believable(left.ended, inside, time.time()) if engine.is_shared else left.ended
         begun = [number for number in left.begun if number in inside]
@@ -86,6 +87,3 @@ class Collector:
                 pilots.ended(state, self.pool, end, begun, printed, now, self.way_in.tried_since, engine.is_shared)
         if self.courier:
             await self.courier.clear(list(inside))
-
-    def _is_inside(self, attempt: Attempt, pilot: End) -> bool:
-        return attempt.pool == self.name + CREW and (attempt.node or "").endswith(f"#{pilot.attempt}")

@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any
 
 from anyq.config import BatchConfig
-from anyq.core import fit, forwarding, reconcile, usage
+from anyq.core import fit, forwarding, pilots, reconcile, usage
 from anyq.core.forward_states import Stage
-from anyq.core.model import Attempt, Stop
+from anyq.core.model import Attempt
 from anyq.core.native import NativeJob
 from anyq.core.state import Forward, Pool, PoolOrders
 from anyq.nodes import Amounts
@@ -133,19 +133,11 @@ class Driver:
         return carry_out
 
     async def withdraw_pilots(self) -> None:
-        """Before the server stops: pilots that have not started would find nobody. Leases keep their place."""
-        state = self.engine.state
-        waiting = [
-            forward.attempt
-            for pending in self.pool.pending.values()
-            for forward in pending.values()
-            if forward.attempt.job < 0 and not state.jobs[forward.attempt.job].is_lease
-        ]
-        with self.engine.changing():
+        """Before the server stops: pilots that have no task would wait for nobody."""
+        with self.engine.changing() as state:
             self.pool.paused_until, self.pool.pause_reason = math.inf, "the server is stopping"
-            for attempt in waiting:
-                forwarding.stop(state, attempt, Stop.RECALL)
-        for tenancy in {self._tenancy_of(attempt) for attempt in waiting}:
+            idle = pilots.withdraw_idle(state, self.pool)
+        for tenancy in {self._tenancy_of(attempt) for attempt in idle}:
             with contextlib.suppress(PoolUnreachable, OSError):
                 await tenancy.submitter.settled()
                 await tenancy.withdraw()

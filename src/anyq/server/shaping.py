@@ -31,6 +31,7 @@ _JOB_WIDE: tuple[str, ...] = (
     "account",
     "system",
     "system_reason",
+    "requeues_itself",
     "software",
     "software_here",
     "native",
