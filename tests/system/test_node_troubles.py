@@ -4,7 +4,7 @@ import pytest
 
 from tests import disks
 from tests.system.test_remote import remote  # noqa: F401
-from tests.system.user import LOCAL
+from tests.system.user import LOCAL, batch_pool
 
 FAILS_TWICE = 'echo >> "$TRIES"; n=$(wc -l < "$TRIES"); echo "out $n"; echo "err $n" >&2; [ "$n" = 3 ]'
 
@@ -28,6 +28,14 @@ def test_tasks_keep_a_low_soft_limit_on_open_files_and_none_fails(make_user):
     options = ["--array", "1-40", "--", "sh", "-c", '[ "$(ulimit -Sn)" = 100 ]']
     view = anyq.finish(anyq.submit(*options, prefix=["prlimit", "--nofile=100:"]))
     assert {attempt["state"] for attempt in view["attempts"]} == {"exited"}
+
+
+def test_a_hung_mount_under_the_first_commands_folder_holds_up_no_forwarded_job(make_user, slurm):
+    anyq = make_user(batch_pool("slurm"), slurm)
+    with disks.hanging_mount() as mount:
+        anyq("server", "start", cwd=mount.path, env=dict.fromkeys(("PWD", "OLDPWD"), str(mount.path)))
+        mount.hang()
+        anyq.finish(anyq.sh("true"))
 
 
 def assert_every_attempt_is_kept(anyq, job):

@@ -42,6 +42,8 @@ def run(take_over: bool, stands_by: bool = False) -> None:
     paths = Paths()
     paths.create()
     os.chdir("/")
+    for name in ("PWD", "OLDPWD"):  # Every shell that inherits these looks at them, and their mount may hang one day.
+        os.environ.pop(name, None)
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
     config = configuration.read(paths.config)
