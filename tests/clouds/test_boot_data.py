@@ -14,7 +14,7 @@ INVITATION |= {"name": "vm12#12", "owner": "ana"}
 
 
 def boot(**settings):
-    config = read_pool("p", {"kind": "ec2", "flavours": ["m5.large"], **settings})
+    config = read_pool("p", {"kind": "ec2", "flavours": ["m5.large"], "budget": "unlimited", **settings})
     return boot_data.for_agent(config, INVITATION, ("192.0.2.1", 7400))
 
 
