@@ -8,6 +8,7 @@ from tests import databases, testbed
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # In a background job, children would inherit "ignore".
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Likewise under nohup.
 
 
 @pytest.fixture(scope="session")
