@@ -1,5 +1,6 @@
 """What sites, and tasks themselves, do to the native jobs that anyq has forwarded."""
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,11 @@ from tests.system.conftest import native_queue
 from tests.system.user import GATED, batch_pool, count_submissions, pilot_pool
 from tests.testbed import wait_until
 
+SITE_HOLD = """\
+SYSTEM_PERIODIC_HOLD = JobStatus == 2 && time() - EnteredCurrentStatus > 3
+SYSTEM_PERIODIC_HOLD_REASON = "not on this site"
+PERIODIC_EXPR_INTERVAL = 1
+"""
 CHECKPOINTING = (
     'echo "$SLURM_JOB_ID ${SLURM_RESTART_COUNT:-0}" >> starts\n'
     "[ -e saved.$SLURM_JOB_ID ] && exit\n"
@@ -140,8 +146,7 @@ def test_edits_and_cancellations_make_no_status_query(make_user, slurm):
 
 
 def test_a_job_that_the_sites_policy_holds_starts_once_and_is_held_with_the_reason(make_user):
-    policy = "SYSTEM_PERIODIC_HOLD = JobStatus == 2 && time() - EnteredCurrentStatus > 3\nPERIODIC_EXPR_INTERVAL = 1\n"
-    with testbed.started("htcondor", policy + 'SYSTEM_PERIODIC_HOLD_REASON = "not on this site"\n') as htcondor:
+    with testbed.started("htcondor", SITE_HOLD) as htcondor:
         anyq = make_user(batch_pool("htcondor"), htcondor)
         view = anyq.until_state(anyq.sh(GATED), "held")
         assert endings(view) == ["held"] and "not on this site" in view["note"]
@@ -214,3 +219,13 @@ def test_a_pool_is_asked_for_time_to_copy_a_jobs_files(make_user, slurm):
     for stated, asked in (("1m", "00:11:00"), ("55m", "01:00:00"), ("2h", "02:00:00")):
         (pool,) = anyq.json("plan", "--time", stated, "--input", "data", "--", "true")["pools"]
         assert f"--time={asked}" in pool["native_script"]
+
+
+def test_once_the_site_holds_a_pilot_its_tasks_are_forwarded_and_held_with_the_reason(make_user):
+    with testbed.started("htcondor", SITE_HOLD) as htcondor:
+        anyq = make_user(batch_pool("htcondor", mode="auto"), htcondor)
+        job = anyq.sh(GATED, "--array", "1-16")
+        view = anyq.until(job, lambda view: view["counts"].get("held"))
+        assert "not on this site" in view["note"]
+        losses = Counter(attempt["task"] for attempt in view["attempts"] if attempt["in_pilot"])
+        assert max(losses.values(), default=0) <= 2  # Two pilots are asked for at once.

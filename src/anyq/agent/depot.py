@@ -60,7 +60,7 @@ class Depot(Spool):
                 self._sweep_at = began_at + (time.monotonic() - began_at) / SWEEP_SHARE
 
     def _explain(self, error: OSError) -> str:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in shortage.DISK_ERRORS:
             return explain(error)
         return f"the disk of {self.folder} on {os.uname().nodename} is full ({error.strerror})"
 

@@ -14,7 +14,8 @@ from typing import Callable, TypeVar
 from anyq.agent import child, supervisor
 from anyq.agent.launcher import Launcher, explain
 from anyq.agent.recipe import Json, Site, Task, command_of
-from anyq.agent.spool import CANCEL, TURNED_AWAY, Spool, is_full
+from anyq.agent.shortage import DISK_ERRORS
+from anyq.agent.spool import CANCEL, TURNED_AWAY, Spool
 from anyq.agent.watching import ProgramWatch
 
 Result = TypeVar("Result")
@@ -84,7 +85,7 @@ def _when_there_is_room(write: Callable[[], Result]) -> Result:
         try:
             return write()
         except OSError as error:
-            if not is_full(error) or time.monotonic() > give_up_at:
+            if error.errno not in DISK_ERRORS or time.monotonic() > give_up_at:
                 raise
         time.sleep(1)
 

@@ -19,7 +19,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import errno
 import glob
 import json
 import os
@@ -30,6 +29,7 @@ from typing import Any
 
 from anyq.agent import journal
 from anyq.agent.recipe import Json
+from anyq.agent.shortage import DISK_ERRORS
 
 WITHDRAWN = "withdrawn"
 ASK, CANCEL = "ask", "cancel"  # What a probe says.
@@ -210,16 +210,12 @@ class Spool:
                     os.unlink(self.path("requeued", name))
 
 
-def is_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT)
-
-
 @contextlib.contextmanager
 def _unless_full() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if not is_full(error):
+        if error.errno not in DISK_ERRORS:
             raise
 
 

@@ -24,7 +24,7 @@ def life_needed_s(shape: Shape) -> float:
 def falls_back(state: State, pool: Pool, now: float) -> bool:
     """Whether `auto` forwards everything just now, because pilots do not work."""
     ledger = state.ledger(pool)
-    has_given_up = ledger.is_unreachable or ledger.failures >= MAX_FAILURES
+    has_given_up = ledger.is_unreachable or ledger.is_held_by_site or ledger.failures >= MAX_FAILURES
     return pool.terms.mode == "auto" and has_given_up and now < ledger.paused_until
 
 
@@ -237,8 +237,9 @@ def count_fate(
         ledger.failures, ledger.failed_at = ledger.failures + 1, now
         ledger.error, ledger.own_error = (f"{fate} (it was {user}'s)", (user, error)) if user else (error, None)
         ledger.is_unreachable = fate is Fate.NEVER_CONNECTED and not state.pools[pool.name + CREW].classes
+        ledger.is_held_by_site = attempt.outcome is Outcome.HELD  # The next would only lose its tasks in the same way.
         gives_up = ledger.failures >= MAX_FAILURES or (ledger.is_unreachable and pool.terms.mode == "auto")
-        ledger.paused_until = now + (LONG_PAUSE_S if gives_up else 2**ledger.failures)
+        ledger.paused_until = now + (LONG_PAUSE_S if gives_up or ledger.is_held_by_site else 2**ledger.failures)
 
 
 def _fate(pilot: Pilot, attempt: Attempt, end: End, shape: Shape, now: float) -> Fate:

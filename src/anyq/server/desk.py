@@ -253,10 +253,14 @@ class Desk(Shaper):
         by = "" if rights.owns(config, person, job) else person.user
         if verb in ("cancel", "hold"):
             return await self._act(verb, number, tasks, force, by, action)
-        await self._check_rerun(verb, job, tasks, person)
         may_set_variables = not by and "create" in person.scopes  # They can change what the job runs.
         lock = self._retrying.setdefault(number, asyncio.Lock())
         async with lock:  # Failed tasks are looked up in the store, and must be taken only once.
+            await self._check_rerun(verb, job, tasks, person)
+            for parent, _ in job.after:  # One that is retried with it goes first, or it would be cancelled again.
+                if parents_lock := self._retrying.get(parent):
+                    async with parents_lock:
+                        pass
             if verb == "retry":
                 await engine.durable()
             job = engine.job(number)

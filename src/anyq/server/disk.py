@@ -5,13 +5,13 @@ A few spare files are given up for whatever else a start, a commit or a stop nee
 """
 
 import contextlib
-import errno
 import logging
 import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from anyq.agent.shortage import DISK_ERRORS
 from anyq.paths import Paths
 
 WAL_BYTES = 8 * 2**20  # Twice the size at which SQLite starts the log afresh.
@@ -25,7 +25,7 @@ log = logging.getLogger("anyq")
 
 
 def is_lack_of_room(error: BaseException | None) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return isinstance(error, OSError) and error.errno in DISK_ERRORS
 
 
 class Disk:

@@ -161,7 +161,8 @@ class Driver:
             self.surveyed.set()
             self.surveyed = asyncio.Event()
         await asyncio.sleep(self.config.poll_interval)
-        if not self.pool.forwards and not self.pool.needs_a_person and not self.is_wanted():
+        has_jobs = self.pool.forwards or any(tenancy.canceller.unwanted for tenancy in self.tenancies.values())
+        if not has_jobs and not self.pool.needs_a_person and not self.is_wanted():
             self.is_idle = True
             await wait_for(self._survey_due, DIRECT_SURVEY_EVERY_S if self.pool.terms.accounts else IDLE_SURVEY_EVERY_S)
             self.is_idle = False

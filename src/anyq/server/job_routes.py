@@ -178,10 +178,11 @@ def routes(desk: Desk, views: Views) -> list[HTTPRouteHandler]:
         """Cancel, hold, release or retry a job or one task. The first needs the scope `cancel`, the others `modify`."""
         require_scope(request.user, "cancel" if verb == "cancel" else "modify")
         action = repeats.action_id(key, request.user.user, verb, task, force)
+        number = overseen(request, job)
         rerun = Rerun()
         if verb in ("retry", "release") and await request.body() not in (b"", b"null"):
             rerun = await body(request, Rerun)
-        return reply(await desk.act(verb, overseen(request, job), task, force, request.user, action, rerun.environment))
+        return reply(await desk.act(verb, number, task, force, request.user, action, rerun.environment))
 
     @get("/jobs/{job:int}/output", opt={"scope": "read", "gives": bytes})
     async def read_output(

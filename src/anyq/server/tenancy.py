@@ -95,12 +95,17 @@ class Tenancy:
 
     async def _sweep(self) -> None:
         """Remove the orders of attempts that are no longer ours: from before a restart, or given up by a person."""
-        await self.place.call("create")
-        left = await self.place.call("attempts")
-        stale = [each for each in left if each not in self.pool.forwards]
-        await self.engine.durable()
-        await self.place.call("discard", stale)
-        self._must_sweep, self._is_in_use = False, not self.engine.is_shared
+        self._must_sweep = False  # A wish that comes meanwhile needs a sweep of its own.
+        try:
+            await self.place.call("create")
+            left = await self.place.call("attempts")
+            stale = [each for each in left if each not in self.pool.forwards]
+            await self.engine.durable()
+            await self.place.call("discard", stale)
+        except Exception:
+            self._must_sweep = True
+            raise
+        self._is_in_use = self._must_sweep or not self.engine.is_shared
 
     async def _watch_spool(self) -> None:
         if own := self.forwards():
