@@ -394,3 +394,10 @@ def test_outputs_that_cannot_be_synced_fail_their_task_and_not_the_connection(re
 
     monkeypatch.setattr(os, "fsync", fail)
     assert "Input/output error" in remote.run("echo 1 > out").problem
+
+
+def test_an_output_that_replaces_a_private_file_stays_private(site):
+    site.sh("echo old > result; chmod 600 result")
+    site.start(site.submit(outputs=["result"]))("echo new > result; chmod 755 result")
+    result = site.home / "result"
+    assert (result.read_text(), result.stat().st_mode & 0o066) == ("new\n", 0)

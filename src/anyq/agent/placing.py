@@ -160,6 +160,7 @@ class Placement:
         with _locked(target) as is_locked:
             collision = self._collision(partial, output) if is_locked else _Collision("is in use")
             if collision is None:
+                _keep_private(partial, target)
                 os.replace(partial, target)
             elif has_same_content(partial, target):
                 return
@@ -249,6 +250,15 @@ def has_same_content(first: str, second: str) -> bool:
 
 def _leads_to(place: str | None, link: str, text: str) -> bool:
     return place is not None and os.path.realpath(os.path.join(os.path.dirname(link), text)) == os.path.realpath(place)
+
+
+def _keep_private(partial: str, target: str) -> None:
+    """Those who could not read a file must not be able to read what replaces it."""
+    new, old = os.lstat(partial), os.lstat(target)
+    added = new.st_mode & ~old.st_mode & (stat.S_IROTH | stat.S_IWOTH | stat.S_IRGRP | stat.S_IWGRP)
+    if added and stat.S_ISREG(new.st_mode):
+        with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+            os.chmod(partial, stat.S_IMODE(new.st_mode) & ~added)
 
 
 def _protection(status: os.stat_result, partial: str) -> str | None:

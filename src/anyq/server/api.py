@@ -27,10 +27,11 @@ from anyq.server import (
 )
 from anyq.server.audit import Audited, AuditLog
 from anyq.server.desk import Desk
-from anyq.server.engine import Engine, TryAgainError, forever, log
+from anyq.server.engine import Engine, TryAgainError, log
 from anyq.server.feed import Feed
 from anyq.server.guard import BURST_S, Guard
 from anyq.server.leases import Leases
+from anyq.server.loops import forever
 from anyq.server.peers import routes as peer_routes
 from anyq.server.peers.reception import Reception
 from anyq.server.residence import Residence

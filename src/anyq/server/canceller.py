@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from anyq.core.native import UNENDED, WITH_PROCESSES, NativeJob, NativeState
 from anyq.core.reconcile import Marks
 from anyq.pools.adapter import Adapter, PoolUnreachable
-from anyq.server.engine import Engine, wait_for
+from anyq.server.engine import Engine
+from anyq.server.loops import wait_for
 from anyq.server.pace import Pace
 
 CANCELS_PER_CALL = 500

@@ -18,7 +18,8 @@ from anyq.errors import AnyqError
 from anyq.policy import flavours
 from anyq.server import boot_data
 from anyq.server.door import Door
-from anyq.server.engine import Engine, forever, log, wait_for
+from anyq.server.engine import Engine, log
+from anyq.server.loops import forever, wait_for
 from anyq.server.thread_pool import ThreadPool
 
 Result = TypeVar("Result")

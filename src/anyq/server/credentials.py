@@ -10,7 +10,7 @@ from anyq.core import control
 from anyq.core.model import Job
 from anyq.errors import AnyqError, InputError
 from anyq.pools.adapter import PoolUnreachable
-from anyq.server.engine import wait_for
+from anyq.server.loops import wait_for
 from anyq.server.site import Site
 from anyq.server.wallet import NAMES, Credential
 

@@ -24,9 +24,10 @@ from anyq.pools.adapter import Adapter, PoolUnreachable
 from anyq.server import places
 from anyq.server.courier import Courier
 from anyq.server.door import Door
-from anyq.server.engine import Engine, forever, log, wait_for
+from anyq.server.engine import Engine, log
 from anyq.server.handover import Handover, tag_prefix
 from anyq.server.homes import Homes
+from anyq.server.loops import forever, wait_for
 from anyq.server.ssh import NeedsLogin, Ssh
 from anyq.server.submitter import Counter
 from anyq.server.tenancy import Tenancy

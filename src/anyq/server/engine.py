@@ -21,7 +21,7 @@ from anyq.paths import Paths
 from anyq.server import faults, unix_accounts, wallet
 from anyq.server.chronicle import Chronicle
 from anyq.server.disk import SPARE_FILES, Disk
-from anyq.server.loops import PAUSE_AFTER_FAILURE_S, until_done
+from anyq.server.loops import PAUSE_AFTER_FAILURE_S
 from anyq.server.passes import Passes
 from anyq.server.reader import Reader
 from anyq.server.recipes import Cookbook
@@ -489,21 +489,3 @@ class Engine:
 def _resolve(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)
-
-
-def forever(name: str, step: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
-    """Repeat `step`. A failure is logged, and ends only that turn."""
-
-    async def repeat() -> None:
-        while True:
-            await until_done(name, step)
-
-    return asyncio.create_task(repeat(), name=name)
-
-
-async def wait_for(event: asyncio.Event, timeout_s: float | None) -> None:
-    """Until the event is set or the time is up; then clear it."""
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            await event.wait()
-    event.clear()

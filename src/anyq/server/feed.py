@@ -11,9 +11,10 @@ from msgspec.json import encode
 
 from anyq.core.model import Attempt, Job, host_name, public_name
 from anyq.core.state import Outbox
-from anyq.server.engine import Engine, wait_for
+from anyq.server.engine import Engine
 from anyq.server.job_answers import JobEvent, TaskEvent
 from anyq.server.lease_views import Lease
+from anyq.server.loops import wait_for
 from anyq.server.summaries import state_after, summary
 
 Kind = Literal["job", "task", "lease"]

@@ -1,6 +1,7 @@
 """Work in the background that outlasts its own failures."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -27,3 +28,21 @@ async def until_done(name: str, step: Callable[[], Coroutine[Any, Any, None]]) -
         except Exception:
             log.exception("%s failed", name)
             await asyncio.sleep(PAUSE_AFTER_FAILURE_S)
+
+
+def forever(name: str, step: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
+    """Repeat `step`. A failure is logged, and ends only that turn."""
+
+    async def repeat() -> None:
+        while True:
+            await until_done(name, step)
+
+    return asyncio.create_task(repeat(), name=name)
+
+
+async def wait_for(event: asyncio.Event, timeout_s: float | None) -> None:
+    """Until the event is set or the time is up; then clear it."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+    event.clear()

@@ -22,7 +22,8 @@ from anyq.paths import Paths, short_path
 from anyq.server import api, listeners, opening, usher
 from anyq.server.disk import Disk, is_lack_of_room
 from anyq.server.duty import Duty
-from anyq.server.engine import Engine, forever, log
+from anyq.server.engine import Engine, log
+from anyq.server.loops import forever
 from anyq.server.ownership import Ownership
 from anyq.server.site import Site
 from anyq.server.standby import standing_by

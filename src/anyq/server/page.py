@@ -12,7 +12,8 @@ from anyq import page
 from anyq.errors import NotFoundError
 from anyq.policy import guarantees
 from anyq.server import accounting, census, maintenance, sights
-from anyq.server.engine import Engine, forever
+from anyq.server.engine import Engine
+from anyq.server.loops import forever
 from anyq.server.samples import Period, Samples
 from anyq.server.site import Site
 from anyq.server.web import AnyRequest, Reply, reply

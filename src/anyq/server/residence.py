@@ -22,8 +22,9 @@ from anyq.formats.environment import captured
 from anyq.pools import registry
 from anyq.pools.adapter import Adapter, JobRefused, NativeRequest, PoolFull, PoolUnreachable
 from anyq.server.desk import Desk
-from anyq.server.engine import log, wait_for
+from anyq.server.engine import log
 from anyq.server.handover import tag_prefix
+from anyq.server.loops import wait_for
 
 CHECK_EVERY_S = 300
 MEMORY_MIB = 1024

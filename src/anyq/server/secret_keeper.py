@@ -10,7 +10,8 @@ from anyq.core import control, fit
 from anyq.core.model import Job
 from anyq.errors import AnyqError, ForbiddenError, InputError
 from anyq.server import misfits, validation
-from anyq.server.engine import Engine, wait_for
+from anyq.server.engine import Engine
+from anyq.server.loops import wait_for
 from anyq.spec import JobSpec
 
 # A set outlives its last use by this much, so that a loop of short jobs writes it once.

@@ -34,10 +34,11 @@ from anyq.server.courier import Courier
 from anyq.server.door import Caller, Door, join
 from anyq.server.driver import Driver
 from anyq.server.eligibility import Eligibility
-from anyq.server.engine import Engine, forever, log, wait_for
+from anyq.server.engine import Engine, log
 from anyq.server.herald import Herald
 from anyq.server.homes import Homes
 from anyq.server.local_agents import LocalAgents
+from anyq.server.loops import forever, wait_for
 from anyq.server.peers.driver import PeerDriver
 from anyq.server.secret_keeper import SecretKeeper
 from anyq.server.signin.checks import SignIn

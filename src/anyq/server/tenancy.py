@@ -16,8 +16,8 @@ from anyq.server import doubt
 from anyq.server.canceller import Canceller
 from anyq.server.collector import Collector
 from anyq.server.courier import Courier
-from anyq.server.engine import forever, wait_for
 from anyq.server.handover import Handover, tag_prefix
+from anyq.server.loops import forever, wait_for
 from anyq.server.submitter import Counter, Submitter
 from anyq.server.way_in import WayIn
 

@@ -15,7 +15,8 @@ from sqlalchemy.exc import DBAPIError
 
 from anyq.errors import AnyqError, NotFoundError, UnavailableError
 from anyq.server import archive, retention
-from anyq.server.engine import Engine, forever, log
+from anyq.server.engine import Engine, log
+from anyq.server.loops import forever
 from anyq.server.site import Site
 from anyq.server.web import Reply, reply
 

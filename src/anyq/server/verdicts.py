@@ -20,7 +20,8 @@ from anyq.matching.messages import Clause
 from anyq.policy.assessor import VOLATILE_VERDICT_S
 from anyq.pools.adapter import JobRefused
 from anyq.server import faults
-from anyq.server.engine import log, wait_for
+from anyq.server.engine import log
+from anyq.server.loops import wait_for
 from anyq.server.misfits import listed
 
 if TYPE_CHECKING:

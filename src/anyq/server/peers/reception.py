@@ -19,8 +19,9 @@ from anyq.server.audit import AuditLog
 from anyq.server.channel import Channel
 from anyq.server.desk import Desk
 from anyq.server.door import Caller, join
-from anyq.server.engine import forever, log, wait_for
+from anyq.server.engine import log
 from anyq.server.guard import Guard
+from anyq.server.loops import forever, wait_for
 from anyq.server.peers import identity, messages, ways
 from anyq.server.peers.guests import Guests
 from anyq.server.peers.judging import Judge
