@@ -3,7 +3,7 @@
 The Python API is loaded on first use, since every `anyq` command imports this package.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "AnyqError",

@@ -29,7 +29,8 @@ def learn(state: State, shape: Shape, run_s: float) -> None:
     total_s, squares = state.run_sums
     total_s, squares = state.run_sums = (KEPT_PER_RUN * total_s + run_s, KEPT_PER_RUN * squares + run_s * run_s)
     if total_s:  # Their ratio is the length of the task that a busy core is likely to be running.
-        state.time_scale = min(1, max(MIN_TIME_SCALE, (squares / total_s / LONG_RUN_S) ** 1.5))
+        scale = (squares / total_s / LONG_RUN_S) ** 1.5
+        state.time_scale = MIN_TIME_SCALE if scale < MIN_TIME_SCALE else min(1, scale)
     for history in shape.histories or histories(state, shape):
         history.runs.append(run_s)
         history.count += 1

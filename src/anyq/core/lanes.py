@@ -400,7 +400,7 @@ def _vacate(state: State, agent: Agent, ends: list[End], now: float) -> list[End
             if end.exit_code == 0 and end.ended_at and end.started_at:  # Or a node that fails all would be fed fastest.
                 run_s, usual_s = end.ended_at - end.started_at, lane.shape.run_s
                 lane.shape.run_s = run_s if usual_s == UNKNOWN_RUN_S else usual_s + (run_s - usual_s) / 16
-                if lane.shape.run_s <= short_s(lane):
+                if lane.shape.key not in state.brisk and lane.shape.run_s <= short_s(lane):
                     state.brisk[lane.shape.key] = lane.shape
     return news
 

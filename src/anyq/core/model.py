@@ -1,5 +1,6 @@
 """The records that the core decides on. The store keeps Demand, Job and Attempt as they are here."""
 
+import functools
 import hashlib
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ def digest_of(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
+@functools.lru_cache(maxsize=1024)
 def public_name(pool: str) -> str:
     return pool.removesuffix(CREW).removesuffix(QUOTA)
 
@@ -369,7 +371,8 @@ class Attempt(Struct, gc=False):
     def ran_s(self, now: float) -> float:
         if self.started_at is None:
             return 0
-        return max(0, (self.suspended_at or self.ended_at or now) - self.started_at - self.suspended_s)
+        ran_s = (self.suspended_at or self.ended_at or now) - self.started_at - self.suspended_s
+        return ran_s if ran_s > 0 else 0  # `max` would slow every task's end.
 
 
 class Ledger(Struct, omit_defaults=True):

@@ -22,10 +22,12 @@ def record(used: Used, payer: Payer, pool: str, load: Load, start: float, end: f
     """`load` was held for `share` of the time from `start` to `end`."""
     while start < end:
         hour = int(start // HOUR_S)
-        stop = min(end, (hour + 1) * HOUR_S)
+        next_hour_at = (hour + 1) * HOUR_S
+        stop = end if end < next_hour_at else next_hour_at
         entry = used.get((hour, payer, pool, load)) or used.setdefault((hour, payer, pool, load), [0, 0])
-        entry[0] += (stop - start) * share
-        entry[1] += (stop - start) * share * ((start + stop) / 2 - hour * HOUR_S)
+        held_s = (stop - start) * share
+        entry[0] += held_s
+        entry[1] += held_s * ((start + stop) / 2 - hour * HOUR_S)
         start = stop
 
 
@@ -33,7 +35,8 @@ def record_attempt(state: State, used: Used, attempt: Attempt, now: float) -> No
     start, end = attempt.started_at or 0, attempt.ended_at or state.uncharged.get(attempt.id, now)
     if end > start:
         payer = state.books.payer(state.shapes[attempt.shape].demand)
-        share = attempt.ran_s(end) / (end - start)
+        was_suspended = attempt.suspended_s or attempt.suspended_at
+        share = attempt.ran_s(end) / (end - start) if was_suspended else 1
         record(used, payer, public_name(attempt.pool), load_of_attempt(state, attempt), start, end, share)
 
 

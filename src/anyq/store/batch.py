@@ -14,6 +14,8 @@ from anyq.store.pruning import Pruning
 Row = tuple[Any, ...]
 
 ASSIGNED_FIELDS = 7  # An attempt's first fields are all that it has until something happens to it.
+FIELDS_BEFORE_FILES = Attempt.__struct_fields__.index("file_notes")  # The rest tell of the files that it has left.
+_NO_FILES = (None,) * (len(Attempt.__struct_fields__) - FIELDS_BEFORE_FILES)
 _UNTOUCHED = msgspec.structs.astuple(Attempt(0, 0, 0, "", "", None, 0))[ASSIGNED_FIELDS:]
 
 
@@ -33,6 +35,7 @@ class Batch(Struct):
     jobs: list[Row] = []
     attempts: list[Row] = []
     assigned: list[Row] = []  # Attempts that have only their first fields. Binding the others would cost more.
+    without_files: list[Row] = []  # Likewise those that lack only the last.
     dropped: list[Row] = []
     usage: list[Row] = []
     letters: list[Row] = []  # Owner, job and body.
@@ -68,10 +71,12 @@ class Batch(Struct):
             )
             for job in outbox.jobs.values()
         ]
-        self.attempts, self.assigned = [], []
+        self.attempts, self.assigned, self.without_files = [], [], []
         for row in map(msgspec.structs.astuple, outbox.attempts.values()):
             if row[ASSIGNED_FIELDS:] == _UNTOUCHED:
                 self.assigned.append(row[:ASSIGNED_FIELDS])
+            elif row[FIELDS_BEFORE_FILES:] == _NO_FILES:
+                self.without_files.append(row[:FIELDS_BEFORE_FILES])
             else:
                 self.attempts.append(row)
         self.dropped = [(number,) for number in outbox.dropped]
@@ -80,5 +85,6 @@ class Batch(Struct):
         self.counters = msgspec.json.encode(counters).decode()
 
     def __bool__(self) -> bool:
-        rows = self.jobs or self.attempts or self.assigned or self.dropped or self.specs or self.blobs or self.usage
+        attempts = self.attempts or self.assigned or self.without_files
+        rows = self.jobs or attempts or self.dropped or self.specs or self.blobs or self.usage
         return bool(rows or self.letters or self.delivered or self.has_counters or self.pruning)

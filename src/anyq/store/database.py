@@ -18,7 +18,7 @@ from anyq.errors import AnyqError, NotFoundError
 from anyq.spec import JobSpec
 from anyq.store import copying, duty, finding, json_text, pruning, sizes, sqlite, vacuum
 from anyq.store.backend import DatabaseAway, Deposed, Session, StoreDamaged, backend_at
-from anyq.store.batch import ASSIGNED_FIELDS, Batch, Row
+from anyq.store.batch import ASSIGNED_FIELDS, FIELDS_BEFORE_FILES, Batch, Row
 from anyq.store.expressions import text_at
 from anyq.store.finding import JobFilter
 from anyq.store.pruning import IS_KEPT, MARKED
@@ -95,6 +95,7 @@ class Store:
             ),
             "attempts": self._upsert(attempts, fixed=3),
             "assigned": self._upsert(attempts, fixed=3, stated=ASSIGNED_FIELDS),
+            "without_files": self._upsert(attempts, fixed=3, stated=FIELDS_BEFORE_FILES),
             "usage": self._upsert(usage, fixed=4, adds=True),
             "delivered": self._sql(letters.delete().where(letters.c.id.in_([bindparam("id")]))),
             "letters": self._sql(insert(letters).values(letter).inline()),
