@@ -96,6 +96,16 @@ def test_a_job_is_known_by_its_id_unless_that_has_been_reused(listed, is_ours):
     assert found == ({1: listed} if is_ours else {})
 
 
+def test_a_job_whose_tag_and_folder_were_both_changed_at_submission_keeps_its_place():
+    world = World(clusters=[node_class("x", cpus=4)])
+    (cluster,) = world.clusters
+    cluster.is_stalled = True
+    world.submit((1, world.shape()))
+    cluster.show(1, tag="changed", folder="/scratch")
+    world.exchange(seconds=10 * reconcile.HIDDEN_S)
+    assert forward_of(world).stage is Stage.SUBMITTED and cluster.submitted == 1
+
+
 def test_a_hidden_job_whose_wrapper_answers_is_running_and_can_be_cancelled():
     world = site(time_s=60)
     world.cluster.hides_until = math.inf

@@ -59,11 +59,17 @@ def identify(forwards: Mapping[int, Forward], listing: Iterable[NativeJob], mark
         if native is not None:
             tagged_for = marks.attempt_of(native)
             is_anothers = tagged_for != number and tagged_for in forwards
-            if is_anothers or not marks.is_same(native, number):
+            is_same = marks.is_same(native, number) or (tagged_for is None and _has_been_followed(forward, native))
+            if is_anothers or not is_same:
                 native = None
         if native := native or by_tag.get(number):
             found[number] = native
     return found
+
+
+def _has_been_followed(forward: Forward, native: NativeJob) -> bool:
+    """A site's filter may change both marks. Then the job is known by the folder that it was first listed with."""
+    return forward.is_id_current and (forward.native is None or forward.native.folder == native.folder)
 
 
 def reported(pool: Pool, result: End, is_doubtful: bool, now: float) -> None:
