@@ -49,7 +49,8 @@ class Gauge:
             return False
 
     def verdict(self, child: Child) -> str:
-        child.peak_mib = max(child.peak_mib, self.cell.peak_mib() if self.cell else 0)
+        highest_mib = max(child.peak_mib, self.cell.peak_mib() if self.cell else 0)
+        child.peak_mib = round(highest_mib, 1)  # As it is recorded, or the words could name another figure.
         peak = f"its peak was {child.peak_mib:.0f} MiB"
         if self.limit_mib:
             return f"it ran out of memory: {peak}, and its limit {self.limit_mib} MiB"
