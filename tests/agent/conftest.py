@@ -7,7 +7,6 @@ from anyq.agent import cgroups
 from anyq.server import bundle
 from tests import testbed
 from tests.agent.rig import Rig
-from tests.testbed import require_accounts as require_accounts
 
 ANA, BO = "tbuser1", "tbuser2"
 TERMS = {"cpus": 2, "memory_mib": 1000, "memory_limit": "hard", "cgroups": True, "pin": False}

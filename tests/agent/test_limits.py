@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from anyq.agent import cgroups
-from tests.agent.conftest import ANA, BO, require_accounts, require_cgroups
+from tests.agent.conftest import ANA, BO, require_cgroups
 from tests.agent.rig import PYTHON, READY, UNTIL_RELEASED, WAITS
-from tests.testbed import wait_until
+from tests.testbed import require_accounts, wait_until
 
 
 def eats(mib, then="time.sleep(60)"):

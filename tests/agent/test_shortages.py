@@ -11,8 +11,8 @@ import pytest
 
 from anyq.server import bundle
 from tests import disks, testbed
-from tests.agent.conftest import require_accounts
 from tests.agent.rig import READY, WAITS, Rig, state
+from tests.testbed import require_accounts
 
 
 @pytest.fixture

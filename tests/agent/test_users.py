@@ -13,9 +13,9 @@ import pytest
 
 from anyq.agent import accounts, control, preemption, processes
 from anyq.agent.cgroups import own_folders
-from tests.agent.conftest import ANA, BO, require_accounts, require_cgroups
+from tests.agent.conftest import ANA, BO, require_cgroups
 from tests.agent.rig import READY, UNTIL_RELEASED, WAITS, state
-from tests.testbed import as_user
+from tests.testbed import as_user, require_accounts
 
 AS_ANA, AS_BO = {"user": ANA, "is_shared": True}, {"user": BO, "is_shared": True}
 
