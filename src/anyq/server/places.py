@@ -73,7 +73,7 @@ class Afar:
 
     async def converse(self, talk: Callable[[Channel], Result], silence_s: float | None = None) -> Result:
         async with self.borrowed(silence_s) as channel:
-            return await self.in_thread(talk, channel)
+            return await in_own_thread(talk, channel)
 
     @contextlib.asynccontextmanager
     async def borrowed(self, silence_s: float | None = None) -> AsyncIterator[Channel]:
@@ -110,14 +110,11 @@ class Afar:
     async def new_channel(self) -> Channel:
         try:
             channel = await self.connect()
-            facts = await self.in_thread(channel.call, "facts")
+            facts = await in_own_thread(channel.call, "facts")
         except OSError as error:
             raise PoolUnreachable(f"the connection failed: {error}") from error
         self.folder, self.python, self.bundle = facts["folder"], facts["python"], facts["bundle"]
         return channel
-
-    async def in_thread(self, call: Callable[..., Result], *arguments: Any) -> Result:
-        return await in_own_thread(call, *arguments)
 
     def close(self) -> None:
         self._idle += self._busy
@@ -173,10 +170,9 @@ def of_deputy(
             "environment": {name: text for name, _, text in variables if _FOR_DEPUTIES.fullmatch(name)},
         }
         argv = await ssh.session(f"exec {shlex.join(sudo)}") if ssh else sudo
-        return await place.in_thread(Channel.through, argv, json.dumps(wishes) + "\n", b"", timeout_s, f"act as {user}")
+        return await in_own_thread(Channel.through, argv, json.dumps(wishes) + "\n", b"", timeout_s, f"act as {user}")
 
-    place = Deputy(connect, timeout_s, user, folder)
-    return place
+    return Deputy(connect, timeout_s, user, folder)
 
 
 def of_pool(config: BatchConfig, ssh: Ssh | None, local_folder: str, remote_folder: str, bundle: str) -> Here | Afar:
@@ -190,9 +186,8 @@ def of_pool(config: BatchConfig, ssh: Ssh | None, local_folder: str, remote_fold
 
     async def connect() -> Channel:
         shell = await ssh.session("exec /bin/bash -l -s") if ssh else ["/bin/bash", "-l", "-s"]
-        return await place.in_thread(
+        return await in_own_thread(
             Channel.through_shell, shell, config.setup_lines, python, folder, bundle, config.command_timeout
         )
 
-    place = Afar(connect, config.command_timeout, ssh.user() if ssh else runner.user)
-    return place
+    return Afar(connect, config.command_timeout, ssh.user() if ssh else runner.user)

@@ -8,6 +8,7 @@ from anyq.errors import AnyqError
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server.door import Door
 from anyq.server.places import Afar, Here
+from anyq.server.threads import in_own_thread
 
 
 class WayIn:
@@ -42,7 +43,7 @@ class WayIn:
     async def _relay(self, place: Afar, direct: list[tuple[str, int]]) -> None:
         channel = await place.new_channel()
         try:
-            host, port = await place.in_thread(channel.call, "relay", self.config.relay_listen)
+            host, port = await in_own_thread(channel.call, "relay", self.config.relay_listen)
             trunk = await asyncio.open_connection(sock=channel.socket.dup())
             trunk[1].write(b"\n")
             await self._announce([(host, port), *direct])
