@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple
 
 from anyq.core.model import Attempt, Counters, Demand, Job, Outcome, TaskState
-from anyq.core.state import Outbox
+from anyq.core.outbox import Outbox
 from anyq.paths import Paths
 from anyq.store.batch import Batch
 from anyq.store.database import Store

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from anyq.config.upkeep import UpkeepConfig
 from anyq.core.model import Attempt, Counters, Job, Outcome, Pilot
-from anyq.core.state import Outbox
+from anyq.core.outbox import Outbox
 from anyq.paths import Paths
 from anyq.server import retention
 from anyq.server.engine import Engine

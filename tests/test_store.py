@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from sqlalchemy import create_engine
 
 from anyq.core.model import Attempt, Counters, Job, Outcome, Stop, TaskState
-from anyq.core.state import Outbox
+from anyq.core.outbox import Outbox
 from anyq.errors import AnyqError
 from anyq.store import copying, schema
 from anyq.store.backend import backend_at

@@ -6,7 +6,7 @@ from itertools import islice
 from unittest.mock import AsyncMock, MagicMock
 
 from anyq.core.model import Job
-from anyq.core.state import Outbox
+from anyq.core.outbox import Outbox
 from anyq.errors import SignInError
 from anyq.server import event_routes
 from anyq.server import feed as feeds

@@ -1,6 +1,7 @@
 """The scheduler's decisions. Events and the time go in, changes and orders come out; there is no I/O and no clock.
 
-state         everything that is known, and the outbox
+state         everything that is known
+outbox        what has been decided since the last commit
 tasks         the life of jobs, tasks and attempts
 attempts      an attempt's legal moves
 contact       tasks that are out of contact

@@ -13,8 +13,9 @@ from anyq.core.accounts import RESOURCES
 from anyq.core.forward_states import AT_GATE, WITHOUT_GATE, Event, Stage, advance
 from anyq.core.model import Attempt, End, Job, Outcome, Stop
 from anyq.core.native import UNENDED, NativeState
+from anyq.core.outbox import Removal
 from anyq.core.placement import Holding
-from anyq.core.state import Forward, Pool, Removal, Shape, State
+from anyq.core.state import Forward, Pool, Shape, State
 from anyq.nodes import Amounts, NodeClass
 
 MAX_UNSENT = 32  # What a pool has not been sent yet is better kept where any pool can have it.

@@ -1,4 +1,4 @@
-"""All that the core knows, and what it has decided since the last commit."""
+"""All that the core knows."""
 
 import math
 from collections import Counter, deque
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from msgspec import Struct, field
 
-from anyq.core.accounts import Account, Books, Claim, Load, Payer, load_of
+from anyq.core.accounts import Account, Books, Claim, Payer, load_of
 from anyq.core.capacity import Mask, Node, NodeTable, Numbers, Scores
 from anyq.core.families import Families
 from anyq.core.forward_states import Stage
@@ -30,6 +30,7 @@ from anyq.core.model import (
     public_name,
 )
 from anyq.core.native import NativeJob
+from anyq.core.outbox import Outbox
 from anyq.core.terms import SiteTerms
 from anyq.core.vms import CloudTerms, Track
 from anyq.nodes import Amounts, NodeClass
@@ -44,7 +45,6 @@ MAX_HISTORIES = 100_000
 # Nice, the site's order, priority, when it is due, the job, its task's position, and the shape with its key.
 Turn = tuple[bool, float, int, float, int, int, str, "Shape"]
 UserKey = tuple[bool, int, float, float, float, int]
-Used = dict[tuple[int, Payer, str, Load], list[float]]  # By hour and pool: seconds, and their moment in the hour.
 
 
 class Verdict(Struct, frozen=True, kw_only=True):
@@ -347,54 +347,6 @@ class Overview:
         self.tenancies: dict[float, Tenancy] = {}  # By reclaim time, at a large site.
         self.reaches: dict[object, Reach] = {}
         self.standings: dict[int, tuple[Scores, Numbers]] = {}  # By the identity of ranks: they, and each row's place.
-
-
-class AgentOrders(Struct):
-    assign: list[Attempt] = []
-    open: dict[str, tuple[int, int, bool]] = {}  # By shape: how many slots, the GPUs of each, and if it is exclusive.
-    recall: list[int] = []
-    kill: list[int] = []
-    evict: list[tuple[int, int, float]] = []  # With the signal and the grace.
-    suspend: list[int] = []
-    resume: list[int] = []
-    signal: list[tuple[int, int, str]] = []  # With the signal, and whom it is for: steps, batch or all.
-    leave: bool = False
-
-
-class Removal(Struct):
-    """The order that an attempt's native job be cancelled."""
-
-    attempt: Attempt
-    native_id: str
-    is_id_current: bool
-
-
-class PoolOrders(Struct):
-    submit: list[tuple[Attempt, list[int]]] = []  # With the rows that it may land on.
-    update: list[tuple[Attempt, list[int]]] = []
-    stop: list[Attempt] = []  # To be withdrawn.
-    remove: list[Removal] = []
-    sweep: bool = False  # Attempts have been given up, and their orders must go.
-
-
-class Outbox(Struct):
-    """Changes to commit, and the orders to carry out once they are durable."""
-
-    demands: dict[str, str] = {}  # As text, by key.
-    jobs: dict[int, Job] = {}
-    attempts: dict[int, Attempt] = {}
-    dropped: list[int] = []
-    used: Used = {}
-    has_counters: bool = False  # They must be stored, even if nothing else is.
-    agents: dict[tuple[str, str], AgentOrders] = {}
-    pools: dict[str, PoolOrders] = {}
-    clouds: set[str] = set()  # Those that may have something to do.
-
-    def for_agent(self, key: tuple[str, str]) -> AgentOrders:
-        return self.agents.get(key) or self.agents.setdefault(key, AgentOrders())
-
-    def for_pool(self, name: str) -> PoolOrders:
-        return self.pools.get(name) or self.pools.setdefault(name, PoolOrders())
 
 
 class Record(Struct):

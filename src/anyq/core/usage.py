@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from anyq.core.accounts import Claim, Load, Payer, load_of
 from anyq.core.model import Attempt, Demand, public_name
-from anyq.core.state import Pool, State, Used
+from anyq.core.outbox import Used
+from anyq.core.state import Pool, State
 from anyq.nodes import Amounts
 
 HOUR_S = 3600

@@ -13,7 +13,8 @@ from anyq.config.policy import Limits
 from anyq.core import fit, ranges, usage
 from anyq.core.accounts import RESOURCES, Account, load_of
 from anyq.core.model import CREW, Attempt, Job
-from anyq.core.state import State, Used
+from anyq.core.outbox import Used
+from anyq.core.state import State
 from anyq.matching.ads import CHECKER
 from anyq.policy import charging
 from anyq.server import standing

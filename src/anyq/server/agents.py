@@ -20,7 +20,7 @@ from anyq.config import AgentsConfig, BatchConfig, Config, LocalConfig
 from anyq.config.clouds import CloudConfig
 from anyq.core import lanes, pilots
 from anyq.core.model import CREW, QUOTA, Attempt, host_name, public_name
-from anyq.core.state import Outbox
+from anyq.core.outbox import Outbox
 from anyq.errors import UnavailableError
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server import admission, doubt

@@ -11,8 +11,9 @@ import msgspec
 from anyq.core import ranges
 from anyq.core.health import QUARANTINED
 from anyq.core.model import Attempt, Job, TaskState, host_name, public_name
+from anyq.core.outbox import Outbox
 from anyq.core.ranges import Ranges
-from anyq.core.state import Outbox, State
+from anyq.core.state import State
 
 EVENTS_PER_LETTER = 1000
 

@@ -12,7 +12,7 @@ from typing import Any
 from anyq.agent.recipe import Json
 from anyq.core import lanes
 from anyq.core.model import Attempt, End
-from anyq.core.state import AgentOrders
+from anyq.core.outbox import AgentOrders
 from anyq.errors import UnavailableError
 from anyq.server.courier import Courier, patiently
 from anyq.server.engine import Engine, log

@@ -17,7 +17,8 @@ from anyq.core import fit, forwarding, pilots, reconcile, usage
 from anyq.core.forward_states import Stage
 from anyq.core.model import Attempt
 from anyq.core.native import NativeJob
-from anyq.core.state import Forward, Pool, PoolOrders
+from anyq.core.outbox import PoolOrders
+from anyq.core.state import Forward, Pool
 from anyq.nodes import Amounts
 from anyq.pools import registry
 from anyq.pools.adapter import Adapter, PoolUnreachable

@@ -15,7 +15,8 @@ from anyq.agent.recipe import Json, Task
 from anyq.core import control, forecast, schedule, usage
 from anyq.core.capacity import EVERY_ROW
 from anyq.core.model import FINAL_STATES, Attempt, Job, TaskState, host_name
-from anyq.core.state import Outbox, Shape, State
+from anyq.core.outbox import Outbox
+from anyq.core.state import Shape, State
 from anyq.errors import InputError, NotFoundError, UnavailableError
 from anyq.paths import Paths
 from anyq.server import faults, unix_accounts, wallet

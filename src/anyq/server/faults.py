@@ -12,7 +12,8 @@ from types import TracebackType
 
 from anyq.core import attempts, tasks
 from anyq.core.model import Attempt, Demand, End, Job, Outcome, TaskState, digest_of
-from anyq.core.state import Forward, Outbox, Shape
+from anyq.core.outbox import Outbox
+from anyq.core.state import Forward, Shape
 from anyq.errors import UnavailableError
 from anyq.store.backend import Deposed, StoreDamaged
 from anyq.store.batch import Batch

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from msgspec.json import encode
 
 from anyq.core.model import Attempt, Job, host_name, public_name
-from anyq.core.state import Outbox
+from anyq.core.outbox import Outbox
 from anyq.server.engine import Engine
 from anyq.server.job_answers import JobEvent, TaskEvent
 from anyq.server.lease_views import Lease

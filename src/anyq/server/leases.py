@@ -13,7 +13,8 @@ from anyq.clouds.cloud import CloudRefused, VmRequest
 from anyq.config.clouds import CloudConfig
 from anyq.core import control, fit, leases, money, pilots, provision, quota
 from anyq.core.model import QUOTA, Demand, Fate, Job, Pilot
-from anyq.core.state import Outbox, Pool, Shape
+from anyq.core.outbox import Outbox
+from anyq.core.state import Pool, Shape
 from anyq.core.vms import EndAction, Vm
 from anyq.errors import AnyqError, InputError, NotFoundError
 from anyq.nodes import NodeClass

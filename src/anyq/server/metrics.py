@@ -11,7 +11,7 @@ from litestar.handlers import HTTPRouteHandler
 
 from anyq import __version__
 from anyq.core.model import UNFINISHED_STATES, Job, Outcome, TaskState, public_name
-from anyq.core.state import Outbox
+from anyq.core.outbox import Outbox
 from anyq.server import accounting, census
 from anyq.server.site import Site
 from anyq.server.slicing import lots_of

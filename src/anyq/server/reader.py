@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from anyq.core.model import Job
-from anyq.core.state import Outbox
+from anyq.core.outbox import Outbox
 from anyq.server.thread_pool import ThreadPool
 from anyq.store.database import Store
 from anyq.store.finding import JobFilter

@@ -18,7 +18,7 @@ from sqlalchemy.exc import DBAPIError
 from anyq import config as configuration
 from anyq.core import attempts
 from anyq.core.model import Counters, Stop
-from anyq.core.state import Outbox
+from anyq.core.outbox import Outbox
 from anyq.errors import AnyqError, InputError
 from anyq.paths import Paths
 from anyq.server import archive, store_record

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from anyq.core.model import Job, TaskState
-from anyq.core.state import Outbox
+from anyq.core.outbox import Outbox
 from anyq.errors import AnyqError, NotFoundError
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server import event_log

@@ -20,7 +20,7 @@ from anyq.config.clouds import CloudConfig
 from anyq.config.peers import PeerPoolConfig
 from anyq.core import inventory, usage
 from anyq.core.model import Attempt, public_name
-from anyq.core.state import Outbox
+from anyq.core.outbox import Outbox
 from anyq.core.terms import SiteTerms
 from anyq.errors import AnyqError, InputError
 from anyq.policy import charging, terms

@@ -11,7 +11,8 @@ from anyq.agent.recipe import Json
 from anyq.core import control, forwarding
 from anyq.core.forward_states import WITHOUT_GATE, Stage
 from anyq.core.model import Attempt, Stop
-from anyq.core.state import Forward, Pool, PoolOrders
+from anyq.core.outbox import PoolOrders
+from anyq.core.state import Forward, Pool
 from anyq.errors import UnavailableError
 from anyq.pools.adapter import JobRefused, PoolFull, PoolUnreachable
 from anyq.server import faults

@@ -10,7 +10,8 @@ import msgspec
 from anyq.core import forwarding, reconcile
 from anyq.core.forward_states import AT_GATE, WITHOUT_GATE, Stage
 from anyq.core.model import End, Stop
-from anyq.core.state import Forward, Pool, PoolOrders
+from anyq.core.outbox import PoolOrders
+from anyq.core.state import Forward, Pool
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server import doubt
 from anyq.server.canceller import Canceller

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from anyq.core import lanes, pilots
 from anyq.core.model import Attempt, End, Outcome, host_name
-from anyq.core.state import AgentOrders
+from anyq.core.outbox import AgentOrders
 from anyq.nodes import NodeClass
 from anyq.simulation.world import Run, World
 

@@ -12,7 +12,8 @@ from anyq.core import fit, forwarding, lanes, pilots, reconcile
 from anyq.core.forward_states import Stage
 from anyq.core.model import CREW, Attempt, End, Outcome
 from anyq.core.native import NativeJob, NativeState
-from anyq.core.state import Pool, PoolOrders
+from anyq.core.outbox import PoolOrders
+from anyq.core.state import Pool
 from anyq.matching import ads
 from anyq.nodes import Amounts, NodeClass
 from anyq.simulation.agent import Agent

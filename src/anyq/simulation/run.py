@@ -13,7 +13,8 @@ from anyq.config import BatchConfig
 from anyq.config.clouds import CloudConfig
 from anyq.core import control, fit, inventory, leases, schedule
 from anyq.core.model import Attempt, End, Job, Outcome, digest_of
-from anyq.core.state import Outbox, Shape, State, Verdict
+from anyq.core.outbox import Outbox
+from anyq.core.state import Shape, State, Verdict
 from anyq.core.vms import Vm
 from anyq.errors import InputError
 from anyq.nodes import NodeClass

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from anyq.core.model import Attempt, Counters, digest_of
-from anyq.core.state import Outbox, Used
+from anyq.core.outbox import Outbox, Used
 from anyq.spec import JobSpec
 from anyq.store import finding, json_text
 from anyq.store.pruning import Pruning

@@ -11,7 +11,7 @@ import msgspec
 
 from anyq.agent.relay import Stream
 from anyq.config.peers import PeerConfig
-from anyq.core.state import Outbox
+from anyq.core.outbox import Outbox
 from anyq.errors import AnyqError, ForbiddenError, InputError, TooManyRequestsError
 from anyq.pools.adapter import PoolUnreachable
 from anyq.server import places
